@@ -1,0 +1,189 @@
+"""Giving every member of a stack every key, with zero-shaped placeholders."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from marlspec.specs import shapes
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.composite_stack import LazyStackedCompositeSpec
+from marlspec.specs.data import MISSING, is_lazy, lazy_stack, merge
+from marlspec.specs.errors import Key, SpecError, show_dtype, show_key
+from marlspec.specs.layout import Layout
+from marlspec.specs.mapping import SpecMapping
+from marlspec.specs.place import Place
+from marlspec.specs.shapes import Shape
+from marlspec.specs.stack import LazyStackedTensorSpec, first_leaf
+
+Spec = TypeVar("Spec", bound=TensorSpec)
+
+
+class _Owned(NamedTuple):
+    """An entry, with the member that has it and the number of batch dims around it."""
+
+    member: int
+    entry: Any
+    batch_ndim: int
+
+
+def consolidate_spec(
+    spec: Spec, recurse_through_entries: bool = True, recurse_through_stack: bool = True
+) -> Spec:
+    """A copy of `spec` in which no key is exclusive to some members of a stack.
+
+    A member that lacks a key gets a placeholder of the owners' class, dtype and rank, which holds
+    no elements wherever there is a dim to make 0.
+
+    Args:
+        spec: Any spec. It is left as it is.
+        recurse_through_entries: Whether to go into nested entries.
+        recurse_through_stack: Whether to first consolidate each member, which may be or hold a
+            stack.
+
+    Raises:
+        SpecError: If the owners of a key differ in class, rank or dtype.
+
+    >>> from marlspec import UnboundedContinuousTensorSpec
+    >>> scout = CompositeSpec(lidar=UnboundedContinuousTensorSpec((20, 3)))
+    >>> consolidate_spec(LazyStackedCompositeSpec(scout, CompositeSpec()))[1]["lidar"].shape
+    torch.Size([0, 0])
+    """
+
+    def consolidated(inner: Any) -> Any:
+        return consolidate_spec(inner, recurse_through_entries, recurse_through_stack)
+
+    if isinstance(spec, CompositeSpec) and recurse_through_entries:
+        return spec._each(lambda entry: entry if entry._leaves_only else consolidated(entry))
+    if not isinstance(spec, LazyStackedCompositeSpec):
+        return spec.clone()
+    models = spec._models()
+    if recurse_through_stack:
+        models = [consolidated(model) for model in models]
+    members = [kind[0] for kind in spec.kinds]
+    return spec._of_kinds(_shared(models, members, (), recurse_through_entries), spec.stack_dim)
+
+
+def consolidate_data(data: Any, spec: TensorSpec) -> Any:
+    """`data` with the values of the placeholders added, so that the consolidated `spec` holds it.
+
+    The result shares its tensors with `data`, which is left as it is.
+    """
+    lead = spec._lead(data) or ()
+    if is_lazy(data) and data.stack_dim < len(lead):
+        result = lazy_stack([consolidate_data(td, spec) for td in data.tensordicts], data.stack_dim)
+        result.names = data.names
+        return result
+    return fill_placeholders(data.copy(), Layout(consolidate_spec(spec)), lead)
+
+
+def fill_placeholders(data: Any, layout: Layout, lead: Shape) -> Any:
+    """Adds to `data`, in place, what the placeholders of a consolidated spec stand for."""
+    found = layout.split(data, lead)
+    given = {c.key for c, rows in zip(layout.columns, found) if any(r is not MISSING for r in rows)}
+    additions = []
+    for (key, leaf, members), rows in zip(layout.columns, found):
+        # A placeholder without elements, or without a dim to make 0. Real entries stay missing.
+        wanted = key in given and (0 in leaf.shape or _is_scalar(layout.spec, key, leaf))
+        at = Place(key, lead, members)
+        missing = wanted and any(row is MISSING for row in rows)
+        additions.append(leaf._project(leaf._full(at, 0), at) if missing else None)
+    placeholders = layout.join(additions, lead)
+    return data if placeholders is None else merge(data, placeholders, overwrite=False)
+
+
+def check_no_exclusive_keys(spec: TensorSpec, recurse: bool = True) -> bool:
+    """Whether all members of a stack have the same keys; with `recurse`, at every level."""
+    return not isinstance(spec, SpecMapping) or _have_same_keys(spec._parts(), recurse)
+
+
+def contains_lazy_spec(spec: TensorSpec) -> bool:
+    """Whether `spec` is or holds a lazy stack."""
+    if isinstance(spec, CompositeSpec):
+        return any(map(contains_lazy_spec, spec.values()))
+    return isinstance(spec, LazyStackedTensorSpec)
+
+
+def _have_same_keys(parts: Sequence[CompositeSpec], recurse: bool) -> bool:
+    if len({frozenset(part._entries) for part in parts}) > 1:
+        return False
+    for name in parts[0]._entries if recurse else ():
+        nodes = [entry for part in parts if not (entry := part._entries[name])._leaves_only]
+        inner = [part for node in nodes for part in node._parts()]
+        if nodes and (len(nodes) < len(parts) or not _have_same_keys(inner, recurse)):
+            return False
+    return True
+
+
+def _is_scalar(spec: Any, key: Key, leaf: Any) -> bool:
+    """Whether `leaf` has no dim beyond those of the composite that holds it."""
+    parts = spec._parts()
+    if len(key) == 1:
+        return any(key[0] in part._entries and part.ndim >= leaf.ndim for part in parts)
+    nested = (part._entries.get(key[0]) for part in parts)
+    return any(isinstance(node, SpecMapping) and _is_scalar(node, key[1:], leaf) for node in nested)
+
+
+def _shared(nodes: list[Any], members: list[int], above: Key, deep: bool) -> list[Any]:
+    """`nodes`, composites or stacks that stand side by side, each with the keys of all."""
+    parts = [(member, part) for member, node in zip(members, nodes) for part in node._parts()]
+    tables = [dict(part._entries) for _, part in parts]
+    for name in dict.fromkeys(name for node in nodes for name in node.keys()):
+        key = (*above, name)
+        owned = [_Owned(m, p._entries[name], p.ndim) for m, p in parts if name in p._entries]
+        nested = [not owner.entry._leaves_only for owner in owned]
+        if len(owned) < len(parts) or (deep and any(nested)):
+            _require_alike(owned, key)
+        placeholders: dict[Shape, Any] = {}
+        for (_, part), table in zip(parts, tables):
+            if name not in table:
+                if part.shape not in placeholders:
+                    placeholders[part.shape] = _placeholder(owned, part.shape, key)
+                table[name] = placeholders[part.shape]
+        if deep and all(nested):
+            inner = _shared([table[name] for table in tables], [m for m, _ in parts], key, deep)
+            for table, entry in zip(tables, inner):
+                table[name] = entry
+    filled = iter([part._like(table) for (_, part), table in zip(parts, tables)])
+
+    def rebuilt(node: Any) -> Any:
+        return next(filled) if isinstance(node, CompositeSpec) else node._each(rebuilt)
+
+    return [rebuilt(node) for node in nodes]
+
+
+def _require_alike(owned: list[_Owned], key: Key) -> None:
+    def form(owner: _Owned) -> str:
+        entry, rank = owner.entry, owner.entry.ndim - owner.batch_ndim
+        if not entry._leaves_only:
+            return "a composite"
+        return f"a {type(first_leaf(entry)).__name__} of rank {rank} and {show_dtype(entry.dtype)}"
+
+    first, expected = owned[0], form(owned[0])
+    for other in owned[1:]:
+        if form(other) != expected:
+            raise SpecError(
+                f"key {show_key(key)} can't be consolidated: member {first.member} has "
+                f"{expected}, but member {other.member} has {form(other)}"
+            )
+
+
+def _placeholder(owned: list[_Owned], batch: Shape, key: Key) -> Any:
+    """What stands for the owners' entry in a composite of shape `batch`."""
+    first = owned[0].entry
+    tails = [tuple(owner.entry.shape[owner.batch_ndim :]) for owner in owned]
+    if not first._leaves_only:
+        return CompositeSpec(shape=(*batch, *shapes.common(tails, 0)), device=first.device)
+    stacks = [owner.entry for owner in owned if isinstance(owner.entry, LazyStackedTensorSpec)]
+    if stacks and all(owner.batch_ndim == len(batch) for owner in owned):
+        dim = stacks[0].stack_dim
+        if len({owner.entry.shape[dim] for owner in owned}) == 1:
+            inner = shapes.spliced(batch, dim, dim + 1) if dim < len(batch) else batch
+            columns = zip(*(owner.entry.unbind(dim) for owner in owned))
+            parts = [
+                _placeholder([_Owned(0, entry, len(inner)) for entry in column], inner, key)
+                for column in columns
+            ]
+            return LazyStackedTensorSpec(*parts, dim=dim)
+    alike = len(set(tails)) == 1 and 0 not in batch
+    tail = (0,) * len(tails[0]) if alike or stacks else shapes.common(tails, 0)
+    return first_leaf(first)._placeholder((*batch, *tail))

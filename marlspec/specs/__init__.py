@@ -1,0 +1,1 @@
+"""Leaves, composites and stacks: what agents observe and do, described without padding."""

@@ -1,0 +1,47 @@
+"""Conversions between NumPy and torch that never change an integer's value unnoticed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
+    getattr(torch, name): np.dtype(name)
+    for name in (
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64"),
+    )
+}
+TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
+# NumPy has no bfloat16. float32 holds each of its values exactly.
+NUMPY_DTYPES[torch.bfloat16] = np.dtype("float32")
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    """A tensor as an array, which may share its memory."""
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True)
+
+
+def as_numbers(raw: Any) -> np.ndarray | None:
+    """`raw` as an array of real numbers, or `None` if it is something else."""
+    try:
+        array = to_array(raw) if isinstance(raw, Tensor) else np.asarray(raw)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def cast(array: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, Any]:
+    """A copy of `array` in `dtype`, and the first value that the cast changed, or `None`.
+
+    Rounding from one float dtype to another doesn't count as a change.
+    """
+    if array.dtype == dtype:
+        return array.astype(dtype, order="C"), None
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = array.astype(dtype, order="C")
+        if array.dtype.kind == dtype.kind == "f":
+            return result, None
+        changed = (result != array) | (result.astype(array.dtype) != array)
+    return result, array[changed].flat[0].item() if changed.any() else None

@@ -1,0 +1,74 @@
+"""Faults in data, and the error that reports them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+Key = tuple[str, ...]
+Index = tuple[int, ...]
+
+_LINES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Violation:
+    """One way in which a value falls outside a spec.
+
+    Attributes:
+        key: The names on the way to the entry; `()` for the value itself.
+        index: The positions in the stacks on the way; `()` if there are none.
+        problem: What was expected and what was found.
+    """
+
+    key: Key
+    index: Index
+    problem: str
+
+    def __str__(self) -> str:
+        where = locate(self.key, self.index)
+        return f"{where}: {self.problem}" if where else self.problem
+
+
+class SpecError(ValueError, RuntimeError):
+    """A spec can't be built as asked, or data doesn't fit it.
+
+    Attributes:
+        violations: Every fault behind the message, where the error is about data.
+    """
+
+    def __init__(self, message: str = "", violations: Iterable[Violation] = ()) -> None:
+        super().__init__(message)
+        self.violations = list(violations)
+
+
+def error_for(violations: Sequence[Violation]) -> SpecError:
+    """An error that shows the first few violations and counts the rest."""
+    lines = [str(violation) for violation in violations[:_LINES_SHOWN]]
+    if len(violations) > _LINES_SHOWN:
+        lines.append(f"... and {len(violations) - _LINES_SHOWN} more")
+    return SpecError("\n".join(lines), violations)
+
+
+def locate(key: Key, index: Index = ()) -> str:
+    """Says where an entry is, such as `member 1, key 'observation'`."""
+    parts = []
+    if index:
+        parts.append(f"member {index[0] if len(index) == 1 else index}")
+    if key:
+        parts.append(f"key {show_key(key)}")
+    return ", ".join(parts)
+
+
+def show_key(key: Key) -> str:
+    """A key as a user would type it."""
+    return repr(key[0] if len(key) == 1 else key)
+
+
+def show_some(items: Sequence[object], most: int = 6) -> str:
+    """The first few items, and how many there are."""
+    shown = ", ".join(repr(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown}, ... ({len(items)} in all)"
+
+
+def show_dtype(dtype: object) -> str:
+    """A dtype without its library's prefix."""
+    return str(dtype).removeprefix("torch.")

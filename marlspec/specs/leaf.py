@@ -1,0 +1,397 @@
+"""What all leaf specs share: shape algebra, checks, conversions and printing."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marlspec.specs import shapes
+from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
+from marlspec.specs.base import Device, Gathered, Maker, Rows, TensorSpec, as_device
+from marlspec.specs.choices import Choices
+from marlspec.specs.data import MISSING, describe, is_plain, rows_of, stacked
+from marlspec.specs.errors import SpecError, Violation, show_dtype
+from marlspec.specs.indexing import Selection
+from marlspec.specs.place import Audit, Place
+from marlspec.specs.shapes import Shape, ShapeLike
+
+Move = Callable[[Tensor], Tensor]
+"""A change of shape, applied to a parameter that broadcasts against the spec's shape."""
+
+
+class Space(SimpleNamespace):
+    """A read-only copy of a leaf's `low` and `high`, `n` or `nvec`."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"can't set {name!r}: a leaf spec is immutable")
+
+
+class Leaf(TensorSpec):
+    """An immutable spec of one tensor.
+
+    A subclass defines `_sample`, `_contains`, `_nearest` and `_expected`, and `_arguments` if its
+    constructor takes more than a shape. These see *blocks*: values with any leading dims.
+    """
+
+    _event_ndim = 0
+    """How many trailing dims hold options, and so can't be reshaped or indexed."""
+
+    def __init__(self, shape: ShapeLike, device: Device | None, dtype: torch.dtype | None) -> None:
+        if dtype not in NUMPY_DTYPES:
+            raise SpecError(f"expected a torch dtype of real numbers or bools, found {dtype!r}")
+        self._shape = shapes.as_shape(shape)
+        self._device = torch.get_default_device() if device is None else as_device(device)
+        self._dtype: Any = dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        return self._dtype  # type: ignore[no-any-return]
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def is_dynamic(self) -> bool:
+        return -1 in self._shape
+
+    @property
+    def space(self) -> Space:
+        """Repeats `low` and `high`, `n` or `nvec`, for code that looks for them here."""
+        return Space(**{name: getattr(self, name) for name in self._arguments()})
+
+    def clone(self) -> Self:
+        return self._with()
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __repr__(self) -> str:
+        fields = [f"{name}={_show(value)}" for name, value in self._arguments().items()]
+        fields.append(f"shape={tuple(self._shape)}")
+        if self._dtype is not None:
+            fields.append(f"dtype={show_dtype(self._dtype)}")
+        if self._device.type != "cpu":
+            fields.append(f"device={self._device}")
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    # What a subclass defines
+
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments other than shape, device and dtype."""
+        return {}
+
+    @abstractmethod
+    def _sample(self, shape: Shape, generator: torch.Generator | None) -> Tensor:
+        """A random block of this whole shape."""
+
+    @abstractmethod
+    def _contains(self, block: Tensor) -> Tensor | None:
+        """Which elements, or vectors of options, are in the spec; `None` if all must be."""
+
+    @abstractmethod
+    def _nearest(self, block: Tensor) -> Tensor:
+        """A new block of the closest values in the spec, from any dtype."""
+
+    @abstractmethod
+    def _expected(self, position: Shape) -> str:
+        """What belongs at a position of a value, for messages."""
+
+    def _moved(self, shape: Shape, move: Move) -> Self:
+        """This leaf in a new shape. A subclass with parameters per element moves them too."""
+        return self._with(_shape=torch.Size(shape))
+
+    def _placeholder(self, shape: Shape) -> Self:
+        """A leaf of this class and dtype for a shape that is usually empty."""
+        return self._with(_shape=torch.Size(shape))
+
+    # What a subclass defines if it takes masks
+
+    @property
+    def _choices(self) -> Choices | None:
+        return None
+
+    @property
+    def _choices_ndim(self) -> int:
+        """How many trailing dims of a value one row of a mask is about."""
+        return self._event_ndim
+
+    def _from_picks(self, picks: Tensor) -> Tensor:
+        """A block from one index per choice."""
+        return picks.reshape(picks.shape[:-1] + self._shape[self.ndim - self._choices_ndim :]).to(
+            self._dtype
+        )
+
+    def _options(self, mask: Tensor) -> Tensor:
+        """A mask with one bool per option, if this class has a shorter way to write one."""
+        return mask
+
+    # Identity and copies
+
+    @cached_property
+    def _identity(self) -> Hashable:
+        arguments = [
+            (value.shape, to_array(value).tobytes()) if isinstance(value, Tensor) else value
+            for value in self._arguments().values()
+        ]
+        return type(self), self._shape, self._dtype, self._device, *arguments
+
+    def _signature(self) -> Hashable:
+        return self._identity
+
+    def _with(self, **fields: Any) -> Self:
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, **fields)
+        copy.__dict__.pop("_identity", None)
+        return copy
+
+    def _fork(self) -> Self:
+        return self
+
+    def _to(self, dest: torch.device | torch.dtype) -> Self:
+        if isinstance(dest, torch.device):
+            return self._with(_device=dest)
+        return type(self)(**self._arguments(), shape=self._shape, device=self._device, dtype=dest)
+
+    # Shapes
+
+    @property
+    def _free_ndim(self) -> int:
+        return len(self._shape) - self._event_ndim
+
+    def _expand(self, ndim: int, sizes: Shape) -> Self:
+        shape = (*shapes.expanded(self._shape[:ndim], sizes), *self._shape[ndim:])
+        if self._event_ndim and shape[-1] != self._shape[-1]:
+            raise self._options_error()
+        return self._moved(shape, lambda parameter: parameter)
+
+    def _regroup(self, start: int, stop: int, sizes: Shape) -> Self:
+        old = self._shape[start:stop]
+        new = shapes.regrouped(old, sizes)
+        if stop > self._free_ndim:
+            raise self._options_error()
+
+        def move(parameter: Tensor) -> Tensor:
+            if parameter.ndim <= self.ndim - stop:
+                return parameter
+            parameter = parameter[(None,) * (self.ndim - parameter.ndim)]
+            if parameter.shape[start:stop].numel() == 1:
+                return parameter.reshape(
+                    shapes.spliced(parameter.shape, start, stop, (1,) * len(new))
+                )
+            if -1 in old:
+                raise SpecError(f"can't join a dynamic dim with one along which {self!r} varies")
+            full = parameter.expand(shapes.spliced(parameter.shape, start, stop, old))
+            return full.reshape(shapes.spliced(parameter.shape, start, stop, new))
+
+        return self._moved(shapes.spliced(self._shape, start, stop, new), move)
+
+    def _take(self, dim: int, selection: Selection) -> Self:
+        if dim >= self._free_ndim:
+            raise IndexError(str(self._options_error()))
+        kept = () if isinstance(selection, int) else (len(selection),)
+
+        def move(parameter: Tensor) -> Tensor:
+            axis = dim - self.ndim + parameter.ndim
+            if axis < 0:
+                return parameter
+            if parameter.shape[axis] == 1:
+                return parameter if kept else parameter.select(axis, 0)
+            return parameter[(*[slice(None)] * axis, selection)]
+
+        return self._moved(shapes.spliced(self._shape, dim, dim + 1, kept), move)
+
+    def _options_error(self) -> SpecError:
+        return SpecError(f"the last dim of {self!r} holds its options, so it must stay last")
+
+    # Making values
+
+    def _build(self, make: Maker, at: Place) -> Rows | None:
+        return make(self, at)
+
+    def _block_shape(self, at: Place) -> Shape:
+        return (len(at.rows), *at.lead, *shapes.concrete(self._shape))
+
+    def _full(self, at: Place, value: float) -> Rows:
+        shape = self._block_shape(at)
+        return rows_of(torch.full(shape, value, dtype=self._dtype, device=self._device))
+
+    def _rand(self, at: Place, mask: Tensor | None, generator: torch.Generator | None) -> Rows:
+        return rows_of(self._draw(self._block_shape(at), mask, generator))
+
+    def _draw(self, shape: Shape, mask: Tensor | None, generator: torch.Generator | None) -> Tensor:
+        if mask is None or self._choices is None:
+            return self._sample(shape, generator)
+        return self._from_picks(self._choices.draw(mask, generator))
+
+    def _read_masks(self, rows: Rows, at: Place, audit: Audit) -> Tensor | None:
+        """The rows' masks as one block. `audit` learns of choices with nothing legal."""
+        given = [i for i, row in enumerate(rows) if row is not MISSING and row is not None]
+        choices = self._choices
+        if not given:
+            return None
+        if choices is None:
+            raise at.error(given[0], f"expected no mask, as a {type(self).__name__} has no options")
+        batch = shapes.concrete(self._shape[: self.ndim - self._choices_ndim])
+        shape = (*at.lead, *batch, choices.total)
+        block = stacked(rows)
+        if block is None or block.shape[1:] != shape or block.dtype is not torch.bool:
+            block = torch.ones((len(rows), *shape), dtype=torch.bool, device=self._device)
+            for i in given:
+                block[i] = self._read_mask(rows[i], shape, at.only([i]))
+        block = block.to(self._device)
+        fine = choices.has_legal(block)
+        problem = "expected a mask with a legal option, found a row with none"
+        audit.require(
+            fine, lambda: [at.violation(i, problem) for i, row in enumerate(fine) if not row.all()]
+        )
+        return block
+
+    def _read_mask(self, mask: Any, shape: Shape, at: Place) -> Tensor:
+        if isinstance(mask, np.ndarray | list) and (array := as_numbers(mask)) is not None:
+            mask = torch.from_numpy(array.copy())
+        if not is_plain(mask) or mask.dtype is not torch.bool:
+            found = show_dtype(mask.dtype) if is_plain(mask) else describe(mask)
+            raise at.error(0, f"expected a mask of dtype bool, found {found}")
+        options = self._options(mask)
+        pairs = zip(options.shape[-2::-1], shape[-2::-1])
+        broadcasts = options.ndim <= len(shape) and all(size in (1, full) for size, full in pairs)
+        if options.shape[-1:] != shape[-1:] or not broadcasts:
+            raise at.error(0, f"expected a mask of shape {shape}, found {tuple(mask.shape)}")
+        return options
+
+    # Reading values
+
+    def _lead(self, x: Any) -> Shape | None:
+        known = is_plain(x) or isinstance(x, np.ndarray)
+        return shapes.leading(x.shape, self.ndim) if known else None
+
+    def _gather(self, rows: Rows, at: Place, *, strict: bool = False) -> Gathered:
+        yield self, at, rows
+
+    def _form_problem(self, value: Any, at: Place) -> str | None:
+        if not is_plain(value):
+            return f"expected a tensor, found {describe(value)}"
+        expected = (*at.lead, *self._shape)
+        if not shapes.fits(value.shape, expected):
+            return f"expected shape {expected}, found {tuple(value.shape)}"
+        return None
+
+    def _blocks(self, rows: Rows, at: Place) -> Iterator[tuple[Any, Place, str | None]]:
+        """The rows as one block if they are alike, else one each; with what is wrong with it."""
+        block = stacked(rows)
+        if block is not None:
+            yield block, at, self._form_problem(rows[0], at)
+            return
+        for i, row in enumerate(rows):
+            block = row.unsqueeze(0) if is_plain(row) else None
+            yield block, at.only([i]), self._form_problem(row, at)
+
+    def _audit(self, rows: Rows, at: Place, audit: Audit) -> None:
+        for block, part, problem in self._blocks(rows, at):
+            problems = [problem] if problem else []
+            if block is not None and block.dtype is not self._dtype:
+                expected, found = show_dtype(self._dtype), show_dtype(block.dtype)
+                problems.append(f"expected dtype {expected}, found {found}")
+            if problems:
+                for text in problems:
+                    for i in range(len(part.rows)):
+                        audit.add(part.violation(i, text))
+            else:
+                self._audit_values(block, part, audit)
+
+    def _audit_values(self, block: Tensor, at: Place, audit: Audit) -> None:
+        fine = self._contains(block)
+        if fine is None:
+            return
+
+        def explain() -> Iterator[Violation]:
+            for i, (value, row) in enumerate(zip(block, fine)):
+                outside = (~row).nonzero()
+                if len(outside):
+                    position = tuple(outside[0].tolist())
+                    found = _show(value[position]) + (f" at {list(position)}" if position else "")
+                    more = f" and {len(outside) - 1} more" if len(outside) > 1 else ""
+                    yield at.violation(
+                        i, f"expected {self._expected(position)}, found {found}{more}"
+                    )
+
+        audit.require(fine, explain)
+
+    def _each_block(self, rows: Rows, at: Place, convert: Callable[[Tensor], Any]) -> Rows:
+        results: list[Any] = []
+        for block, part, problem in self._blocks(rows, at):
+            if problem:
+                raise part.error(0, problem)
+            results.extend(convert(block))
+        return results
+
+    def _project(self, rows: Rows, at: Place) -> Rows:
+        return self._each_block(rows, at, lambda x: rows_of(self._nearest(x.to(self._device))))
+
+    def _to_numpy(self, rows: Rows, at: Place) -> Rows:
+        def convert(block: Tensor) -> list[np.ndarray]:
+            array = to_array(self._to_raw(block)).copy()
+            return [array[i, ...] for i in range(len(array))]
+
+        return self._each_block(rows, at, convert)
+
+    def _encode(self, rows: Rows, at: Place) -> Rows:
+        arrays = [as_numbers(row) for row in rows]
+        for i, array in enumerate(arrays):
+            if array is None:
+                raise at.error(i, f"expected numbers of one shape, found {describe(rows[i])}")
+        if len({(array.shape, array.dtype) for array in arrays if array is not None}) == 1:
+            try:
+                return rows_of(self._from_raw(np.stack(arrays), at))  # type: ignore[arg-type]
+            except SpecError:
+                if len(rows) == 1:
+                    raise
+        # One by one, which also finds the row that is at fault.
+        return [self._encode([array], at.only([i]))[0] for i, array in enumerate(arrays)]
+
+    @property
+    def _raw_shape(self) -> Shape:
+        """The shape that `encode` takes and `to_numpy` gives."""
+        return self._shape
+
+    def _to_raw(self, block: Tensor) -> Tensor:
+        return block
+
+    def _from_raw(self, block: np.ndarray, at: Place) -> Tensor:
+        return self._tensor(block, self._shape, self._dtype, at)
+
+    def _tensor(self, block: np.ndarray, shape: Shape, dtype: torch.dtype, at: Place) -> Tensor:
+        """A copy of `block`, whose rows must end in `shape` and keep their values in `dtype`."""
+        found = block.shape[1:]
+        if found == (0,) and len(shape) > 1 and shape[0] in (0, -1):
+            # An empty list can't say what shape its items would have.
+            found = (0, *shapes.concrete(shape[1:]))
+            block = block.reshape(len(block), *found)
+        if not shapes.fits(found[max(len(found) - len(shape), 0) :], shape):
+            raise at.error(0, f"expected shape {tuple(shape)}, found {found}")
+        array, changed = cast(block, NUMPY_DTYPES[dtype])
+        tensor = torch.from_numpy(array).to(dtype)
+        if changed is None and dtype is torch.bfloat16 and block.dtype.kind != "f":
+            changed = next(iter(block[to_array(tensor) != block]), None)
+        if changed is not None:
+            raise at.error(0, f"expected values that {show_dtype(dtype)} holds, found {changed}")
+        return tensor.to(self._device)
+
+
+def _show(value: Any) -> str:
+    """A parameter or a value on one short line."""
+    if not isinstance(value, Tensor):
+        return str(value)
+    array = to_array(value)
+    items = ", ".join(map(str, array.flat[:6])) + (", ..." if array.size > 6 else "")
+    return f"[{items}]" if array.ndim else items

@@ -1,0 +1,369 @@
+"""Lazy stacks of specs, which do their work once per kind."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from textwrap import indent
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from tensordict import NonTensorStack, is_non_tensor
+from torch import Tensor
+
+from marlspec.specs import indexing, shapes
+from marlspec.specs.base import Gathered, Maker, Rows, TensorSpec
+from marlspec.specs.data import MISSING, describe, is_plain, stacked
+from marlspec.specs.errors import SpecError, show_dtype, show_some
+from marlspec.specs.indexing import Selection
+from marlspec.specs.mapping import Cached
+from marlspec.specs.place import Audit, Place
+from marlspec.specs.shapes import Shape
+
+Kinds = tuple[tuple[int, ...], ...]
+
+
+class _Plan(NamedTuple):
+    kinds: Kinds
+    shape: torch.Size
+
+
+class LazyStackedTensorSpec(TensorSpec):
+    """Leaf specs side by side along `dim`, without padding.
+
+    The members share class, rank, dtype and device, and may differ in sizes and bounds. A value is
+    one tensor if their shapes agree, and otherwise a list with a tensor per member.
+
+    >>> from marlspec import BoundedTensorSpec
+    >>> stack = LazyStackedTensorSpec(BoundedTensorSpec(0, 1, 2), BoundedTensorSpec(0, 1, 3))
+    >>> stack.shape, stack.zero()
+    (torch.Size([2, -1]), [tensor([0., 0.]), tensor([0., 0., 0.])])
+    """
+
+    def __init__(self, *specs: TensorSpec, dim: int = 0) -> None:
+        if not specs:
+            raise SpecError("expected at least one spec to stack, found none")
+        for i, spec in enumerate(specs):
+            if not isinstance(spec, TensorSpec):
+                raise TypeError(f"member {i}: expected a spec, found {type(spec).__name__}")
+            if spec._leaves_only != self._leaves_only:
+                expected = "a leaf" if self._leaves_only else "a composite"
+                raise SpecError(f"member {i}: expected {expected}, found {type(spec).__name__}")
+        self._members: list[Any] = list(specs)
+        self._dim = shapes.as_dim(dim, specs[0].ndim + 1)
+        self._cache: Cached[_Plan] = Cached()
+        self._cache.put(self._make_plan())
+
+    @property
+    def stack_dim(self) -> int:
+        """The dim along which the members lie."""
+        return self._dim
+
+    @property
+    def dim(self) -> int:
+        """The same as `stack_dim`."""
+        return self._dim
+
+    @property
+    def kinds(self) -> Kinds:
+        """The positions of equal members, in order of first appearance. Always up to date."""
+        return self._cache.get(self._make_plan).kinds
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._cache.get(self._make_plan).shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._members[0].dtype
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._members[0].device  # type: ignore[no-any-return]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(model.is_dynamic for model in self._models())
+
+    def unbind(self, dim: int = 0) -> tuple[Any, ...]:
+        if shapes.as_dim(dim, self.ndim) == self._dim:
+            return tuple(self._members)
+        return super().unbind(dim)
+
+    def __getitem__(self, index: Any) -> Any:
+        items = indexing.index_items(index, self.ndim)
+        flat = all(item is not None and getattr(item, "ndim", 1) == 1 for item in items)
+        if flat:
+            item = items.pop(self._dim)
+            selection = indexing.select(item, len(self._members))
+            if all(map(indexing.is_everything, items)):
+                return self._take(self._dim, selection)
+            if isinstance(selection, int) and hasattr(self._members[selection], "stack_dim"):
+                return self._members[selection][tuple(items)]
+        raise IndexError(
+            f"a lazy stack can be indexed only along its stack dim {self._dim}, "
+            f"as in stack[{':, ' * self._dim}i]; found {index!r}"
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"shape={tuple(self.shape)}, stack_dim={self._dim},"]
+        for kind, model in zip(self.kinds, self._models()):
+            lines.append(f"member{'s' * (len(kind) > 1)} {show_some(kind, 4)}: {model!r},")
+        return f"{type(self).__name__}(\n{indent(chr(10).join(lines), '    ')}\n)"
+
+    # Kinds
+
+    def _models(self) -> list[Any]:
+        """The first member of each kind, which does the work for all of them."""
+        return [self._members[kind[0]] for kind in self.kinds]
+
+    def _make_plan(self, alike: Iterable[Sequence[int]] | None = None) -> _Plan:
+        """Sorts the members into kinds, starting from sets that are known to be equal."""
+        found: dict[Hashable, list[int]] = {}
+        for positions in alike or ((i,) for i in range(len(self._members))):
+            found.setdefault(self._members[positions[0]]._signature(), []).extend(positions)
+        kinds = tuple(tuple(sorted(positions)) for positions in found.values())
+        expected = self._traits(self._members[0])
+        for kind in kinds[1:]:
+            for name, value in self._traits(self._members[kind[0]]).items():
+                if value != expected[name]:
+                    raise SpecError(
+                        f"member {kind[0]}: expected {name} {expected[name]} like member 0, "
+                        f"found {value}"
+                    )
+        shape = shapes.common((self._members[kind[0]].shape for kind in kinds), -1)
+        size = (len(self._members),)
+        return _Plan(kinds, torch.Size(shapes.spliced(shape, self._dim, self._dim, size)))
+
+    def _traits(self, member: Any) -> dict[str, Any]:
+        """What all members must share."""
+        return {
+            "class": type(first_leaf(member)).__name__,
+            "rank": member.ndim,
+            "dtype": show_dtype(member.dtype),
+            "device": member.device,
+        }
+
+    def _of_kinds(self, models: Sequence[Any], dim: int) -> Self:
+        """A stack with these members in place of each kind's."""
+        members: list[Any] = [None] * len(self._members)
+        for kind, model in zip(self.kinds, models):
+            for i in kind:
+                members[i] = model._fork()
+        return self._of(members, dim, self.kinds)
+
+    def _of(self, members: list[Any], dim: int, alike: Kinds) -> Self:
+        stack = object.__new__(type(self))
+        stack._members, stack._dim, stack._cache = members, dim, Cached()
+        stack._cache.put(stack._make_plan(alike))
+        return stack
+
+    def _each(self, change: Callable[[Any], Any], dim: int | None = None) -> Self:
+        models = [change(model) for model in self._models()]
+        return self._of_kinds(models, self._dim if dim is None else dim)
+
+    # Copies and shapes
+
+    def _signature(self) -> Hashable:
+        return self._dim, self.kinds, tuple(model._signature() for model in self._models())
+
+    def _fork(self) -> Self:
+        stack = object.__new__(type(self))
+        stack._members = [member._fork() for member in self._members]
+        stack._dim, stack._cache = self._dim, Cached()
+        stack._cache.put(self._cache.get(self._make_plan))
+        return stack
+
+    def _to(self, dest: torch.device | torch.dtype) -> Self:
+        return self._each(lambda member: member._to(dest))
+
+    @property
+    def _free_ndim(self) -> int:
+        free: int = self._members[0]._free_ndim
+        return free + 1 if self._dim <= free else free
+
+    def _expand(self, ndim: int, sizes: Shape) -> Self:
+        new = shapes.expanded(self.shape[:ndim], sizes)
+        dim = self._dim + len(sizes) - ndim
+        if self._dim >= ndim:
+            return self._each(lambda member: member._expand(ndim, sizes), dim)
+        inner = shapes.spliced(sizes, dim, dim + 1)
+        stack = self._each(lambda member: member._expand(ndim - 1, inner), dim)
+        if new[dim] == len(self._members):
+            return stack
+        return stack._take(dim, [0] * new[dim])._fork()  # type: ignore[no-any-return]
+
+    def _regroup(self, start: int, stop: int, sizes: Shape) -> Any:
+        dim = self._dim
+        if stop <= dim:
+            new_dim = dim + len(sizes) - (stop - start)
+            return self._each(lambda member: member._regroup(start, stop, sizes), new_dim)
+        if start > dim:
+            return self._each(lambda member: member._regroup(start - 1, stop - 1, sizes))
+        old = self.shape[start:stop]
+        sizes = shapes.regrouped(old, sizes)
+        before = math.prod(old[: dim - start])
+        for i, size in enumerate(sizes):
+            if size == len(self._members) and math.prod(sizes[:i]) == before:
+                inner = shapes.spliced(sizes, i, i + 1)
+                return self._each(lambda m: m._regroup(start, stop - 1, inner), start + i)  # noqa: B023
+        # The stack dim is split, or joined with another: each position becomes a member.
+        cells: list[Any] = [self]
+        for _ in old:
+            cells = [part._fork() for cell in cells for part in cell.unbind(start)]
+        for size in reversed(sizes):
+            cells = [
+                type(self)(*cells[i : i + size], dim=start) for i in range(0, len(cells), size)
+            ]
+        return cells[0]
+
+    def _take(self, dim: int, selection: Selection) -> Any:
+        if dim != self._dim:
+            inner = dim - (dim > self._dim)
+            new_dim = self._dim - (dim < self._dim and isinstance(selection, int))
+            return self._each(lambda member: member._take(inner, selection), new_dim)
+        if isinstance(selection, int):
+            return self._members[selection]
+        if not selection:
+            return self._members[0].unsqueeze(dim)._take(dim, [])
+        return type(self)(*[self._members[i] for i in selection], dim=dim)
+
+    # Values, taken apart into those of the members and put together again
+
+    @property
+    def _ragged_dim(self) -> int | None:
+        """`stack_dim` if values are lists of tensors."""
+        if not self._leaves_only:
+            return None
+        models = self._models()
+        ragged = len({model.shape for model in models}) > 1
+        nested = any(getattr(model, "_ragged_dim", None) is not None for model in models)
+        return self._dim if ragged or nested else None
+
+    def _split(self, value: Any, lead_ndim: int) -> Rows | str:
+        """The members' values, or what is wrong with `value`."""
+        count, axis = len(self._members), lead_ndim + self._dim
+        if isinstance(value, list | tuple):
+            if len(value) == count:
+                return value
+        elif is_plain(value) or is_non_tensor(value):
+            if value.shape[axis : axis + 1] == (count,):
+                return value.unbind(axis)  # type: ignore[no-any-return]
+        elif isinstance(value, Tensor) and value.is_nested and axis == 0:
+            return self._split(value.unbind(), lead_ndim)
+        if self.dtype is None and not isinstance(value, list | tuple):
+            return [value] * count
+        return f"expected {count} members along dim {axis}, found {describe(value)}"
+
+    def _join(self, parts: Rows, lead_ndim: int) -> Any:
+        axis = lead_ndim + self._dim
+        if self._ragged_dim is None:
+            if all(map(is_non_tensor, parts)):
+                return NonTensorStack(*parts, stack_dim=axis)
+            if stacked(parts) is not None:
+                return torch.stack(list(parts), axis)
+        return list(parts)
+
+    def _split_raw(self, raw: Any) -> Rows | str:
+        if isinstance(raw, np.ndarray | Tensor) and self.dtype is not None:
+            leaf = first_leaf(self)
+            axis = raw.ndim - self.ndim + leaf.ndim - len(leaf._raw_shape) + self._dim
+            if 0 <= axis < raw.ndim and raw.shape[axis] == len(self._members):
+                return [raw[(*[slice(None)] * axis, i)] for i in range(len(self._members))]
+            return f"expected shape {tuple(self.shape)}, found {tuple(raw.shape)}"
+        return self._split(raw, len(self._lead(raw) or ()))
+
+    def _join_raw(self, parts: Rows, lead_ndim: int) -> Any:
+        forms = {part.shape if isinstance(part, np.ndarray) else None for part in parts}
+        dense = self._ragged_dim is None and len(forms) == 1 and None not in forms
+        if dense and self.dtype is not None and self._dim < self._free_ndim:
+            return np.stack(parts, lead_ndim + self._dim)
+        return list(parts)
+
+    def _lead(self, x: Any) -> Shape | None:
+        if isinstance(x, list | tuple):
+            return self._members[0]._lead(x[0]) if x else None
+        shape = None if isinstance(x, Tensor) and x.is_nested else getattr(x, "shape", None)
+        return shapes.leading(shape, self.ndim) if isinstance(shape, tuple) else None
+
+    def _splits(self, rows: Rows, at: Place, split: Callable[[Any], Rows | str]) -> list[Rows]:
+        splits = [[MISSING] * len(self._members) if row is MISSING else split(row) for row in rows]
+        for i, parts in enumerate(splits):
+            if isinstance(parts, str):
+                raise at.error(i, parts)
+        return splits
+
+    def _by_kind(self, splits: list[Rows], at: Place) -> Iterable[tuple[Any, Rows, Place]]:
+        """For each kind: its model, the values of all its members, and their place."""
+        for kind in self.kinds:
+            rows = [parts[i] for parts in splits for i in kind]
+            yield self._members[kind[0]], rows, at.members(kind)
+
+    def _by_member(self, results: Iterable[Rows], count: int) -> list[Rows]:
+        """The inverse of `_by_kind`, for `count` values."""
+        splits: list[Any] = [[None] * len(self._members) for _ in range(count)]
+        for kind, rows in zip(self.kinds, results):
+            values = iter(rows)
+            for parts in splits:
+                for i, value in zip(kind, values):
+                    parts[i] = value
+        return splits
+
+    def _build(self, make: Maker, at: Place) -> Rows | None:
+        places = [at.members(kind) for kind in self.kinds]
+        built = [model._build(make, place) for model, place in zip(self._models(), places)]
+        if all(rows is None for rows in built) or (self._leaves_only and None in built):
+            return None
+        filled = (
+            model.empty()._build(make, place) if rows is None else rows
+            for model, place, rows in zip(self._models(), places, built)
+        )
+        return [self._join(parts, len(at.lead)) for parts in self._by_member(filled, len(at.rows))]
+
+    def _gather(self, rows: Rows, at: Place, *, strict: bool = False) -> Gathered:
+        splits = self._splits(rows, at, lambda row: self._split(row, len(at.lead)))
+        for model, values, place in self._by_kind(splits, at):
+            yield from model._gather(values, place, strict=strict)
+
+    def _audit(self, rows: Rows, at: Place, audit: Audit) -> None:
+        splits, kept = [], []
+        for i, row in enumerate(rows):
+            parts = self._split(row, len(at.lead))
+            if isinstance(parts, str):
+                audit.add(at.violation(i, parts))
+            else:
+                splits.append(parts)
+                kept.append(i)
+        for model, values, place in self._by_kind(splits, at.only(kept)) if kept else ():
+            model._audit(values, place, audit)
+
+    def _converted(self, step: str, splits: list[Rows], at: Place) -> list[Rows]:
+        results = [getattr(model, step)(rows, p) for model, rows, p in self._by_kind(splits, at)]
+        return self._by_member(results, len(splits))
+
+    def _project(self, rows: Rows, at: Place) -> Rows:
+        splits = self._splits(rows, at, lambda row: self._split(row, len(at.lead)))
+        return [self._join(p, len(at.lead)) for p in self._converted("_project", splits, at)]
+
+    def _to_numpy(self, rows: Rows, at: Place) -> Rows:
+        splits = self._splits(rows, at, lambda row: self._split(row, len(at.lead)))
+        return [self._join_raw(p, len(at.lead)) for p in self._converted("_to_numpy", splits, at)]
+
+    def _encode(self, rows: Rows, at: Place) -> Rows:
+        results = []
+        splits = self._splits(rows, at, self._split_raw)
+        for row, parts in enumerate(self._converted("_encode", splits, at)):
+            leads = [member._lead(part) for member, part in zip(self._members, parts)]
+            agreed = min((lead for lead in leads if lead is not None), key=len, default=())
+            for i, lead in enumerate(leads):
+                if lead is None and agreed and not self._leaves_only:
+                    parts[i] = parts[i].expand(*agreed, *parts[i].shape)  # type: ignore[index]
+                elif lead not in (None, agreed):
+                    problem = f"expected leading dims {agreed} like other members, found {lead}"
+                    raise at.only([row]).members([i]).error(0, problem)
+            results.append(self._join(parts, len(agreed)))
+        return results
+
+
+def first_leaf(spec: Any) -> Any:
+    """A leaf itself, or the first one in a stack of leaves."""
+    return first_leaf(spec._members[0]) if isinstance(spec, LazyStackedTensorSpec) else spec
