@@ -142,6 +142,12 @@ class TensorSpec(ABC):
         """The inverse of `encode`. A ragged stack gives a list with one item per member."""
         return self._to_numpy([x], Place(lead=self._lead(x) or ()))[0]
 
+    def to_json(self) -> str:
+        """This spec as strict JSON, which `from_json` reads. A stack stores each kind once."""
+        from marlspec.storage import to_json
+
+        return to_json(self)
+
     # Copies
 
     def clone(self) -> Self:
