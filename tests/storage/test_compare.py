@@ -1,0 +1,73 @@
+import pytest
+import torch
+
+from marlspec import BoundedTensorSpec as Box
+from marlspec import (
+    CompositeSpec,
+    LazyStackedCompositeSpec,
+    LazyStackedTensorSpec,
+    MultiDiscreteTensorSpec,
+    diff,
+)
+from marlspec import DiscreteTensorSpec as Index
+
+
+def team(*counts):
+    return LazyStackedCompositeSpec(*(CompositeSpec(action=Index(n)) for n in counts))
+
+
+def test_key_order_is_no_difference():
+    assert diff(CompositeSpec(a=Index(2), b=Index(3)), CompositeSpec(b=Index(3), a=Index(2))) == []
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "line"),
+    [
+        (Box(0, 1, 2), Box(0, 2, 3), "shape (2,) != (3,); high 1.0 != 2.0"),
+        (Box(0, 1), Box(0, 1, dtype=torch.int8), "dtype float32 != int8"),
+        (Index(2), Index(2, device="meta"), "device cpu != meta"),
+        (Box(0, 1, 50), Box(0, [1] * 48 + [2, 3]), "high 1.0 != 2.0 at [48] and 1 more"),
+        (
+            MultiDiscreteTensorSpec([2], (1, 1)),
+            MultiDiscreteTensorSpec([[2]]),
+            "nvec [2] != [2] in shape (1, 1)",
+        ),
+        (Index(2), CompositeSpec(), f"{Index(2)!r} != CompositeSpec(shape=())"),
+        (CompositeSpec(shape=2), CompositeSpec(shape=3), "shape (2,) != (3,)"),
+        (team(2, 3), team(2, 4), "member 1, key 'action': n 3 != 4"),
+        (team(2, 3), team(2, 3, 3), "number of members 2 != 3"),
+        (team(2, 3, 2), team(5, 3, 5), "members 0, 2, key 'action': n 2 != 5"),
+        (
+            torch.stack([team(2, 3), team(2, 4)]),
+            torch.stack([team(2, 3), team(5, 4)]),
+            "member (1, 0), key 'action': n 2 != 5",
+        ),
+    ],
+)
+def test_one_difference_is_one_line(a, b, line):
+    assert diff(a, b) == [line]
+
+
+def test_keys_that_one_side_lacks():
+    a, b = CompositeSpec({("x", "old"): Index(2)}), CompositeSpec({("x", "new\n"): Index(2)})
+    assert diff(a, b) == [
+        f"key ('x', 'old'): only in the first: {Index(2)!r}",
+        f"key ('x', 'new\\n'): only in the second: {Index(2)!r}",
+    ]
+
+
+def test_a_dense_spec_is_compared_member_by_member_with_a_stack():
+    form, member = diff(Index(2, (2,)), LazyStackedTensorSpec(Index(2), Index(3)))
+    assert form.endswith("!= LazyStackedTensorSpec(shape=(2,), stack_dim=0)")
+    assert member == "member 1: n 2 != 3"
+
+
+def test_lines_grow_with_kinds_not_agents():
+    assert diff(team(*[2] * 1000), team(*[3] * 1000)) == [
+        "members 0, 1, 2, 3, 4, 5, ... (1000 in all), key 'action': n 2 != 3"
+    ]
+
+
+def test_only_specs_are_compared():
+    with pytest.raises(TypeError, match="expected two specs, found dict"):
+        diff(Index(2), {})
