@@ -1,0 +1,1 @@
+"""Conversions to and from Gymnasium, PettingZoo and TorchRL."""
