@@ -28,13 +28,13 @@ def require(module: str, extra: str) -> ModuleType:
 def explain(error: ImportError) -> ImportError:
     """The error with the install command if an extra would cure it, else the error itself.
 
-    It follows `__cause__`, so it also takes what PettingZoo's registry raises for a failed import.
+    It follows the chain of causes, as PettingZoo wraps a failed import in errors of its own.
     """
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, ModuleNotFoundError) and cause.name and (extra := _extra_for(cause)):
             return _missing(cause.name, extra)
-        cause = cause.__cause__
+        cause = cause.__cause__ or cause.__context__
     return error
 
 
@@ -44,7 +44,7 @@ def _extra_for(error: ModuleNotFoundError) -> str | None:
         return None  # The package is there, and the module's name is wrong.
     traceback = error.__traceback__
     while traceback is not None:
-        package, _, rest = traceback.tb_frame.f_globals.get("__name__", "").partition(".")
+        package, _, rest = str(traceback.tb_frame.f_globals.get("__name__")).partition(".")
         if package == "pettingzoo" and (family := rest.partition(".")[0]) in _FAMILIES:
             return family
         traceback = traceback.tb_next

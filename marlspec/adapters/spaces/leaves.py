@@ -7,13 +7,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler
 from marlspec.specs.arrays import as_numbers
 from marlspec.specs.leaf import Leaf
 from marlspec.specs.non_tensor import NonTensorSpec
+
+_CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.OneOf, spaces.Sequence, spaces.Graph)
 
 
 @dataclass(frozen=True)
@@ -143,13 +145,21 @@ class ObjectCodec(Codec):
         return hash(type(self.space))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ObjectCodec) or type(other.space) is not type(self.space):
-            return False
-        if type(self.space).__eq__ is not object.__eq__:
-            return bool(self.space == other.space)
-        # A custom space seldom defines `==`, yet agents with alike ones are of one kind.
-        ours, theirs = ({**vars(codec.space), "_np_random": None} for codec in (self, other))
-        return self.space is other.space or data_equivalence(ours, theirs, exact=True)
+        return isinstance(other, ObjectCodec) and (
+            self.space is other.space
+            or data_equivalence(_contents(self.space), _contents(other.space), exact=True)
+        )
+
+
+def _contents(item: Any) -> Any:
+    """What to compare: a custom space seldom defines `==`, so its attributes stand in for it."""
+    if isinstance(item, _CONTAINERS) or (
+        isinstance(item, Space) and type(item).__eq__ is object.__eq__
+    ):
+        return type(item), _contents({**vars(item), "_np_random": None})
+    if isinstance(item, dict):
+        return {key: _contents(value) for key, value in item.items()}
+    return list(map(_contents, item)) if isinstance(item, tuple | list) else item
 
 
 def _arrays_in(mask: Any) -> list[np.ndarray] | None:

@@ -1,0 +1,42 @@
+# Each target sets up what it needs in .venv. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+SEEDS := 0 1 2
+
+.PHONY: demo test test-install lint docs bench train
+
+demo: .venv/installed-mpe
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed-dev
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Installs the wheel, and the last commit from a git URL, in a new venv outside the checkout.
+test-install: .venv/installed-dev
+	$(BIN)/python -m pytest -m install tests/test_packaging.py
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: .venv/installed-dev
+	$(BIN)/mkdocs build --strict
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks
+
+train: .venv/installed-dev
+	for seed in $(SEEDS); do \
+		$(BIN)/python examples/mappo.py --env mpe2.simple_speaker_listener_v4 \
+			--steps 200000 --seed $$seed --out runs/seed-$$seed || exit; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra, so that pip runs again only when the requirements change.
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP_INSTALL) -e ".[$*]"
+	touch $@
