@@ -1,0 +1,6 @@
+"""`python -m marlspec`."""
+
+from marlspec.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Writing to the terminal: results on stdout, all else on stderr, and users' text as text."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+_PACKAGE = Path(__file__).parents[1]
+_UNWRAPPED = 10_000
+
+
+def claim_stdout() -> Console:
+    """A console on stdout. Whatever else this process prints there from now on goes to stderr.
+
+    Envs print from Python and from C, on import and at exit, so the descriptor itself is moved.
+    """
+    sys.stdout.flush()
+    stream = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    os.dup2(2, 1)
+    width = None if stream.isatty() else _UNWRAPPED
+    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+def printable(item: object) -> str:
+    r"""`item` as one line, with control characters spelled out.
+
+    >>> print(printable("[red]\x1b[2J\n"))
+    [red]\x1b[2J\n
+    """
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(item))
+
+
+def say(console: Console, line: str, *, label: str = "", style: str = "") -> None:
+    """Prints one line, after a styled label if there is one."""
+    prefix = Text(f"{label}: " if label else "", style)
+    console.print(Text.assemble(prefix, printable(line)), soft_wrap=True)
+
+
+def count(number: int, noun: str) -> str:
+    """Such as `1 agent` and `2 agents`."""
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def cause_of(error: Exception) -> str:
+    """An error on one line. One from outside marlspec gets its type and where it was raised."""
+    if isinstance(error, typer.TyperException):
+        return printable(f"{error.format_message()} (see marlspec --help)")
+    text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
+    text = "; ".join(filter(None, map(str.strip, text.splitlines())))
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = Path(frame.filename).is_relative_to(_PACKAGE)
+    if text and (is_ours or (isinstance(error, OSError) and error.filename)):
+        return printable(text)
+    name = type(error).__name__
+    return printable(f"{name}{f': {text}' if text else ''} ({frame.filename}:{frame.lineno})")
