@@ -1,5 +1,6 @@
 """Tensordicts as flat tables from keys to values, and back."""
 
+from collections import defaultdict
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from marlspec.specs.leaf import Leaf
 from marlspec.specs.shapes import Shape, leading
 
 Table = dict[Key, Any]
+_FLAT = {Tensor, type(MISSING)}
 
 
 class Frame(NamedTuple):
@@ -50,33 +52,50 @@ class Entries:
         if not is_node(data) and entries_of(data) is None:
             raise SpecError(f"expected a tensordict, found {describe(data)}")
         self.nodes: set[Key] = set()
-        self.leaves: Table = {}
-        self._read(data, (), axis, self.leaves)
+        self.leaves = self._read(data, (), axis)
 
-    def _read(self, data: Any, above: Key, axis: int | None, table: Table) -> None:
+    def _read(self, data: Any, above: Key, axis: int | None) -> Table:
         if is_lazy(data):
             if axis is not None and axis < data.batch_dims:
-                table.update(self._columns(data.unbind(axis), above))
-                return
-            for key, rows in self._columns(data.tensordicts, above).items():
-                whole = stack_alike(rows, data.stack_dim)
-                table[key] = tuple(rows) if whole is None else whole
-            return
+                members = data.tensordicts if axis == data.stack_dim else data.unbind(axis)
+                return self._columns(members, above)
+            # Rows that don't stack stay a tuple, which is no tensor for whoever needs one.
+            return {
+                key: tuple(rows) if (whole := stack_alike(rows, data.stack_dim)) is None else whole
+                for key, rows in self._columns(data.tensordicts, above).items()
+            }
+        table = {}
         for name, value in data.items():
             key = (*above, name) if isinstance(name, str) else (*above, *name)
             if type(value) is not Tensor and (is_node(value) or isinstance(value, dict)):
                 self.nodes.add(key)
-                self._read(value, key, axis, table)
+                table.update(self._read(value, key, axis))
             else:
                 table[key] = value
+        return table
 
     def _columns(self, members: Sequence[Any], above: Key) -> Table:
-        tables: list[Table] = [{} for _ in members]
-        keys: Table = {}
-        for member, table in zip(members, tables):
-            self._read(member, above, None, table)
-            keys.update(table)
-        return {key: [table.get(key, MISSING) for table in tables] for key in keys}
+        """For each leaf that any member has, a list of every member's value or `MISSING`."""
+        if any(map(is_lazy, members)):
+            tables = [{} if m is MISSING else self._read(m, above, None) for m in members]
+            keys = dict.fromkeys(key for table in tables for key in table)
+            return {key: [table.get(key, MISSING) for table in tables] for key in keys}
+        by_name: dict[str, list[Any]] = defaultdict(lambda: [MISSING] * len(members))
+        for i, member in enumerate(members):
+            if member is not MISSING:
+                for name, value in member.items():
+                    by_name[name][i] = value
+        columns = {}
+        for name, column in by_name.items():
+            key = (*above, name)
+            if not set(map(type, column)) <= _FLAT and any(map(is_node, column)):
+                self.nodes.add(key)
+                columns.update(self._columns([v if is_node(v) else MISSING for v in column], key))
+                column = [MISSING if is_node(value) else value for value in column]
+                if all(value is MISSING for value in column):
+                    continue
+            columns[key] = column
+        return columns
 
 
 class Form:
@@ -113,11 +132,12 @@ class Form:
     def build(self, table: Table, frame: Frame, nodes: Container[Key] = ()) -> TensorDict:
         """A tensordict of these leaves, and of the spec's empty composites that are in `nodes`."""
         tree: dict[str, Any] = {}
-        for key, value in [*table.items(), *[(k, {}) for k in self.empty_nodes if k in nodes]]:
+        empty: Table = {key: {} for key in self.empty_nodes if key in nodes}
+        for key, value in (empty | table).items():
             node = tree
             for name in key[:-1]:
                 node = node.setdefault(name, {})
-            node.setdefault(key[-1], value)
+            node[key[-1]] = value
         return self._nest(tree, (), (), frame)
 
     def _nest(self, tree: dict[str, Any], key: Key, outer: Shape, frame: Frame) -> TensorDict:
@@ -134,11 +154,11 @@ def stack_alike(rows: Sequence[Any], dim: int) -> Any:
     if is_plain(first):
         dtype = first.dtype
         # torch.stack checks the rest itself, but would promote dtypes.
-        if all(isinstance(row, Tensor) and row.dtype is dtype for row in rows):
-            try:
-                return torch.stack(list(rows), dim)
-            except (RuntimeError, IndexError):
-                return None
+        try:
+            if all([row.dtype is dtype for row in rows]):  # noqa: C419 (a list is faster)
+                return torch.stack(tuple(rows), dim)
+        except (AttributeError, TypeError, RuntimeError, IndexError):
+            return None
     elif all(is_non_tensor(row) and row.shape == first.shape for row in rows):
         return NonTensorStack(*rows, stack_dim=dim)
     return None

@@ -98,7 +98,8 @@ class Flat:
         table = (
             dense.unsqueeze(-2) if self._dim is None else dense.movedim(len(lead) + self._dim, -2)
         )
-        batch, pieces = table.shape[:-2], []
+        batch = table.shape[:-2]
+        pieces: list[Tensor] = []
         for i, (seats, width) in enumerate(zip(self._seats, self._widths)):
             block = seats.take(table, len(batch), (*batch, len(seats.members), width))
             widths = [segment.width for segment in self._segments if segment.kind == i]
@@ -118,7 +119,7 @@ class Flat:
         return table.movedim(-2, lead_ndim + self._dim)
 
 
-def _is_index(leaf: Any) -> bool:
+def _is_index(leaf: object) -> bool:
     return isinstance(leaf, DiscreteTensorSpec | MultiDiscreteTensorSpec)
 
 
@@ -151,13 +152,14 @@ class _Segment:
     def __init__(self, column: Column, batch_ndim: int, kind: int, members: int) -> None:
         self.kind, self._members, self._batch_ndim = kind, members, batch_ndim
         self._column = column
-        self._leaf: Any = column.leaf
+        leaf: Any = column.leaf
+        self._leaf = leaf
         self._encoded: Shape = tuple(self._leaf.shape[batch_ndim:])
         if _is_index(self._leaf):
             choices = leading(self._encoded, self._leaf._choices_ndim)
-            self._encoded = (*choices, self._leaf._choices.total)
+            self._encoded = (*choices, leaf._choices.total)
         self.width = len(column.rows) // members * math.prod(self._encoded)
-        self._whole_dtype = Interval.between(-np.inf, np.inf, self._leaf.dtype)
+        self._whole_dtype = Interval.between(-np.inf, np.inf, leaf.dtype)
 
     def encode(self, rows: Rows, lead: Shape, dtype: torch.dtype) -> Tensor:
         """The column's values as `(..., members, width)`."""

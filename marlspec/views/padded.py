@@ -1,9 +1,9 @@
 """The view with every key at its largest size."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor
@@ -50,7 +50,7 @@ class Padded:
     """
 
     def __init__(self, stack: TensorSpec, value: float = 0) -> None:
-        if not isinstance(value, Real) or value != value:
+        if not isinstance(value, int | float | np.number) or np.isnan(float(value)):
             raise SpecError(f"expected a number other than NaN to pad with, found {value!r}")
         self._team = team = Team(stack)
         keys = dict.fromkeys(key for kind in team.kinds for key in kind.form.leaves)

@@ -113,7 +113,7 @@ class Kind:
     def block(self, key: Key, value: Any, lead: Shape) -> Any:
         """This kind's part of a leaf of `Entries`; `None` if it has none, or none that stacks."""
         axis, members = len(lead) + self._dim, self.seats.members
-        if is_plain(value):
+        if type(value) is not list and is_plain(value):
             if value.shape[axis] != len(members):
                 shape = spliced(value.shape, axis, axis + 1, (len(members),))
                 value = self.seats.take(value, axis, shape)
@@ -121,8 +121,10 @@ class Kind:
             return value
         column = value if isinstance(value, list) else value.unbind(axis)
         rows = [column[i] for i in members]
+        if rows[0] is MISSING and all(row is MISSING for row in rows):
+            return None
         block, leaf = stack_alike(rows, axis), self.form.leaves.get(key)
-        if leaf is None or all(row is MISSING for row in rows):
+        if leaf is None:
             return block
         if block is None or (leaf.dtype is not None and block.shape != (*lead, *leaf.shape)):
             shape = (*lead, *spliced(leaf.shape, self._dim, self._dim + 1))
