@@ -1,5 +1,6 @@
 import pytest
 import torch
+from hypothesis import given
 
 from marlspec import BoundedTensorSpec as Box
 from marlspec import (
@@ -10,6 +11,7 @@ from marlspec import (
     diff,
 )
 from marlspec import DiscreteTensorSpec as Index
+from tests import strategies
 
 
 def team(*counts):
@@ -71,3 +73,13 @@ def test_lines_grow_with_kinds_not_agents():
 def test_only_specs_are_compared():
     with pytest.raises(TypeError, match="expected two specs, found dict"):
         diff(Index(2), {})
+
+
+@given(strategies.specs(), strategies.specs())
+def test_there_are_lines_exactly_for_unequal_specs(a, b):
+    assert diff(a, a.clone()) == []
+    for other in (b, a.to(torch.float64), a.unsqueeze(0)):
+        lines = diff(a, other)
+        assert bool(lines) == (a != other)
+        assert len(lines) == len(diff(other, a))
+        assert all(line and not line.endswith(": ") and "\n" not in line for line in lines)

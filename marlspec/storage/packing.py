@@ -1,0 +1,202 @@
+"""Data as a JSON layout beside one flat tensor for each dtype, and back.
+
+Keys appear only in the layout, so any string can be one. A rollout that is lazy in time has a
+great many small tensors, more than a safetensors header could list one by one.
+"""
+
+import math
+from typing import Any
+
+import torch
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    TensorDictBase,
+    UnbatchedTensor,
+)
+from torch import Tensor
+
+from marlspec.specs.arrays import NUMPY_DTYPES
+from marlspec.specs.data import is_plain
+from marlspec.specs.errors import Index, Key, SpecError, Violation, error_for, show_dtype
+from marlspec.storage import limits
+from marlspec.storage.document import Node
+
+# safetensors lacks some of these, so all are stored as their bytes.
+_AS_BYTES = (
+    *(torch.complex32, torch.complex64, torch.complex128),
+    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz),
+    torch.float8_e8m0fnu,
+)
+_DTYPES = {show_dtype(dtype): dtype for dtype in (*NUMPY_DTYPES, *_AS_BYTES)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_STACKS = {"stack": LazyStackedTensorDict, "non_tensor_stack": NonTensorStack}
+
+
+def pack(data: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The layout of `data`, and copies of its elements by the name of their dtype."""
+    packer = _Packer()
+    layout = packer.layout(data, (), ())
+    return layout, {_NAMES[dtype]: _pool(tensors) for dtype, tensors in packer.tensors.items()}
+
+
+def unpack(layout: Node, pools: dict[str, Tensor]) -> Any:
+    """The inverse of `pack`, on the CPU. No two tensors of the result share memory."""
+    return _Unpacker(pools).build(layout, 1)
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self.tensors: dict[torch.dtype, list[Tensor]] = {}
+
+    def layout(self, value: Any, key: Key, index: Index) -> dict[str, Any]:
+        if isinstance(value, Tensor):
+            return self._tensor(value, key, index)
+        if type(value) is NonTensorData:
+            if problem := _not_json(value.data, ()):
+                raise _refusal(key, index, problem)
+            return {"type": "non_tensor", **_batch(value), "value": value.data}
+        if len(key) + len(index) >= limits.DEPTH:
+            raise _refusal(key, index, f"data nested deeper than {limits.DEPTH} levels")
+        if isinstance(value, LazyStackedTensorDict) and value.tensordicts:
+            return {
+                "type": "non_tensor_stack" if isinstance(value, NonTensorStack) else "stack",
+                "dim": value.stack_dim,
+                "name": _stack_name(value),
+                "members": self._members(value.tensordicts, key, index),
+            }
+        if isinstance(value, TensorDictBase):
+            entries = {name: self.layout(v, (*key, name), index) for name, v in value.items()}
+            return {"type": "tensordict", **_batch(value), "entries": entries}
+        if type(value) is list:
+            return {"type": "list", "members": self._members(value, key, index)}
+        found = type(value).__name__
+        raise _refusal(key, index, f"a {found}: expected a tensordict, a tensor or a list of them")
+
+    def _members(self, members: list[Any], key: Key, index: Index) -> list[Any]:
+        return [self.layout(member, key, (*index, i)) for i, member in enumerate(members)]
+
+    def _tensor(self, tensor: Tensor, key: Key, index: Index) -> dict[str, Any]:
+        if not is_plain(tensor) or isinstance(tensor, UnbatchedTensor):
+            raise _refusal(key, index, "a sparse, nested, unbatched or meta tensor")
+        if tensor.dtype not in _NAMES:
+            raise _refusal(key, index, f"a tensor of dtype {show_dtype(tensor.dtype)}")
+        if tensor.ndim > limits.DIMS:
+            raise _refusal(key, index, f"a tensor of more than {limits.DIMS} dims")
+        self.tensors.setdefault(tensor.dtype, []).append(tensor)
+        return {"type": "tensor", "dtype": _NAMES[tensor.dtype], "shape": tensor.shape}
+
+
+def _batch(data: Any) -> dict[str, Any]:
+    device = None if data.device is None else str(data.device)
+    return {"batch_size": data.batch_size, "names": data.names, "device": device}
+
+
+def _stack_name(stack: LazyStackedTensorDict) -> Any:
+    try:
+        return stack.names[stack.stack_dim]
+    except ValueError:  # The members name their dims differently, so the stack has no names.
+        return None
+
+
+@torch.no_grad()
+def _pool(tensors: list[Tensor]) -> Tensor:
+    sizes = [tensor.numel() for tensor in tensors]
+    pool = torch.empty(sum(sizes), dtype=tensors[0].dtype, device="cpu")
+    for part, tensor in zip(pool.split(sizes), tensors):
+        part.view(tensor.shape).copy_(tensor)
+    return pool.view(torch.uint8) if pool.dtype in _AS_BYTES else pool
+
+
+def _not_json(value: Any, path: tuple[str | int, ...]) -> str | None:
+    """The first part of `value` that wouldn't come back from JSON equal and of the same type."""
+    kind = type(value)
+    if kind in (list, dict):
+        if len(path) >= limits.DEPTH:
+            return f"a value nested deeper than {limits.DEPTH} levels"
+        for step, item in enumerate(value) if kind is list else value.items():
+            if kind is dict and type(step) is not str:
+                return _lost(f"the dict key {step!r}", path)
+            if problem := _not_json(item, (*path, step)):
+                return problem
+        return None
+    if kind is float:
+        return None if math.isfinite(value) else _lost(f"the float {value}", path)
+    if kind is int:
+        return None if value.bit_length() <= 2048 else _lost("an integer of over 2048 bits", path)
+    if value is None or kind in (str, bool):
+        return None
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    return _lost(f"a value of type {name}", path)
+
+
+def _lost(what: str, path: tuple[str | int, ...]) -> str:
+    where = " at " + "".join(f"[{step!r}]" for step in path) if path else ""
+    return f"{what}{where}, as JSON doesn't hold it exactly: convert it, or exclude the key"
+
+
+def _refusal(key: Key, index: Index, what: str) -> SpecError:
+    return error_for([Violation(key, index, f"can't save {what}")])
+
+
+class _Unpacker:
+    def __init__(self, pools: dict[str, Tensor]) -> None:
+        self._pools = pools
+        self._used = dict.fromkeys(pools, 0)
+
+    def build(self, node: Node, depth: int) -> Any:
+        kind = node["type"].choice(("tensor", "non_tensor", "tensordict", "list", *_STACKS))
+        if kind == "tensor":
+            return self._tensor(node)
+        if kind == "non_tensor":
+            value, batch = node["value"].value, _read_batch(node)
+            with node.blamed():
+                return NonTensorData(value, **batch)
+        node.require_depth(depth)
+        if kind == "tensordict":
+            entries = {n: self.build(e, depth + 1) for n, e in node["entries"].fields().items()}
+            batch = _read_batch(node)
+            with node.blamed():
+                return _tensordict(entries, **batch)
+        members = [self.build(member, depth + 1) for member in node["members"].items()]
+        if kind == "list":
+            return members
+        dim, name = node["dim"].integer(0, limits.DIMS), node["name"].value
+        if not members or any(isinstance(member, Tensor | list) for member in members):
+            raise node["members"].unexpected("one or more tensordicts")
+        with node.blamed():
+            return _STACKS[kind](*members, stack_dim=dim, stack_dim_name=name)
+
+    def _tensor(self, node: Node) -> Tensor:
+        name, shape = node["dtype"].choice(_DTYPES), node["shape"].shape(0)
+        dtype, pool = _DTYPES[name], self._pools.get(name)
+        stored = torch.uint8 if dtype in _AS_BYTES else dtype
+        if pool is None or pool.dtype is not stored or pool.ndim != 1:
+            raise node.error(f"the file has no flat tensor of {name} elements")
+        start = self._used[name]
+        stop = start + math.prod(shape) * dtype.itemsize // stored.itemsize
+        if stop > pool.numel():
+            raise node.error(f"the file has too few {name} elements for shape {tuple(shape)}")
+        self._used[name] = stop
+        with node.blamed():
+            return pool[start:stop].view(dtype).view(shape).clone()
+
+
+def _read_batch(node: Node) -> dict[str, Any]:
+    names = [name.value for name in node["names"].items()]
+    return {
+        "batch_size": node["batch_size"].shape(-1),
+        "names": names if any(name is not None for name in names) else None,
+        "device": None if node["device"].value is None else "cpu",
+    }
+
+
+def _tensordict(entries: dict[str, Any], batch_size: Any, names: Any, device: Any) -> TensorDict:
+    if names or not batch_size or all(isinstance(entry, Tensor) for entry in entries.values()):
+        return TensorDict(entries, batch_size, device=device, names=names)
+    # Given its batch size at once, a tensordict without dim names would take those of an entry.
+    data = TensorDict(entries, device=device)
+    data.batch_size = batch_size
+    return data

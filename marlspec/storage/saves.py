@@ -1,0 +1,145 @@
+"""Rollouts and other data on disk, with their spec."""
+
+import errno
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.errors import SpecError, show_dtype
+from marlspec.storage.atomic import is_vacant, replacing
+from marlspec.storage.document import VERSION, Node, inside, require_format
+from marlspec.storage.packing import pack, unpack
+from marlspec.storage.spec_file import parse_spec, to_json
+
+# Everything is in one file, so that one rename replaces a save and a reader never sees a mix.
+_FILE = "marlspec.safetensors"
+_FORMAT = "marlspec.save"
+_HEADER, _LAYOUT, _SPEC = "marlspec", "layout.json", "spec.json"
+
+
+def save(path: str | os.PathLike[str], data: Any, spec: TensorSpec | None = None) -> None:
+    """Writes `data`, and `spec` if given, to the folder `path`, without pickle.
+
+    An earlier save there is replaced in one step, and stays whole if this one fails or is killed.
+    Other files beside it are left alone.
+
+    Args:
+        path: A new or empty folder, or an earlier save.
+        data: A tensordict, which may be lazy, ragged or dynamic; a tensor; or a list of these.
+        spec: Any spec to keep with the data. The data isn't checked against it.
+
+    Raises:
+        SpecError: For an entry that can't be stored exactly, naming its key.
+        FileExistsError: If `path` is a file, or a folder that holds something else.
+        OSError: If writing fails, as on a full disk.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> from marlspec import CompositeSpec, DiscreteTensorSpec
+    >>> spec = CompositeSpec(action=DiscreteTensorSpec(3))
+    >>> with TemporaryDirectory() as folder:
+    ...     save(folder, spec.one(2), spec)
+    ...     data, loaded_spec = load(folder)
+    >>> data["action"], loaded_spec == spec
+    (tensor([1, 1]), True)
+    """
+    folder = Path(path).resolve()
+    _require_ours(folder)
+    layout, parts = pack(data)
+    parts[_LAYOUT] = _as_tensor(json.dumps(layout, allow_nan=False, separators=(",", ":")))
+    if spec is not None:
+        parts[_SPEC] = _as_tensor(to_json(spec))
+    checksums = {name: _checksum(part) for name, part in parts.items()}
+    header = {"format": _FORMAT, "version": VERSION, "sha256": checksums}
+    with replacing(folder, _FILE) as file:
+        # safetensors makes files that only their owner can read, whatever the umask.
+        file.touch()
+        mode = (folder / _FILE if (folder / _FILE).exists() else file).stat().st_mode
+        try:
+            save_file(parts, file, {_HEADER: json.dumps(header)})
+        except SafetensorError as error:
+            reported = re.search(r"os error (\d+)", str(error))
+            code = int(reported[1]) if reported else errno.EIO
+            raise OSError(code, os.strerror(code), os.fspath(path)) from error
+        file.chmod(mode)
+
+
+def load(path: str | os.PathLike[str]) -> tuple[Any, TensorSpec | None]:
+    """The data and the spec (`None` if none was given) that `save` wrote, both on the CPU.
+
+    Nothing is unpickled, and the result doesn't depend on the files afterwards.
+
+    Raises:
+        FileNotFoundError: If there is nothing at `path`.
+        SpecError: If it isn't a save, is damaged, or has a newer format version.
+    """
+    file = Path(path) / _FILE
+    if not Path(path).exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.fspath(path))
+    if not file.is_file():
+        raise SpecError(f"{path}: not a save: expected a folder with the file {_FILE}")
+    with inside(file):
+        parts = _read_parts(file)
+        spec = None
+        if _SPEC in parts:
+            with inside(_SPEC):
+                spec = parse_spec(_as_bytes(parts[_SPEC]).tobytes(), torch.device("cpu"))
+        with inside(_LAYOUT):
+            return unpack(Node.parse(_as_bytes(parts[_LAYOUT]).tobytes()), parts), spec
+
+
+def _require_ours(folder: Path) -> None:
+    file = folder / _FILE
+    if not folder.exists() or (folder.is_dir() and is_vacant(folder)):
+        return
+    if file.is_file():
+        # Only the start is looked at, so that a save that was cut short can be replaced.
+        with file.open("rb") as start:
+            if f'\\"{_FORMAT}\\"'.encode() in start.read(256):
+                return
+    problem = "Won't replace what isn't a marlspec save; choose a new or empty folder"
+    raise FileExistsError(errno.EEXIST, problem, str(folder))
+
+
+def _read_parts(file: Path) -> dict[str, Tensor]:
+    """The file's tensors, each checked against its checksum."""
+    # safetensors reports a file that it may not read as missing.
+    file.open("rb").close()
+    try:
+        with safe_open(file, "pt", backend="pread") as opened:
+            with inside("header"):
+                header = Node.parse((opened.metadata() or {}).get(_HEADER, "{}"))
+                require_format(header, _FORMAT)
+                checksums = header["sha256"].fields()
+            parts = {name: opened.get_tensor(name) for name in opened.keys()}
+    except SafetensorError as error:
+        raise SpecError(f"truncated, damaged or not a safetensors file ({error})") from None
+    for name in sorted({_LAYOUT, *checksums, *parts}):
+        if name not in parts:
+            raise SpecError(f"part {name!r} is missing: the file was edited or damaged")
+        if name not in checksums or checksums[name].value != _checksum(parts[name]):
+            raise SpecError(f"part {name!r} fails its checksum: the file was edited or damaged")
+    return parts
+
+
+def _checksum(part: Tensor) -> str:
+    digest = hashlib.sha256(show_dtype(part.dtype).encode())
+    digest.update(_as_bytes(part).data)
+    return digest.hexdigest()
+
+
+def _as_tensor(text: str) -> Tensor:
+    return torch.frombuffer(bytearray(text, "ascii"), dtype=torch.uint8)
+
+
+def _as_bytes(part: Tensor) -> np.ndarray:
+    return part.reshape(-1).view(torch.uint8).numpy()

@@ -1,0 +1,31 @@
+"""Stricter than `==`, which overlooks dtypes, laziness, key order and dim names."""
+
+import torch
+from tensordict import LazyStackedTensorDict, NonTensorData
+
+from marlspec import CompositeSpec, LazyStackedTensorSpec
+
+
+def anatomy(data):
+    """Everything that a save must keep, as plain values."""
+    if isinstance(data, torch.Tensor):
+        copy = torch.empty(data.numel(), dtype=data.dtype)
+        copy.view(data.shape).copy_(data.detach())
+        return data.dtype, data.shape, copy.view(torch.uint8).tolist()
+    if isinstance(data, list):
+        return [anatomy(item) for item in data]
+    form = type(data), data.batch_size, data.names, data.device
+    if isinstance(data, NonTensorData):
+        return *form, repr(data.data)
+    if isinstance(data, LazyStackedTensorDict):
+        return *form, data.stack_dim, anatomy(list(data.tensordicts))
+    return *form, [(name, anatomy(entry)) for name, entry in data.items()]
+
+
+def outline(spec):
+    """The classes and the keys of a spec, in order, member by member."""
+    if isinstance(spec, LazyStackedTensorSpec):
+        return type(spec), spec.kinds, [outline(member) for member in spec.unbind(spec.stack_dim)]
+    if isinstance(spec, CompositeSpec):
+        return [(name, outline(entry)) for name, entry in spec.items()]
+    return spec
