@@ -16,7 +16,7 @@ def alternate(
 
     The callables take turns, so that a busy spell of the machine hits all of them. Each is called
     once beforehand, untimed, and within a round as often as fits into `round_seconds`. The default
-    clock counts this process's CPU time; pass `time.perf_counter` where other processes do the work.
+    clock counts this process's CPU time; pass `time.perf_counter` if other processes do the work.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -36,7 +36,7 @@ def consolidate_spec(
 
     Args:
         spec: Any spec. It is left as it is.
-        recurse_through_entries: Whether to go into nested entries.
+        recurse_through_entries: Whether to go into a stack's own nested entries.
         recurse_through_stack: Whether to first consolidate each member, which may be or hold a
             stack.
 
@@ -52,7 +52,7 @@ def consolidate_spec(
     def consolidated(inner: Any) -> Any:
         return consolidate_spec(inner, recurse_through_entries, recurse_through_stack)
 
-    if isinstance(spec, CompositeSpec) and recurse_through_entries:
+    if isinstance(spec, CompositeSpec):
         return spec._each(lambda entry: entry if entry._leaves_only else consolidated(entry))
     if not isinstance(spec, LazyStackedCompositeSpec):
         return spec.clone()
@@ -184,6 +184,6 @@ def _placeholder(owned: list[_Owned], batch: Shape, key: Key) -> Any:
                 for column in columns
             ]
             return LazyStackedTensorSpec(*parts, dim=dim)
-    alike = len(set(tails)) == 1 and 0 not in batch
+    alike = len(set(tails)) == 1
     tail = (0,) * len(tails[0]) if alike or stacks else shapes.common(tails, 0)
     return first_leaf(first)._placeholder((*batch, *tail))

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from marlspec.specs import indexing, shapes
-from marlspec.specs.data import MISSING, entries_of
+from marlspec.specs.data import MISSING, has_tensors
 from marlspec.specs.errors import SpecError, Violation
 from marlspec.specs.indexing import Selection
-from marlspec.specs.place import Audit, Place
+from marlspec.specs.place import Audit, FormAudit, Place
 from marlspec.specs.shapes import Shape, ShapeLike
 
 if TYPE_CHECKING:
@@ -113,12 +113,7 @@ class TensorSpec(ABC):
 
         With a `key`, only that entry is checked, and `x` is the entry or the whole tensordict.
         """
-        if key is None or self._leaves_only:
-            self._audited(x, _FormAudit()).raise_any()
-        elif entries_of(x) is None:
-            self[key].type_check(x)
-        else:
-            self.select(key).type_check(x)  # type: ignore[attr-defined]
+        self._audited(x, FormAudit()).raise_any()
 
     # Converting values
 
@@ -188,13 +183,7 @@ class TensorSpec(ABC):
 
     def reshape(self, *shape: ShapeLike) -> Any:
         """The same elements in another shape. A -1 is worked out, unless it is a dynamic dim."""
-        old = tuple(self.shape)
-        new = shapes.regrouped(old, tuple(shapes.from_arguments(shape)))
-        start, stop = 0, len(old)
-        while stop > start and new and old[stop - 1] == new[-1]:
-            stop, new = stop - 1, new[:-1]
-        while stop > start and new and old[start] == new[0]:
-            start, new = start + 1, new[1:]
+        start, stop, new = shapes.changed_span(self.shape, shapes.from_arguments(shape))
         return self._regroup(start, stop, new) if new or stop > start else self._fork()
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
@@ -264,6 +253,11 @@ class TensorSpec(ABC):
         self._audit([x], Place(lead=self._lead(x) or ()), audit)
         return audit
 
+    def _encoded_lead(self, value: Any) -> Shape | None:
+        """`_lead` of what `_encode` gave. Without tensors, a value can take on any leading dims."""
+        lead = self._lead(value)
+        return lead if lead or has_tensors(value) else None
+
     def _pick(self, items: list[Any]) -> Any:
         """Indexing by arrays that span several dims, as a choice among flat positions."""
         while indexing.is_everything(items[-1]):
@@ -283,6 +277,11 @@ class TensorSpec(ABC):
     def _free_ndim(self) -> int:
         """How many leading dims may be reshaped and indexed."""
         return self.ndim
+
+    @property
+    def _ragged_dim(self) -> int | None:
+        """`stack_dim` if values are lists of tensors."""
+        return None
 
     @abstractmethod
     def _signature(self) -> Hashable:
@@ -347,14 +346,7 @@ def on_present(step: Callable[[Rows, Place], Rows], rows: Rows, at: Place) -> Ro
     return results
 
 
-class _FormAudit(Audit):
-    """An audit that lets any values pass."""
-
-    def require(self, fine: torch.Tensor, explain: object) -> None:
-        pass
-
-
 def _batch(shape: ShapeLike | None) -> Place:
-    if shape is None or shape == ():
+    if shape is None or (isinstance(shape, tuple) and not shape):
         return Place()
     return Place(lead=tuple(shapes.concrete(shapes.as_shape(shape))))

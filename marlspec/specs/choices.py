@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,10 +21,13 @@ class Choices:
     def total(self) -> int:
         return sum(self.sizes)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Choices, (self.sizes,)
+
     def table(self, options: Tensor, fill: float) -> Tensor:
         """`(..., total)` as `(..., len(sizes), max(sizes))`, with `fill` where no option is."""
         if len(set(self.sizes)) <= 1:
-            return options.unflatten(-1, (len(self.sizes), max(self.sizes, default=1)))
+            return torch.unflatten(options, -1, (len(self.sizes), max(self.sizes, default=1)))
         sizes, starts = self._sizes_and_starts(options.device)
         steps = torch.arange(max(self.sizes), device=options.device)
         real = steps < sizes[:, None]

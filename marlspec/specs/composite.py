@@ -1,6 +1,6 @@
 """The spec of a tensordict."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableSet, Sequence
 from textwrap import indent
 from typing import Any, Self
 
@@ -91,6 +91,11 @@ class CompositeSpec(SpecMapping):
     def _state(self) -> dict[str, Any]:
         return {"_entries": dict(self._entries), "_shape": self._shape}
 
+    def _unshare(self, seen: MutableSet[int]) -> None:
+        for name, entry in self._entries.items():
+            if not entry._leaves_only:
+                self._entries[name] = entry._unshared(seen)
+
     def _entry(self, path: Key) -> Any:
         entry: Any = self
         for depth, name in enumerate(path):
@@ -141,7 +146,7 @@ class CompositeSpec(SpecMapping):
     def _set(self, path: Key, spec: Any, above: Key) -> None:
         self._require_unlocked()
         name, key = path[0], (*above, path[0])
-        if isinstance(spec, SpecMapping) and any(node is self for node in spec._nodes()):
+        if self._is_inside(spec):
             raise error_for([Violation(key, (), "a composite can't hold itself")])
         if len(path) == 1:
             self._entries[name] = self._fitted(spec, key)
@@ -151,6 +156,11 @@ class CompositeSpec(SpecMapping):
             raise error_for([Violation(key, (), f"expected a composite, found {nested!r}")])
         nested._set(path[1:], spec, key)
         self._entries[name] = nested
+
+    def _is_inside(self, other: Any) -> bool:
+        if isinstance(other, TensorSpec):
+            return isinstance(other, SpecMapping) and any(node is self for node in other._nodes())
+        return isinstance(other, Mapping) and any(map(self._is_inside, other.values()))
 
     def _update(self, other: Any, above: Key) -> None:
         self._require_unlocked()
@@ -168,9 +178,14 @@ class CompositeSpec(SpecMapping):
                     raise error_for([Violation(key, (), "a leaf can't replace a composite")])
                 self._entries[name] = self._fitted(new, key)
             elif isinstance(old, SpecMapping):
-                if isinstance(old, CompositeSpec) and hasattr(new, "stack_dim"):
+                dim = getattr(new, "stack_dim", None)
+                if (
+                    isinstance(old, CompositeSpec)
+                    and isinstance(new, SpecMapping)
+                    and dim is not None
+                ):
                     old._require_unlocked()
-                    old = new._holder()._fitted(old, key)._as_stack(new.stack_dim)
+                    old = CompositeSpec(shape=new.shape)._fitted(old, key)._as_stack(dim)
                 old._update(new, key)
                 self._entries[name] = old
             else:

@@ -1,6 +1,6 @@
 """The lazy stack of composites: a team of unlike agents."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from typing import Any, Self
 
 from marlspec.specs.base import Rows, TensorSpec
@@ -52,6 +52,9 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
     def _state(self) -> dict[str, Any]:
         return {"_members": list(self._members)}
 
+    def _unshare(self, seen: MutableSet[int]) -> None:
+        self._members = [member._unshared(seen) for member in self._members]
+
     def _entry(self, path: Key) -> Any:
         from marlspec.specs.stacking import stack_specs
 
@@ -68,11 +71,13 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
             if entries[0]._leaves_only:
                 return stack_specs(entries, self._dim)
             # Always lazy, so that a change to the result reaches the members.
-            return LazyStackedCompositeSpec(*entries, dim=self._dim)
+            nested = LazyStackedCompositeSpec(*entries, dim=self._dim)
         except SpecError as error:
             raise SpecError(
                 f"key {show_key(path)} can't be stacked ({error}): index a member first"
             ) from None
+        nested._borrowed = True
+        return nested
 
     def _holder(self) -> CompositeSpec:
         """An empty dense composite with this stack's shape."""
@@ -82,12 +87,15 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
         """Calls `give` with each member and its part of `spec`."""
         self._require_unlocked()
         parts = self._holder()._fitted(spec, key).unbind(self._dim)
-        seen = set()
-        for i, member in enumerate(self._members):
-            # One object in two positions can't take two different parts.
-            if id(member) in seen:
-                self._members[i] = member._fork()
-            seen.add(id(member))
+        # One object in two positions can't take two different parts.
+        nodes = [id(node) for node in self._nodes()]
+        if len(set(nodes)) < len(nodes) and any(part != parts[0] for part in parts):
+            if self._borrowed:
+                raise SpecError(
+                    "some members share one composite, so they can't differ: "
+                    "set the entry on the whole stack, by its full key"
+                )
+            self._unshare(set())
         for i, (member, part) in enumerate(zip(self._members, parts)):
             try:
                 give(member, part)

@@ -63,6 +63,13 @@ def is_lazy(value: Any) -> bool:
     return type(value) is LazyStackedTensorDict
 
 
+def has_tensors(value: Any) -> bool:
+    """Whether `value` is a tensor, or a tensordict or a list with one inside."""
+    if is_node(value):
+        value = value.tensordicts if is_lazy(value) else list(value.values())
+    return any(map(has_tensors, value)) if isinstance(value, list) else isinstance(value, Tensor)
+
+
 def stacked(rows: Sequence[Any]) -> Tensor | None:
     """The rows as one tensor, or `None` unless they share shape, dtype and device."""
     first = rows[0]
@@ -70,10 +77,10 @@ def stacked(rows: Sequence[Any]) -> Tensor | None:
         return None
     if len(rows) == 1:
         return first.unsqueeze(0)  # type: ignore[no-any-return]
-    dtype = first.dtype
-    for row in rows:
-        if not isinstance(row, Tensor) or row.dtype is not dtype:
-            return None
+    if not all(issubclass(cls, Tensor) for cls in set(map(type, rows))):
+        return None
+    if len({row.dtype for row in rows}) > 1:
+        return None
     try:
         return torch.stack(list(rows))
     except RuntimeError:
@@ -89,8 +96,10 @@ def rows_of(block: Tensor) -> Sequence[Tensor]:
     count, *shape = block.shape
     if count == 1:
         return (block[0],)
-    if not shape or block.requires_grad:
-        return torch.unbind_copy(block)
+    if block.requires_grad:
+        return [row.clone() for row in block.unbind()]
+    if not shape:
+        return [row.data for row in block.unbind()]
     return block.flatten(0, 1).unsafe_split_with_sizes([shape[0]] * count)
 
 
@@ -98,7 +107,7 @@ class _LazyEntries:
     """Reads a lazy stack like a dict. A ragged entry is a list."""
 
     def __init__(self, stack: LazyStackedTensorDict) -> None:
-        self._stack = stack
+        self._stack: Any = stack
 
     def keys(self) -> Any:
         return self._stack.keys()

@@ -36,15 +36,16 @@ class IndexLeaf(RangeLeaf):
         self._interval = Interval(high.new_zeros(()), high)
 
     def _sample(self, shape: Shape, generator: torch.Generator | None) -> Tensor:
-        return super()._sample(shape, generator).to(self._dtype)
+        return self._cast(self._interval.sample(shape, self._device, generator))
 
-    def _contains(self, block: Tensor) -> Tensor | None:
-        if block.is_floating_point():
-            return self._nearest(block) == block
-        return super()._contains(block)
+    def _corrected(self, block: Tensor) -> Tensor | None:
+        return self._nearest(block) if block.is_floating_point() else self._interval.clamped(block)
 
     def _nearest(self, block: Tensor) -> Tensor:
-        return super()._nearest(block).to(self._dtype)
+        return self._cast(self._interval.nearest(block))
+
+    def _cast(self, block: Tensor) -> Tensor:
+        return block if block.dtype is self._dtype else block.to(self._dtype)
 
     def _expected(self, position: Shape) -> str:
         return f"an integer in [0, {int(self._bounds_at(position)[1])}]"
@@ -222,7 +223,9 @@ class OneHotLeaf(Leaf):
         return self._layout.best(block.double().nan_to_num(0.0, torch.inf, -torch.inf))
 
     def _from_raw(self, block: np.ndarray, at: Place) -> Tensor:
-        if not self._layout.sizes or (block.dtype == bool and block.shape[-1] == self._shape[-1]):
+        if not self._layout.sizes or (
+            block.dtype == bool and block.shape[1:][-1:] == self._shape[-1:]
+        ):
             return super()._from_raw(block, at)
         picks = self._tensor(block, self._raw_shape, torch.int64, at)
         picks = picks if len(self._raw_shape) == self.ndim else picks.unsqueeze(-1)

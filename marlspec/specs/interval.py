@@ -1,6 +1,6 @@
 """Closed intervals of numbers in one dtype: testing, sampling and clamping, exact at the ends."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +32,8 @@ class Interval:
     """
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
+        if not (low.numel() and high.numel()):
+            low = high = low.new_zeros(())
         self.low, self.high, self.dtype = _compact(low), _compact(high), low.dtype
         self._by_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
 
@@ -48,22 +50,26 @@ class Interval:
             )
         return interval
 
-    def contains(self, x: Tensor) -> Tensor | None:
-        """Which elements of `x`, a tensor of this dtype, are inside; `None` if all must be."""
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Arrays, as torch can't unpickle wide unsigned tensors and sends others as shared memory.
+        return _from_arrays, (to_array(self.low), to_array(self.high), self.dtype)
+
+    def clamped(self, x: Tensor) -> Tensor | None:
+        """A tensor that equals `x` just where `x` is inside; `None` if all of `x` must be."""
+        if x.dtype is not self.dtype:
+            return self.nearest(x)
         if self._is_whole:
-            return x == x if self.dtype.is_floating_point else None
-        if self.dtype in _STORAGE_ONLY:
-            x = _to_ordinal(x, self.dtype)
-        return x.clamp(*self._bounds(x.device)) == x
+            return x if self.dtype.is_floating_point else None
+        return self.nearest(x) if self.dtype in _STORAGE_ONLY else x.clamp(*self._bounds(x.device))
 
     def nearest(self, x: Tensor) -> Tensor:
         """The closest values inside, from any dtype. NaN counts as 0."""
         if self.dtype.is_floating_point:
-            result = x.to(self.dtype)
             if x.dtype is not self.dtype:
-                overflowed = result.isinf() & x.double().isfinite()
-                result = torch.where(overflowed, result.nan_to_num(), result)
-            return result.nan_to_num(0.0, torch.inf, -torch.inf).clamp(*self._bounds(x.device))
+                cast = x.to(self.dtype)
+                x = torch.where(cast.isinf() & x.double().isfinite(), cast.nan_to_num(), cast)
+            x = x.nan_to_num(0.0, torch.inf, -torch.inf)
+            return x if self._is_whole else x.clamp(*self._bounds(x.device))
         if x.dtype is self.dtype and self.dtype not in _STORAGE_ONLY:
             return x.clamp(*self._bounds(x.device))
         return _from_ordinal(_to_ordinal(x, self.dtype).clamp(*self._bounds(x.device)), self.dtype)
@@ -81,7 +87,7 @@ class Interval:
         if self._ends is not None:
             start, end = self._ends
             dtype = torch.int64 if self.dtype in _STORAGE_ONLY else self.dtype
-            values = torch.empty(shape, dtype=dtype, device=device)
+            values = torch.empty(size=shape, dtype=dtype, device=device)
             values.random_(start, None if end == _MAX else end + 1, generator=generator)
             return values if dtype is self.dtype else _from_ordinal(values, self.dtype)
         low, high = (bound.long() for bound in self._bounds(device))
@@ -96,12 +102,14 @@ class Interval:
     def _sample_floats(
         self, shape: Shape, device: torch.device, generator: torch.Generator | None
     ) -> Tensor:
-        values = torch.empty(shape, dtype=self.dtype, device=device)
+        # torch parses a shape that is passed by name in half the time.
+        values = torch.empty(size=shape, dtype=self.dtype, device=device)
         if self._is_whole:
             return values.normal_(generator=generator)
+        if self._uniform_ends is not None:
+            start, end = self._uniform_ends
+            return values.uniform_(start, end, generator=generator).clamp_(start, end)
         largest = limits(self.dtype)[1]
-        if self._ends is not None and self._ends[1] - self._ends[0] <= largest:
-            return values.uniform_(*self._ends, generator=generator).clamp_(*self._ends)
         work = torch.promote_types(self.dtype, torch.float32)
         low, high = (bound.to(work) for bound in self._bounds(device))
         share = torch.rand(shape, dtype=work, device=device, generator=generator)
@@ -132,8 +140,16 @@ class Interval:
     @cached_property
     def _ends(self) -> tuple[Any, Any] | None:
         """The bounds as Python numbers, if all elements share them."""
-        low, high = self._bounds(torch.device("cpu"))
+        low, high = self.low, self.high
+        if self.dtype in _STORAGE_ONLY:
+            low, high = self._bounds(low.device)
         return None if low.ndim or high.ndim else (low.item(), high.item())
+
+    @cached_property
+    def _uniform_ends(self) -> tuple[Any, Any] | None:
+        """`_ends`, if the dtype holds the distance between them."""
+        ends = self._ends
+        return ends if ends is not None and ends[1] - ends[0] <= limits(self.dtype)[1] else None
 
     @cached_property
     def _is_whole(self) -> bool:
@@ -143,6 +159,16 @@ class Interval:
     @cached_property
     def _is_finite(self) -> bool:
         return bool(self.low.isfinite().all() and self.high.isfinite().all())
+
+
+@cache
+def everything(dtype: torch.dtype) -> Interval:
+    """The interval of all values of a dtype."""
+    return Interval.between(-np.inf, np.inf, dtype)
+
+
+def _from_arrays(low: np.ndarray, high: np.ndarray, dtype: torch.dtype) -> Interval:
+    return Interval(torch.from_numpy(low).to(dtype), torch.from_numpy(high).to(dtype))
 
 
 def _read_bound(name: str, bound: Any, dtype: torch.dtype) -> Tensor:
@@ -176,8 +202,6 @@ def _compact(bound: Tensor) -> Tensor:
     """Shrinks each dim along which `bound` is constant to 1, and drops such dims in front."""
     if bound.ndim == 0:
         return bound
-    if bound.numel() == 0:
-        return bound.new_zeros(())
     array = to_array(bound)
     for dim in range(array.ndim):
         first = array.take([0], axis=dim)

@@ -21,7 +21,7 @@ class Column(NamedTuple):
 
 
 class Layout:
-    """Takes data apart into columns and puts it together again. It keeps its own copy of the spec."""
+    """Takes data apart into columns and puts it together again. It keeps a copy of the spec."""
 
     def __init__(self, spec: TensorSpec) -> None:
         self.spec = spec.clone()

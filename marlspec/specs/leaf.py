@@ -34,8 +34,8 @@ class Space(SimpleNamespace):
 class Leaf(TensorSpec):
     """An immutable spec of one tensor.
 
-    A subclass defines `_sample`, `_contains`, `_nearest` and `_expected`, and `_arguments` if its
-    constructor takes more than a shape. These see *blocks*: values with any leading dims.
+    A subclass defines `_sample`, `_nearest` and `_expected`, and `_arguments` if its constructor
+    takes more than a shape. These see *blocks*: values with any leading dims.
     """
 
     _event_ndim = 0
@@ -95,16 +95,24 @@ class Leaf(TensorSpec):
         """A random block of this whole shape."""
 
     @abstractmethod
-    def _contains(self, block: Tensor) -> Tensor | None:
-        """Which elements, or vectors of options, are in the spec; `None` if all must be."""
-
-    @abstractmethod
     def _nearest(self, block: Tensor) -> Tensor:
         """A new block of the closest values in the spec, from any dtype."""
 
     @abstractmethod
     def _expected(self, position: Shape) -> str:
         """What belongs at a position of a value, for messages."""
+
+    def _corrected(self, block: Tensor) -> Tensor | None:
+        """A block that equals this one just where it is in the spec; `None` if all of it must be.
+
+        All checks of values rest on this. A subclass may know a cheaper way than `_nearest`.
+        """
+        return self._nearest(block)
+
+    def _contains(self, block: Tensor) -> Tensor | None:
+        """Which elements, or vectors of options, are in the spec; `None` if all must be."""
+        corrected = self._corrected(block)
+        return None if corrected is None else corrected == block
 
     def _moved(self, shape: Shape, move: Move) -> Self:
         """This leaf in a new shape. A subclass with parameters per element moves them too."""
@@ -127,9 +135,8 @@ class Leaf(TensorSpec):
 
     def _from_picks(self, picks: Tensor) -> Tensor:
         """A block from one index per choice."""
-        return picks.reshape(picks.shape[:-1] + self._shape[self.ndim - self._choices_ndim :]).to(
-            self._dtype
-        )
+        own = self._shape[self.ndim - self._choices_ndim :]
+        return picks.reshape(picks.shape[:-1] + own).to(self._dtype)
 
     def _options(self, mask: Tensor) -> Tensor:
         """A mask with one bool per option, if this class has a shorter way to write one."""
@@ -221,11 +228,19 @@ class Leaf(TensorSpec):
     def _block_shape(self, at: Place) -> Shape:
         return (len(at.rows), *at.lead, *shapes.concrete(self._shape))
 
+    def _value_shape(self, at: Place) -> Shape:
+        return (*at.lead, *self._shape) if at.lead else self._shape
+
     def _full(self, at: Place, value: float) -> Rows:
-        shape = self._block_shape(at)
-        return rows_of(torch.full(shape, value, dtype=self._dtype, device=self._device))
+        # Here and below, a single row skips the block's first dim, which it would have to shed.
+        single = len(at.rows) == 1
+        shape = shapes.concrete(self._value_shape(at)) if single else self._block_shape(at)
+        block = torch.full(size=shape, fill_value=value, dtype=self._dtype, device=self._device)
+        return (block,) if single else rows_of(block)
 
     def _rand(self, at: Place, mask: Tensor | None, generator: torch.Generator | None) -> Rows:
+        if len(at.rows) == 1 and mask is None:
+            return (self._sample(shapes.concrete(self._value_shape(at)), generator),)
         return rows_of(self._draw(self._block_shape(at), mask, generator))
 
     def _draw(self, shape: Shape, mask: Tensor | None, generator: torch.Generator | None) -> Tensor:
@@ -281,69 +296,63 @@ class Leaf(TensorSpec):
     def _form_problem(self, value: Any, at: Place) -> str | None:
         if not is_plain(value):
             return f"expected a tensor, found {describe(value)}"
-        expected = (*at.lead, *self._shape)
+        expected = self._value_shape(at)
         if not shapes.fits(value.shape, expected):
-            return f"expected shape {expected}, found {tuple(value.shape)}"
+            return f"expected shape {tuple(expected)}, found {tuple(value.shape)}"
         return None
 
-    def _blocks(self, rows: Rows, at: Place) -> Iterator[tuple[Any, Place, str | None]]:
-        """The rows as one block if they are alike, else one each; with what is wrong with it."""
-        block = stacked(rows)
-        if block is not None:
-            yield block, at, self._form_problem(rows[0], at)
-            return
-        for i, row in enumerate(rows):
-            block = row.unsqueeze(0) if is_plain(row) else None
-            yield block, at.only([i]), self._form_problem(row, at)
-
     def _audit(self, rows: Rows, at: Place, audit: Audit) -> None:
-        for block, part, problem in self._blocks(rows, at):
-            problems = [problem] if problem else []
-            if block is not None and block.dtype is not self._dtype:
-                expected, found = show_dtype(self._dtype), show_dtype(block.dtype)
-                problems.append(f"expected dtype {expected}, found {found}")
-            if problems:
-                for text in problems:
-                    for i in range(len(part.rows)):
-                        audit.add(part.violation(i, text))
-            else:
-                self._audit_values(block, part, audit)
+        first = rows[0]
+        problem = self._form_problem(first, at)
+        if problem is None and first.dtype is self._dtype:
+            block = first if len(rows) == 1 else stacked(rows)
+            if block is not None:
+                self._audit_values(block, at, audit)
+                return
+        if len(rows) > 1:
+            for i, row in enumerate(rows):
+                self._audit([row], at.only([i]), audit)
+            return
+        if problem is not None:
+            audit.add(at.violation(0, problem))
+        if is_plain(first) and first.dtype is not self._dtype:
+            expected, found = show_dtype(self._dtype), show_dtype(first.dtype)
+            audit.add(at.violation(0, f"expected dtype {expected}, found {found}"))
 
     def _audit_values(self, block: Tensor, at: Place, audit: Audit) -> None:
+        corrected = self._corrected(block)
+        if corrected is not None:
+            audit.require_equal(corrected, block, lambda: self._outliers(block, at))
+
+    def _outliers(self, block: Tensor, at: Place) -> Iterator[Violation]:
+        """A violation for each row of `block` that has values outside the spec."""
+        if block.ndim == len(self._value_shape(at)):
+            block = block.unsqueeze(0)
         fine = self._contains(block)
-        if fine is None:
-            return
+        assert fine is not None
+        for i in (~fine).reshape(len(fine), -1).any(1).nonzero().flatten().tolist():
+            outside = (~fine[i]).nonzero()
+            position = tuple(outside[0].tolist())
+            found = _show(block[i][position]) + (f" at {list(position)}" if position else "")
+            more = f" and {len(outside) - 1} more" if len(outside) > 1 else ""
+            yield at.violation(i, f"expected {self._expected(position)}, found {found}{more}")
 
-        def explain() -> Iterator[Violation]:
-            for i, (value, row) in enumerate(zip(block, fine)):
-                outside = (~row).nonzero()
-                if len(outside):
-                    position = tuple(outside[0].tolist())
-                    found = _show(value[position]) + (f" at {list(position)}" if position else "")
-                    more = f" and {len(outside) - 1} more" if len(outside) > 1 else ""
-                    yield at.violation(
-                        i, f"expected {self._expected(position)}, found {found}{more}"
-                    )
-
-        audit.require(fine, explain)
-
-    def _each_block(self, rows: Rows, at: Place, convert: Callable[[Tensor], Any]) -> Rows:
-        results: list[Any] = []
-        for block, part, problem in self._blocks(rows, at):
-            if problem:
-                raise part.error(0, problem)
-            results.extend(convert(block))
-        return results
+    def _converted(self, rows: Rows, at: Place, convert: Callable[[Tensor], Tensor]) -> Rows:
+        """`convert` on each row, in one call if the rows are alike."""
+        if problem := self._form_problem(rows[0], at):
+            raise at.error(0, problem)
+        if len(rows) == 1:
+            return (convert(rows[0]),)
+        if (block := stacked(rows)) is not None:
+            return rows_of(convert(block))
+        return [self._converted([row], at.only([i]), convert)[0] for i, row in enumerate(rows)]
 
     def _project(self, rows: Rows, at: Place) -> Rows:
-        return self._each_block(rows, at, lambda x: rows_of(self._nearest(x.to(self._device))))
+        return self._converted(rows, at, lambda block: self._nearest(block.to(self._device)))
 
     def _to_numpy(self, rows: Rows, at: Place) -> Rows:
-        def convert(block: Tensor) -> list[np.ndarray]:
-            array = to_array(self._to_raw(block)).copy()
-            return [array[i, ...] for i in range(len(array))]
-
-        return self._each_block(rows, at, convert)
+        copies = self._converted(rows, at, lambda x: self._to_raw(x.detach()).to("cpu", copy=True))
+        return list(map(to_array, copies))
 
     def _encode(self, rows: Rows, at: Place) -> Rows:
         arrays = [as_numbers(row) for row in rows]

@@ -1,12 +1,14 @@
 """The mapping API that a composite and a stack of composites share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Iterator, KeysView, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from marlspec.specs.base import TensorSpec
+from marlspec.specs.data import entries_of
 from marlspec.specs.errors import Key, show_key, show_some
+from marlspec.specs.place import FormAudit, Place
 
 if TYPE_CHECKING:
     from marlspec.specs.composite import CompositeSpec
@@ -76,6 +78,14 @@ class SpecMapping(TensorSpec):
     @property
     def dtype(self) -> None:
         return None
+
+    def type_check(self, x: Any, key: Any = None) -> None:
+        if key is None or entries_of(x) is not None:
+            TensorSpec.type_check(self if key is None else self.select(key), x)
+            return
+        entry, audit = self[key], FormAudit()
+        entry._audit([x], Place(as_key(key), entry._lead(x) or ()), audit)
+        audit.raise_any()
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> KeysView[Any]:
         """The keys, in order. A stack lists those that all of its members have."""
@@ -199,6 +209,17 @@ class SpecMapping(TensorSpec):
         """This spec and, for a stack, its members."""
         yield self
 
+    def _unshared(self, seen: MutableSet[int]) -> Self:
+        """This spec, or a copy if it was `seen`, such that no composite comes twice."""
+        if id(self) in seen:
+            copy = self._fork()
+            for node, original in zip(copy._nodes(), self._nodes()):
+                node._locked = original._locked
+            return copy
+        seen.add(id(self))
+        self._unshare(seen)
+        return self
+
     @contextmanager
     def _transaction(self) -> Iterator[None]:
         """Puts everything inside this spec back as it was if the body fails."""
@@ -225,6 +246,10 @@ class SpecMapping(TensorSpec):
     @abstractmethod
     def _state(self) -> dict[str, Any]:
         """Copies of the attributes that a change may touch."""
+
+    @abstractmethod
+    def _unshare(self, seen: MutableSet[int]) -> None:
+        """Calls `_unshared` on each composite that this one holds directly."""
 
     @abstractmethod
     def _entry(self, path: Key) -> Any: ...

@@ -73,4 +73,4 @@ class NonTensorSpec(Leaf):
     def _no_tensor(self, *_: Any) -> NoReturn:
         raise TypeError("a NonTensorSpec holds no tensors")
 
-    _sample = _contains = _nearest = _expected = _no_tensor  # type: ignore[assignment]
+    _sample = _nearest = _expected = _no_tensor  # type: ignore[assignment]

@@ -11,7 +11,7 @@ from marlspec.specs import shapes
 from marlspec.specs.arrays import as_numbers, to_array
 from marlspec.specs.base import Device
 from marlspec.specs.errors import SpecError
-from marlspec.specs.interval import Interval
+from marlspec.specs.interval import Interval, everything
 from marlspec.specs.leaf import Leaf, Move
 from marlspec.specs.shapes import Shape, ShapeLike
 
@@ -21,13 +21,13 @@ class RangeLeaf(Leaf):
 
     @cached_property
     def _interval(self) -> Interval:
-        return Interval.between(-np.inf, np.inf, self._dtype)
+        return everything(self._dtype)
 
     def _sample(self, shape: Shape, generator: torch.Generator | None) -> Tensor:
         return self._interval.sample(shape, self._device, generator)
 
-    def _contains(self, block: Tensor) -> Tensor | None:
-        return self._interval.contains(block)
+    def _corrected(self, block: Tensor) -> Tensor | None:
+        return self._interval.clamped(block)
 
     def _nearest(self, block: Tensor) -> Tensor:
         return self._interval.nearest(block)
@@ -74,8 +74,8 @@ class UnboundedDiscreteTensorSpec(RangeLeaf):
         values = super()._sample(shape, generator)
         return (values * 100).round() if values.is_floating_point() else values
 
-    def _contains(self, block: Tensor) -> Tensor | None:
-        return block.frac() == 0 if block.is_floating_point() else None
+    def _corrected(self, block: Tensor) -> Tensor | None:
+        return self._nearest(block) if block.is_floating_point() else None
 
     def _nearest(self, block: Tensor) -> Tensor:
         values = super()._nearest(block)

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-import torch
-from tensordict import NonTensorData, TensorDict
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
 
 from marlspec.specs import shapes
 from marlspec.specs.base import Gathered, Maker, Rows, on_present
@@ -15,6 +14,9 @@ from marlspec.specs.shapes import Shape
 
 if TYPE_CHECKING:
     from marlspec.specs.composite import CompositeSpec
+
+
+_MISSING_ENTRY = "expected an entry, found it missing"
 
 
 def lead(spec: "CompositeSpec", x: Any) -> Shape | None:
@@ -37,10 +39,10 @@ def build(spec: "CompositeSpec", make: Maker, at: Place) -> Rows | None:
         rows = entry._build(make, at.child(name))
         if rows is not None:
             names.append(name)
-            columns.append([_storable(row) for row in rows] if type(rows[0]) is list else rows)
+            columns.append(_storable(rows))
     if spec._entries and not names:
         return None
-    batch, device = torch.Size((*at.lead, *shapes.concrete(spec._shape))), spec._device
+    batch, device = _batch_size(spec, {}, at.lead), spec._device
     if not names:
         return [TensorDict({}, batch, device) for _ in at.rows]
     # Saying `non_blocking` spares tensordict a look for transfers, of which there are none.
@@ -51,7 +53,7 @@ def gather(spec: "CompositeSpec", rows: Rows, at: Place, strict: bool) -> Gather
     if (stack := _ragged_form(spec)) is not None:
         yield from stack._gather(rows, at, strict=strict)
         return
-    tables = [{} if row is MISSING else _table(row, at, i) for i, row in enumerate(rows)]
+    tables = _tables([{} if row is MISSING else row for row in rows], at)
     if strict:
         _require_known(spec, tables, at)
     for name, entry in spec._entries.items():
@@ -59,57 +61,65 @@ def gather(spec: "CompositeSpec", rows: Rows, at: Place, strict: bool) -> Gather
 
 
 def check(spec: "CompositeSpec", rows: Rows, at: Place, audit: Audit) -> None:
-    tables, kept = [], []
-    for i, row in enumerate(rows):
-        if type(row) is not TensorDict and (problem := _check_odd(spec, row, at.only([i]), audit)):
-            if problem is not True:
-                audit.add(at.violation(i, problem))
-            continue
-        tables.append(dict(row.items()))
-        kept.append(i)
-    at = at if len(kept) == len(rows) else at.only(kept)
+    if set(map(type, rows)) != {TensorDict} or not spec._entries:
+        kept = [i for i, row in enumerate(rows) if _is_dense(spec, row, at.only([i]), audit)]
+        rows, at = [rows[i] for i in kept], at.only(kept)
+    tables = [dict(row.items()) for row in rows]
     for name, entry in spec._entries.items():
         column, place = _column(tables, name, entry), at.child(name)
-        present = [i for i, value in enumerate(column) if value is not MISSING]
-        if len(present) < len(column):
-            for i in set(range(len(column))).difference(present):
-                audit.add(place.violation(i, "expected an entry, found it missing"))
+        if absent := [i for i, value in enumerate(column) if value is MISSING]:
+            for i in absent:
+                audit.add(place.violation(i, _MISSING_ENTRY))
+            present = [i for i, value in enumerate(column) if value is not MISSING]
             column, place = [column[i] for i in present], place.only(present)
         if column:
             entry._audit(column, place, audit)
 
 
-def _check_odd(spec: "CompositeSpec", row: Any, at: Place, audit: Audit) -> str | bool:
-    """For a value that isn't a dense tensordict: its problem, or whether it is dealt with."""
-    if not is_lazy(row):
-        return entries_of(row) is None and f"expected a tensordict, found {describe(row)}"
-    dim = row.stack_dim - len(at.lead)
-    if dim < 0:
-        check(spec, row.tensordicts, _inside(at, row), audit)
-    elif dim >= spec.ndim:
-        return f"expected batch size {(*at.lead, *spec._shape)}, found {tuple(row.batch_size)}"
+def _is_dense(spec: "CompositeSpec", row: Any, at: Place, audit: Audit) -> bool:
+    """Whether `row` can be checked key by key. Any other value is checked here and now."""
+    if is_node(row) and not _batch_fits(spec, row, at):
+        problem = f"expected batch size {(*at.lead, *spec._shape)}, found {tuple(row.batch_size)}"
+        audit.add(at.violation(0, problem))
+    elif is_lazy(row):
+        if row.stack_dim < len(at.lead):
+            check(spec, row.tensordicts, _inside(at, row), audit)
+        else:
+            _form_for(spec, row, at)._audit([row], at, audit)
+    elif entries_of(row) is None:
+        audit.add(at.violation(0, f"expected a tensordict, found {describe(row)}"))
     else:
-        _form_for(spec, row, dim)._audit([row], at, audit)
-    return True
+        return True
+    return False
+
+
+def _batch_fits(spec: "CompositeSpec", row: Any, at: Place) -> bool:
+    """Whether the batch size is right, where no entry's shape will tell."""
+    expected = (*at.lead, *spec._shape)
+    if is_lazy(row) and row.stack_dim >= len(expected):
+        return False
+    pairs = zip(row.batch_size, expected)
+    return bool(spec._entries) or all(-1 in pair or pair[0] == pair[1] for pair in pairs)
 
 
 def project(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
     if (stack := _ragged_form(spec)) is not None:
         return stack._project(rows, at)  # type: ignore[no-any-return]
-    if any(map(is_lazy, rows)):
+    if LazyStackedTensorDict in map(type, rows):
         return [_project_lazy(spec, row, at.only([i])) for i, row in enumerate(rows)]
-    tables = [_table(row, at, i) for i, row in enumerate(rows)]
+    tables = _tables(rows, at)
     for name, entry in spec._entries.items():
-        column = _column(tables, name, entry)
-        for i, value in enumerate(column):
-            if value is MISSING:
-                raise at.child(name).error(i, "expected an entry, found it missing")
-        for table, value in zip(tables, entry._project(column, at.child(name))):
-            table[name] = _storable(value)
+        column, place = _column(tables, name, entry), at.child(name)
+        if absent := [i for i, value in enumerate(column) if value is MISSING]:
+            raise place.error(absent[0], _MISSING_ENTRY)
+        for table, value in zip(tables, _storable(entry._project(column, place))):
+            table[name] = value
+    if not at.lead and -1 not in spec._shape:
+        return [TensorDict(table, spec._shape, spec._device, None, False) for table in tables]
     results = []
     for row, table in zip(rows, tables):
         batch = _batch_size(spec, table, at.lead)
-        names = row.names if at.lead and is_node(row) and row.batch_dims == len(batch) else None
+        names = row.names if is_node(row) and row.batch_dims == len(batch) else None
         results.append(TensorDict(table, batch, spec._device, names))
     return results
 
@@ -117,9 +127,8 @@ def project(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
 def _project_lazy(spec: "CompositeSpec", row: Any, at: Place) -> Any:
     if not is_lazy(row):
         return project(spec, [row], at)[0]
-    dim = row.stack_dim - len(at.lead)
-    if dim >= 0:
-        return _form_for(spec, row, dim)._project([row], at)[0]
+    if row.stack_dim >= len(at.lead):
+        return _form_for(spec, row, at)._project([row], at)[0]
     result = lazy_stack(project(spec, row.tensordicts, _inside(at, row)), row.stack_dim)
     result.names = row.names
     return result
@@ -128,7 +137,7 @@ def _project_lazy(spec: "CompositeSpec", row: Any, at: Place) -> Any:
 def encode(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
     if (stack := _ragged_form(spec)) is not None:
         return stack._encode(rows, at)  # type: ignore[no-any-return]
-    tables = [_table(row, at, i) for i, row in enumerate(rows)]
+    tables = _tables(rows, at)
     _require_known(spec, tables, at)
     columns = {
         name: on_present(entry._encode, _column(tables, name, entry), at.child(name))
@@ -142,9 +151,9 @@ def encode(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
             entry = spec._entries[name]
             if isinstance(entry, NonTensorSpec):
                 value = entry._wrap(raw.get(name, None), found)
-            elif is_node(value) and entry._lead(value) is None:
+            elif is_node(value) and entry._encoded_lead(value) is None:
                 value = value.expand(*found, *value.batch_size) if found else value
-            table[name] = _storable(value)
+            table[name] = _storable([value])[0]
         results.append(TensorDict(table, _batch_size(spec, table, found), spec._device))
     return results
 
@@ -154,7 +163,7 @@ def to_numpy(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
         return stack._to_numpy(rows, at)  # type: ignore[no-any-return]
     if spec.is_dynamic and any(map(is_lazy, rows)):
         return [_lazy_to_numpy(spec, row, at.only([i])) for i, row in enumerate(rows)]
-    tables = [_table(row, at, i) for i, row in enumerate(rows)]
+    tables = _tables(rows, at)
     results: list[dict[str, Any]] = [{} for _ in rows]
     for name, entry in spec._entries.items():
         column = on_present(entry._to_numpy, _column(tables, name, entry), at.child(name))
@@ -167,23 +176,26 @@ def to_numpy(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
 def _lazy_to_numpy(spec: "CompositeSpec", row: Any, at: Place) -> Any:
     if not is_lazy(row):
         return to_numpy(spec, [row], at)[0]
-    dim = row.stack_dim - len(at.lead)
-    if dim >= 0:
-        return _form_for(spec, row, dim)._to_numpy([row], at)[0]
+    if row.stack_dim >= len(at.lead):
+        return _form_for(spec, row, at)._to_numpy([row], at)[0]
     return to_numpy(spec, row.tensordicts, _inside(at, row))
 
 
 def _ragged_form(spec: "CompositeSpec") -> Any:
     """The composite as a stack, if it has a ragged leaf that no dense tensordict could hold."""
     for entry in spec._entries.values() if spec._shape else ():
-        dim = getattr(entry, "_ragged_dim", None)
+        dim = entry._ragged_dim
         if dim is not None and dim < len(spec._shape):
             return spec._as_stack(dim)
     return None
 
 
-def _form_for(spec: "CompositeSpec", lazy: Any, dim: int) -> Any:
+def _form_for(spec: "CompositeSpec", lazy: Any, at: Place) -> Any:
     """The composite as a stack, to meet data that is lazy along one of its dims."""
+    dim = lazy.stack_dim - len(at.lead)
+    if dim >= spec.ndim:
+        expected, found = (*at.lead, *spec._shape), tuple(lazy.batch_size)
+        raise at.error(0, f"expected batch size {expected}, found {found}")
     if spec._shape[dim] == -1:
         spec = spec._expand(dim + 1, (*spec._shape[:dim], len(lazy.tensordicts)))
     return spec._as_stack(dim)
@@ -195,23 +207,27 @@ def _inside(at: Place, lazy: Any) -> Place:
     return Place(at.key, rest, [at.rows[0]] * len(lazy.tensordicts))
 
 
-def _table(row: Any, at: Place, i: int) -> Any:
-    table = dict(row.items()) if type(row) is TensorDict else entries_of(row)
-    if table is None:
-        raise at.error(i, f"expected a tensordict or a dict, found {describe(row)}")
-    return table
+def _tables(rows: Rows, at: Place) -> list[Any]:
+    """The entries of each row, by name."""
+    tables = [dict(row.items()) if type(row) is TensorDict else entries_of(row) for row in rows]
+    if None in tables:
+        i = tables.index(None)
+        raise at.error(i, f"expected a tensordict or a dict, found {describe(rows[i])}")
+    return tables
 
 
 def _column(tables: Rows, name: str, entry: Any) -> list[Any]:
     column = [table.get(name, MISSING) for table in tables]
-    if getattr(entry, "_ragged_dim", None) is None:
+    if entry._ragged_dim is None:
         return column
     return [value.data if isinstance(value, NonTensorData) else value for value in column]
 
 
-def _storable(value: Any) -> Any:
+def _storable(column: Rows) -> Rows:
     """A ragged leaf beyond the batch dims is a list, which a tensordict holds as one object."""
-    return NonTensorData(value) if type(value) is list else value
+    if list not in map(type, column):
+        return column
+    return [NonTensorData(value) if type(value) is list else value for value in column]
 
 
 def _require_known(spec: "CompositeSpec", tables: Rows, at: Place) -> None:
@@ -223,7 +239,7 @@ def _require_known(spec: "CompositeSpec", tables: Rows, at: Place) -> None:
 
 
 def _agreed_lead(spec: "CompositeSpec", table: dict[str, Any], at: Place) -> Shape:
-    leads = {name: spec._entries[name]._lead(value) for name, value in table.items()}
+    leads = {name: spec._entries[name]._encoded_lead(value) for name, value in table.items()}
     known = {name: dims for name, dims in leads.items() if dims is not None}
     agreed: Shape = min(known.values(), key=len, default=())
     for name, dims in known.items():
@@ -234,7 +250,7 @@ def _agreed_lead(spec: "CompositeSpec", table: dict[str, Any], at: Place) -> Sha
 
 
 def _batch_size(spec: "CompositeSpec", table: dict[str, Any], lead: Shape) -> Shape:
-    batch = (*lead, *spec._shape)
+    batch = (*lead, *spec._shape) if lead else spec._shape
     if -1 in batch and table:
         return tuple(next(iter(table.values())).shape[: len(batch)])
     return shapes.concrete(batch)

@@ -80,6 +80,24 @@ def regrouped(old: Shape, new: Shape) -> Shape:
     raise SpecError(f"can't reshape dims {tuple(old)} to {tuple(new)}")
 
 
+def changed_span(old: Shape, new: Shape) -> tuple[int, int, Shape]:
+    """The least run of dims that a reshape touches: its start, its stop and its new sizes."""
+
+    def count(shape: Shape) -> tuple[int, bool]:
+        return math.prod(size for size in shape if size != -1), -1 in shape
+
+    def can_stay(size: int, other: int, old_rest: Shape, new_rest: Shape) -> bool:
+        return size == other and (size > 0 or count(old_rest) == count(new_rest))
+
+    new = tuple(regrouped(old, new))
+    while old and new and can_stay(old[-1], new[-1], old[:-1], new[:-1]):
+        old, new = old[:-1], new[:-1]
+    start, stop = 0, len(old)
+    while old and new and can_stay(old[0], new[0], old[1:], new[1:]):
+        start, old, new = start + 1, old[1:], new[1:]
+    return start, stop, new
+
+
 def expanded(old: Shape, new: Shape) -> Shape:
     """Checks that `old` broadcasts to `new`, in which -1 keeps a dim as it is."""
     added = len(new) - len(old)

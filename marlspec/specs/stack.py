@@ -39,6 +39,9 @@ class LazyStackedTensorSpec(TensorSpec):
     (torch.Size([2, -1]), [tensor([0., 0.]), tensor([0., 0., 0.])])
     """
 
+    _borrowed = False
+    """Whether the members are another spec's, as in a slice."""
+
     def __init__(self, *specs: TensorSpec, dim: int = 0) -> None:
         if not specs:
             raise SpecError("expected at least one spec to stack, found none")
@@ -73,6 +76,11 @@ class LazyStackedTensorSpec(TensorSpec):
         return self._cache.get(self._make_plan).shape
 
     @property
+    def ndim(self) -> int:
+        # Without the plan, so that a loop that changes each member doesn't plan anew each time.
+        return self._members[0].ndim + 1  # type: ignore[no-any-return]
+
+    @property
     def dtype(self) -> Any:
         return self._members[0].dtype
 
@@ -91,14 +99,13 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def __getitem__(self, index: Any) -> Any:
         items = indexing.index_items(index, self.ndim)
-        flat = all(item is not None and getattr(item, "ndim", 1) == 1 for item in items)
-        if flat:
-            item = items.pop(self._dim)
-            selection = indexing.select(item, len(self._members))
-            if all(map(indexing.is_everything, items)):
-                return self._take(self._dim, selection)
+        used = [item for item in items if item is not None]
+        if all(getattr(item, "ndim", 1) == 1 for item in used):
+            selection = indexing.select(used.pop(self._dim), len(self._members))
+            if all(map(indexing.is_everything, used)):
+                return _with_new_dims(self._take(self._dim, selection), items)
             if isinstance(selection, int) and hasattr(self._members[selection], "stack_dim"):
-                return self._members[selection][tuple(items)]
+                return _with_new_dims(self._members[selection][tuple(used)], items)
         raise IndexError(
             f"a lazy stack can be indexed only along its stack dim {self._dim}, "
             f"as in stack[{':, ' * self._dim}i]; found {index!r}"
@@ -206,6 +213,10 @@ class LazyStackedTensorSpec(TensorSpec):
             if size == len(self._members) and math.prod(sizes[:i]) == before:
                 inner = shapes.spliced(sizes, i, i + 1)
                 return self._each(lambda m: m._regroup(start, stop - 1, inner), start + i)  # noqa: B023
+        if 0 in old:
+            return self._members[0].unsqueeze(dim)._regroup(start, stop, sizes)
+        if -1 in old:
+            raise SpecError(f"can't join the stack dim with a dim of varying size in {tuple(old)}")
         # The stack dim is split, or joined with another: each position becomes a member.
         cells: list[Any] = [self]
         for _ in old:
@@ -225,18 +236,19 @@ class LazyStackedTensorSpec(TensorSpec):
             return self._members[selection]
         if not selection:
             return self._members[0].unsqueeze(dim)._take(dim, [])
-        return type(self)(*[self._members[i] for i in selection], dim=dim)
+        part = type(self)(*[self._members[i] for i in selection], dim=dim)
+        part._borrowed = True
+        return part
 
     # Values, taken apart into those of the members and put together again
 
     @property
     def _ragged_dim(self) -> int | None:
-        """`stack_dim` if values are lists of tensors."""
         if not self._leaves_only:
             return None
         models = self._models()
         ragged = len({model.shape for model in models}) > 1
-        nested = any(getattr(model, "_ragged_dim", None) is not None for model in models)
+        nested = any(model._ragged_dim is not None for model in models)
         return self._dim if ragged or nested else None
 
     def _split(self, value: Any, lead_ndim: int) -> Rows | str:
@@ -268,7 +280,8 @@ class LazyStackedTensorSpec(TensorSpec):
             leaf = first_leaf(self)
             axis = raw.ndim - self.ndim + leaf.ndim - len(leaf._raw_shape) + self._dim
             if 0 <= axis < raw.ndim and raw.shape[axis] == len(self._members):
-                return [raw[(*[slice(None)] * axis, i)] for i in range(len(self._members))]
+                front: Any = (slice(None),) * axis
+                return [raw[(*front, i)] for i in range(len(self._members))]
             return f"expected shape {tuple(self.shape)}, found {tuple(raw.shape)}"
         return self._split(raw, len(self._lead(raw) or ()))
 
@@ -309,15 +322,13 @@ class LazyStackedTensorSpec(TensorSpec):
         return splits
 
     def _build(self, make: Maker, at: Place) -> Rows | None:
-        places = [at.members(kind) for kind in self.kinds]
-        built = [model._build(make, place) for model, place in zip(self._models(), places)]
-        if all(rows is None for rows in built) or (self._leaves_only and None in built):
-            return None
-        filled = (
-            model.empty()._build(make, place) if rows is None else rows
-            for model, place, rows in zip(self._models(), places, built)
-        )
-        return [self._join(parts, len(at.lead)) for parts in self._by_member(filled, len(at.rows))]
+        kinds = [(self._members[kind[0]], at.members(kind)) for kind in self.kinds]
+        built = [model._build(make, place) for model, place in kinds]
+        if None in built:
+            if self._leaves_only or not any(built):
+                return None
+            built = [rows or m.empty()._build(make, p) for rows, (m, p) in zip(built, kinds)]
+        return [self._join(parts, len(at.lead)) for parts in self._by_member(built, len(at.rows))]
 
     def _gather(self, rows: Rows, at: Place, *, strict: bool = False) -> Gathered:
         splits = self._splits(rows, at, lambda row: self._split(row, len(at.lead)))
@@ -352,7 +363,7 @@ class LazyStackedTensorSpec(TensorSpec):
         results = []
         splits = self._splits(rows, at, self._split_raw)
         for row, parts in enumerate(self._converted("_encode", splits, at)):
-            leads = [member._lead(part) for member, part in zip(self._members, parts)]
+            leads = [member._encoded_lead(part) for member, part in zip(self._members, parts)]
             agreed = min((lead for lead in leads if lead is not None), key=len, default=())
             for i, lead in enumerate(leads):
                 if lead is None and agreed and not self._leaves_only:
@@ -362,6 +373,14 @@ class LazyStackedTensorSpec(TensorSpec):
                     raise at.only([row]).members([i]).error(0, problem)
             results.append(self._join(parts, len(agreed)))
         return results
+
+
+def _with_new_dims(spec: Any, items: list[Any]) -> Any:
+    """The result of an index, with a dim for each `None` among its items."""
+    for dim, item in enumerate(item for item in items if not isinstance(item, int)):
+        if item is None:
+            spec = spec.unsqueeze(dim)
+    return spec
 
 
 def first_leaf(spec: Any) -> Any:
