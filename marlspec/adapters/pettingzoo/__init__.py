@@ -1,0 +1,1 @@
+"""PettingZoo envs as marlspec envs."""

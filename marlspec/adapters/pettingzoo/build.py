@@ -1,0 +1,46 @@
+"""The way in from PettingZoo."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+from marlspec.adapters.pettingzoo.env import PettingZooEnv
+from marlspec.adapters.pettingzoo.loading import load
+from marlspec.adapters.pettingzoo.roster import Slots
+from marlspec.specs.base import Device, TensorSpec
+
+
+def from_pettingzoo(
+    env: Any,
+    *,
+    groups: str | Mapping[str, Sequence[Hashable]] = "all",
+    roster: int | Sequence[Hashable] | Sequence[Slots] | None = None,
+    state: bool = False,
+    info: bool | TensorSpec | None = None,
+    observe_idle: bool = False,
+    device: Device | None = None,
+    **env_kwargs: Any,
+) -> PettingZooEnv:
+    """Adapts a PettingZoo env, Parallel or turn-based. It is reset once to learn its layout.
+
+    Args:
+        env: An env, a module name (`"mpe2.simple_tag_v4"`), `"module:factory"`, or an id of
+            PettingZoo's registry (`"classic/tictactoe-v3"`). A name gives the Parallel form where
+            there is a true one.
+        groups: `"all"` for one group `"agents"`, `"kind"` for a dense group per kind, `"name"` for
+            groups by id without its trailing number, `"agent"` for a group each, or a dict from
+            group name to ids.
+        roster: For an env without `possible_agents`: a list of ids, a list of `Slots`, or a number
+            of slots for each kind seen at the first reset.
+        state: Whether to add `env.state()` under `"state"`.
+        info: `None` drops infos. A composite spec names the entries wanted of each agent. `True`
+            makes tensors of the numbers that the first reset reports, and keeps all else in a
+            dict at `(group, "info", "other")`.
+        observe_idle: Whether a turn-based env is asked for the observations of waiting agents.
+        device: Where the data is put.
+        **env_kwargs: Arguments for the env, if it is given by name.
+
+    >>> env = from_pettingzoo("mpe2.simple_speaker_listener_v4")
+    >>> [tuple(agent["observation"].shape) for agent in env.rollout(5)["agents"].unbind(1)]
+    [(5, 3), (5, 11)]
+    """
+    return PettingZooEnv(load(env, env_kwargs), groups, roster, state, info, observe_idle, device)

@@ -1,0 +1,198 @@
+"""The agents of one kind in one group, converted together."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from marlspec.adapters.pettingzoo import infos
+from marlspec.adapters.pettingzoo.drivers import Moment
+from marlspec.adapters.pettingzoo.intake import Intake, Target
+from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.adapters.spaces import Misfit
+from marlspec.envs.findings import Finding
+from marlspec.specs.arrays import as_numbers
+from marlspec.specs.data import MISSING, describe
+from marlspec.specs.errors import Key
+
+
+class _Some:
+    """Some of a cohort's seats, with their rows and their agents."""
+
+    def __init__(self, seats: list[Seat], flags: list[bool]) -> None:
+        rows = [row for row, flag in enumerate(flags) if flag]
+        self.is_all = len(rows) == len(seats)
+        self.row_list = rows
+        self.rows: Any = slice(None) if self.is_all else rows
+        self.seats = [seats[row] for row in rows]
+        self.agents = [seat.agent for seat in self.seats]
+
+
+class Cohort:
+    """Moves values between the env's dicts and the columns of seats with equal specs."""
+
+    def __init__(
+        self, seats: list[Seat], targets: dict[Key, Target], intake: Intake, keep_other: bool
+    ) -> None:
+        self._seats, self._targets, self._intake = seats, targets, intake
+        self._keep_other = keep_other
+        senses = [seat.senses for seat in seats]
+        self._observations = [t for key, t in targets.items() if key[0] == "observation"]
+        self._actions = [t for key, t in targets.items() if key[0] == "action"]
+        self._masks = [t for key, t in targets.items() if key[0] == "action_mask"]
+        self._infos = [t for key, t in targets.items() if key[0] == "info"]
+        self._rewards = targets["reward",].array[:, 0]
+        self._plain_observations = all(s.observation.is_plain and not s.is_wrapped for s in senses)
+        self._plain_actions = all(s.action.is_plain for s in senses)
+        self._agents: list[Any] = []
+        self._acting = self._seen = _Some(seats, [False] * len(seats))
+
+    def reseat(self, acting: set[Any], observations: Mapping[Any, Any]) -> None:
+        """Writes the flags, after a change in who is present, acts or is observed."""
+        seats = self._seats
+        acts = [seat.present and seat.agent in acting for seat in seats]
+        seen = [(seat.present or seat.leaving) and seat.agent in observations for seat in seats]
+        flags = {
+            "mask": acts,
+            "observed": seen,
+            "present": [seat.present for seat in seats],
+            "terminated": [seat.terminated for seat in seats],
+            "truncated": [seat.truncated for seat in seats],
+            "done": [seat.terminated or seat.truncated for seat in seats],
+            "occupant": [seat.occupant for seat in seats],
+        }
+        for name, values in flags.items():
+            if (name,) in self._targets:
+                self._targets[name,].array.flat = values
+        self._agents = [seat.agent for seat in seats]
+        self._acting, self._seen = _Some(seats, acts), _Some(seats, seen)
+        if not self._seen.is_all:
+            for target in self._observations + self._masks:
+                target.clear()
+
+    def give_actions(self, actions: dict[Any, Any]) -> None:
+        """Adds the action of each agent who acts, in the form that its space contains."""
+        acting = self._acting
+        if self._plain_actions:
+            block = self._actions[0].array[acting.rows]
+            is_index = block.ndim == 1 and self._actions[0].leaf._choices is not None
+            if is_index:
+                actions.update(zip(acting.agents, block.tolist()))
+            else:
+                block = block.copy()
+                rows = block if block.ndim > 1 else [block[i, ...] for i in range(len(block))]
+                actions.update(zip(acting.agents, rows))
+            return
+        for row, seat in zip(acting.row_list, acting.seats):
+            codec = seat.senses.action
+            parts = [self._targets["action", *key].array[row] for key, _ in codec.leaves]
+            try:
+                actions[seat.agent] = codec.join([infos.snapshot(part) for part in parts])
+            except Misfit as misfit:
+                key = (seat.group, "action", *misfit.key)
+                raise Finding(key, misfit.problem, seat.agent, (seat.position,)).error() from None
+
+    def take(self, moment: Moment) -> None:
+        """Writes observations, masks, rewards and infos."""
+        seen = self._seen
+        if seen.agents:
+            observations = moment.observations
+            values = [observations[agent] for agent in seen.agents]
+            if self._plain_observations:
+                self._intake.store(self._observations[0], seen.rows, values, seen.seats)
+            else:
+                self._take_structured(values)
+            if self._masks:
+                self._take_masks(values, moment.infos)
+        self._take_rewards(moment.rewards)
+        if self._infos:
+            self._take_infos(moment.infos)
+
+    def _take_structured(self, values: list[Any]) -> None:
+        columns: dict[Key, list[Any]] = {target.key[1:]: [] for target in self._observations}
+        rows, seats = [], []
+        for row, seat, value in zip(self._seen.row_list, self._seen.seats, values):
+            codec = seat.senses.observation
+            if seat.senses.is_wrapped:
+                value = self._entry(seat, value, "observation")
+            try:
+                parts = None if value is MISSING else codec.split(value)
+            except Misfit as misfit:
+                self._intake.refuse(seat, ("observation", *misfit.key), misfit.problem)
+                continue
+            if parts is not None:
+                rows.append(row)
+                seats.append(seat)
+                for (key, _), part in zip(codec.leaves, parts):
+                    columns[key].append(part)
+        for target in self._observations if rows else ():
+            self._intake.store(target, rows, columns[target.key[1:]], seats)
+
+    def _entry(self, seat: Seat, observation: Any, name: str) -> Any:
+        value = infos.lookup(observation, (name,))
+        if value is MISSING:
+            problem = f"expected a dict with this key, found it missing in {describe(observation)}"
+            self._intake.refuse(seat, (name,), problem)
+        elif name == "observation":
+            for extra in observation.keys() - {"observation", "action_mask"}:
+                self._intake.note(seat, (name, str(extra)), "undeclared: no space has this key")
+        return value
+
+    def _take_masks(self, observations: list[Any], given: Mapping[Any, Any]) -> None:
+        for row, seat, observation in zip(self._seen.row_list, self._seen.seats, observations):
+            codec = seat.senses.action
+            if seat.senses.sees_mask:
+                mask = self._entry(seat, observation, "action_mask")
+            else:
+                mask = infos.lookup(given, (seat.agent, "action_mask"))
+            parts = [None] * len(codec.leaves)
+            if mask is not MISSING and mask is not None:
+                try:
+                    parts = codec.mask_parts(mask)
+                except Misfit as misfit:
+                    self._intake.refuse(seat, ("action_mask", *misfit.key), misfit.problem)
+            for (key, leaf), part in zip(codec.leaves, parts):
+                if leaf._choices is None:
+                    continue
+                target = self._targets["action_mask", *key]
+                target.array[row] = True if part is None else part
+                checked = self._intake.findings is not None and seat in self._acting.seats
+                if checked and not leaf._choices.has_legal(torch.tensor(target.array[row])).all():
+                    problem = "ignored a mask with nothing legal for an agent who must act"
+                    self._intake.note(seat, target.key, problem, is_fault=False)
+
+    def _take_rewards(self, rewards: Mapping[Any, Any]) -> None:
+        values = [rewards.get(agent, 0) for agent in self._agents]
+        try:
+            block = np.array(values)
+            if block.ndim == 1 and block.dtype.kind in "biuf":
+                self._rewards[:] = block
+                return
+        except (ValueError, TypeError, RuntimeError):
+            pass
+        for row, (seat, value) in enumerate(zip(self._seats, values)):
+            array = as_numbers(value)
+            if array is None or array.size != 1:
+                found = describe(value) if array is None else f"shape {array.shape}"
+                self._intake.refuse(seat, ("reward",), f"expected one number, found {found}")
+                array = np.zeros(1)
+            self._rewards[row] = array.flat[0]
+
+    def _take_infos(self, given: Mapping[Any, Any]) -> None:
+        dicts = [given.get(agent) for agent in self._agents]
+        taken: list[set[Key]] = [{("action_mask",)} if self._masks else set() for _ in dicts]
+        other = self._targets["info", *infos.OTHER] if self._keep_other else None
+        for target in self._infos:
+            target.clear()
+            key = target.key[1:]
+            for row, info in enumerate(dicts) if target is not other else ():
+                value = infos.lookup(info, key)
+                if other is None and value is not MISSING:
+                    self._intake.store(target, [row], [value], [self._seats[row]])
+                elif other is not None and infos.held_exactly(value, target.array):
+                    target.array[row] = as_numbers(value)
+                    taken[row].add(key)
+        if other is not None:
+            for row, info in enumerate(dicts):
+                other.array[row] = infos.remainder(info, taken[row])

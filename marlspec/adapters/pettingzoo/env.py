@@ -1,0 +1,228 @@
+"""A PettingZoo env behind the `EnvBase` API."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from pettingzoo import AECEnv
+
+from marlspec.adapters.pettingzoo import grouping, infos, team
+from marlspec.adapters.pettingzoo.cohort import Cohort
+from marlspec.adapters.pettingzoo.drivers import Moment, ParallelDriver, TurnDriver
+from marlspec.adapters.pettingzoo.intake import Intake, Target
+from marlspec.adapters.pettingzoo.roster import Roster, Seat
+from marlspec.adapters.spaces import Misfit, codec_for
+from marlspec.envs.findings import Finding
+from marlspec.envs.framed import FrameEnv
+from marlspec.envs.frames import Frame
+from marlspec.envs.schema import FLAGS, Schema
+from marlspec.specs.base import Device
+from marlspec.specs.data import MISSING
+from marlspec.specs.errors import Key, SpecError
+
+
+class PettingZooEnv(FrameEnv):
+    """What `from_pettingzoo` returns.
+
+    Attributes:
+        unwrapped: The PettingZoo env, as it was given or made.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        groups: Any,
+        roster: Any,
+        state: bool,
+        info: Any,
+        observe_idle: bool,
+        device: Device | None,
+    ) -> None:
+        super().__init__((), device)
+        if state and getattr(env, "state_space", None) is None:
+            raise SpecError(f"state=True needs a state_space, and {env} has none")
+        self.unwrapped = env
+        self._wishes = groups, roster, state, info
+        self._turn_based = isinstance(env, AECEnv)
+        self._driver = TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
+        self._intake = Intake()
+        self._seeds: np.random.Generator | None = None
+        # With a number as the roster, the first episode's seed decides which kinds there are.
+        self._specs_follow_seed = isinstance(roster, int)
+        self._next_seed = 0 if self._specs_follow_seed else None
+        self._closed = False
+        self._lay_out()
+
+    @property
+    def occupants(self) -> dict[str, list[Any]]:
+        return {
+            name: [seat.agent if seat.present or seat.leaving else None for seat in seats]
+            for name, seats in self._seats.items()
+        }
+
+    def render(self) -> Any:
+        return self.unwrapped.render()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed, self._running = True, False
+            self.unwrapped.close()
+
+    # Laying out
+
+    def _lay_out(self) -> None:
+        """Resets the env once to see its masks, infos and kinds, and builds all from that."""
+        groups, roster, state, info = self._wishes
+        first = self._driver.reset(self._next_seed, None)
+        self._roster = Roster(self.unwrapped, roster, first.present)
+        seats = self._roster.seats
+        self._masked = any(seat.senses.sees_mask for seat in seats) or self._infos_have_masks(first)
+        built: dict[Hashable, Any] = {}
+        specs = {}
+        given = {agent: first.infos.get(agent) for agent in first.present}
+        for seat, own in zip(seats, infos.info_specs(info, given, [seat.name for seat in seats])):
+            kind = seat.senses.kind, own and own._signature()
+            if kind not in built:
+                built[kind] = team.agent_spec(seat.senses, own, self._masked, roster is not None)
+            specs[seat.name] = built[kind]
+        self.groups = grouping.assign(groups, specs)
+        by_name = {seat.name: seat for seat in seats}
+        self._seats = {name: [by_name[i] for i in ids] for name, ids in self.groups.items()}
+        self._samplers = {}
+        for name, members in self._seats.items():
+            for position, seat in enumerate(members):
+                seat.group, seat.position = name, position
+                codec = seat.senses.action
+                for i, sampler in codec.samplers.items():
+                    self._samplers[(name, "action", *codec.leaves[i][0]), position] = sampler
+        roles = team.env_specs(self._seats, specs)
+        self._state_codec = codec_for(self.unwrapped.state_space) if state else None
+        if self._state_codec is not None:
+            roles["observation"]["state"] = self._state_codec.spec
+        for role, entries in roles.items():
+            self._specs.set(role, entries)
+        self._use(Frame(Schema(self._specs)))
+        self._bind(keep_other=info is True)
+
+    def _bind(self, keep_other: bool) -> None:
+        """Hands the frame's columns to the cohorts."""
+        self._root: dict[Key, Target] = {}
+        found: dict[tuple[Seat, ...], dict[Key, Target]] = {}
+        for i, (key, leaf, rows) in enumerate(self._frame.schema.columns):
+            seats = self._seats.get(key[0])
+            if seats is None:
+                self._root[key] = Target(key, leaf, self._frame.arrays[i])
+                continue
+            if rows[0]:
+                seats = [seats[position] for (position,) in rows]
+            own = leaf if rows[0] else leaf._take(0, 0)
+            target = Target(key[1:], own, self._frame.by_agent(i))
+            found.setdefault(tuple(seats), {})[key[1:]] = target
+        self._cohorts = [
+            Cohort(list(seats), targets, self._intake, keep_other)
+            for seats, targets in found.items()
+        ]
+
+    def _infos_have_masks(self, moment: Moment) -> bool:
+        masks = (infos.lookup(moment.infos, (agent, "action_mask")) for agent in moment.present)
+        return any(mask is not MISSING and mask is not None for mask in masks)
+
+    # Running
+
+    def _set_seed(self, seed: int) -> None:
+        differs = seed != self._next_seed
+        self._next_seed = seed
+        if self._specs_follow_seed and differs:
+            self._lay_out()
+
+    def _restart(self, which: Any, options: Any, given: Sequence[int] = ()) -> None:
+        seed, self._next_seed = self._next_seed, None
+        if seed is not None:
+            self._seeds = np.random.default_rng([abs(seed), 1])
+        elif self._seeds is not None:
+            # Some envs reseed from the system on an unseeded reset, and would never repeat.
+            seed = int(self._seeds.integers(2**31))
+        self._running = self._specs_follow_seed = self._closed = False
+        self._roster.clear()
+        self._steps, self._settled = 0, False
+        self._record(self._driver.reset(seed, options))
+        self._running = True
+
+    def _advance(self) -> None:
+        actions: dict[Any, Any] = {}
+        for cohort in self._cohorts:
+            cohort.give_actions(actions)
+        if len(self._cohorts) > 1:
+            # An env may resolve actions in the order of the dict.
+            actions = {agent: actions[agent] for agent in self._acting}
+        # If the env or a conversion raises, the frame is no longer the env's state.
+        self._running = False
+        self._steps += 1
+        self._record(self._driver.step(actions))
+        self._running = True
+
+    def _record(self, moment: Moment) -> None:
+        steady = moment.steady and self._settled
+        if not (steady and moment.observations.keys() >= self._everyone):
+            self._reseat(moment)
+        if self._intake.findings is not None or (self._steps == 1 and not self._masked):
+            self._note_gaps(moment)
+        for cohort in self._cohorts:
+            cohort.take(moment)
+        if self._state_codec is not None:
+            self._take_state(self._state_codec)
+
+    def _reseat(self, moment: Moment) -> None:
+        self._roster.release()
+        left = [self._roster.seat(agent) for agent in moment.left]
+        for seat in left + [self._roster.seat(agent) for agent in moment.present]:
+            seat.terminated = bool(moment.terminations.get(seat.agent))
+            seat.truncated = bool(moment.truncations.get(seat.agent))
+        for seat in left:
+            seat.present, seat.leaving = False, True
+            if not (seat.terminated or seat.truncated):
+                seat.terminated = True
+                problem = "counted as terminated, as it left env.agents with neither flag"
+                self._intake.note(seat, ("done",), problem, is_fault=False)
+        self._acting, self._everyone = moment.acting, set(moment.present)
+        self._settled = not left and moment.observations.keys() >= self._everyone
+        acting = set(moment.acting)
+        for cohort in self._cohorts:
+            cohort.reseat(acting, moment.observations)
+        over = not moment.present
+        terminated = over and all(seat.terminated for seat in left)
+        truncated = over and any(seat.truncated for seat in left)
+        for name, flag in zip(FLAGS, (over, terminated, truncated)):
+            self._root[name,].array.fill(flag)
+
+    def _note_gaps(self, moment: Moment) -> None:
+        """Tells of what the env should have given and didn't, or gave unannounced."""
+        intake = self._intake
+        if not self._masked and self._infos_have_masks(moment):
+            problem = (
+                "undeclared: the infos have masks now but had none at reset, so they are ignored"
+            )
+            intake.warn(None, ("action_mask",), problem)
+        for seat in self._roster.seats if intake.findings is not None else ():
+            due = seat.leaving or (seat.present and (seat.agent in moment.acting))
+            if due and seat.agent not in moment.observations:
+                problem = "expected an observation, found it missing"
+                intake.note(seat, ("observation",), problem, is_fault=seat.present)
+            if due and self._steps and not self._turn_based and seat.agent not in moment.rewards:
+                problem = "expected a reward, found it missing"
+                intake.note(seat, ("reward",), problem, is_fault=seat.present)
+
+    def _take_state(self, codec: Any) -> None:
+        try:
+            parts = codec.split(self.unwrapped.state())
+        except Misfit as misfit:
+            self._intake.refuse(None, ("state", *misfit.key), misfit.problem)
+            return
+        for (key, _), part in zip(codec.leaves, parts):
+            self._intake.store(self._root["state", *key], [0], [part], [None])
+
+    def _report_to(self, findings: list[Finding] | None) -> None:
+        self._intake.findings = findings
+
+    def _pin_specs(self) -> None:
+        self._specs_follow_seed = False

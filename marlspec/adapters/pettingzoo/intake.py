@@ -1,0 +1,101 @@
+"""Copying what an env gives into arrays of its specs' shapes and dtypes."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from marlspec.adapters.pettingzoo.infos import snapshot
+from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.envs.findings import Finding
+from marlspec.envs.frames import blank
+from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers, cast
+from marlspec.specs.data import describe
+from marlspec.specs.errors import Key
+from marlspec.specs.leaf import Leaf
+from marlspec.specs.shapes import fits
+
+
+class Target(NamedTuple):
+    """A column of a frame, with one row per seat."""
+
+    key: Key
+    leaf: Leaf
+    """One agent's spec."""
+    array: np.ndarray
+
+    def clear(self) -> None:
+        self.array.fill(blank(self.leaf))
+
+
+class Intake:
+    """Stores values, and deals with those that are off.
+
+    While a check listens, everything is listed in `findings` and nothing is refused.
+    """
+
+    def __init__(self) -> None:
+        self.findings: list[Finding] | None = None
+
+    def note(self, seat: Seat | None, key: Key, problem: str, *, is_fault: bool = True) -> None:
+        """Something that the adapter can live with."""
+        if self.findings is not None:
+            self.findings.append(_finding(seat, key, problem, is_fault))
+
+    def warn(self, seat: Seat | None, key: Key, problem: str) -> None:
+        """Something that makes the data differ from what the env meant."""
+        self.note(seat, key, problem)
+        if self.findings is None:
+            warnings.warn(str(_finding(seat, key, problem, True)), stacklevel=2)
+
+    def refuse(self, seat: Seat | None, key: Key, problem: str) -> None:
+        """Something that the data can't hold."""
+        self.note(seat, key, problem)
+        if self.findings is None:
+            raise _finding(seat, key, problem, True).error()
+
+    def store(self, target: Target, rows: Any, values: list[Any], seats: Sequence[Any]) -> None:
+        """Writes `values` to `rows`, a slice or a list, which are the rows of `seats`."""
+        array = target.array
+        if self.findings is None and array.dtype != object:
+            try:
+                block = np.array(values)
+            except (ValueError, TypeError, RuntimeError):
+                pass
+            else:
+                exact = block.dtype == array.dtype or block.dtype.kind == array.dtype.kind == "f"
+                if exact and block.shape[1:] == array.shape[1:]:
+                    array[rows] = block
+                    return
+        positions = range(len(array))[rows] if isinstance(rows, slice) else rows
+        for row, value, seat in zip(positions, values, seats):
+            array[row] = self._read(target, value, seat)
+
+    def _read(self, target: Target, value: Any, seat: Seat | None) -> Any:
+        key, leaf, _ = target
+        if leaf.dtype is None:
+            return snapshot(value)
+        shape, dtype = tuple(leaf.shape), NUMPY_DTYPES[leaf.dtype]
+        array = as_numbers(value)
+        if array is None:
+            self.refuse(seat, key, f"expected numbers of shape {shape}, found {describe(value)}")
+            return blank(leaf)
+        if shape == (1,) and isinstance(value, int | float | np.generic):
+            self.note(seat, key, "reshaped a single number to (1,)", is_fault=False)
+            array = array.reshape(1)
+        if not fits(array.shape, shape):
+            self.refuse(seat, key, f"expected shape {shape}, found {array.shape}")
+            return blank(leaf)
+        result, changed = cast(array, dtype)
+        if changed is not None and dtype.kind != "f":
+            self.warn(seat, key, f"expected values that {dtype} holds, found {changed}")
+        elif array.dtype != dtype and not (isinstance(value, int) and dtype.kind != "f"):
+            self.note(seat, key, f"cast from {array.dtype} to {dtype}", is_fault=False)
+        return result
+
+
+def _finding(seat: Seat | None, key: Key, problem: str, is_fault: bool) -> Finding:
+    if seat is None:
+        return Finding(key, problem, is_fault=is_fault)
+    return Finding((seat.group, *key), problem, seat.agent, (seat.position,), is_fault)

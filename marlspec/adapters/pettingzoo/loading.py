@@ -1,0 +1,84 @@
+"""Making a PettingZoo env from its name."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import pettingzoo
+from pettingzoo import AECEnv, ParallelEnv
+from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
+
+from marlspec import extras
+from marlspec.specs.errors import SpecError
+
+_FORMS = "such as 'mpe2.simple_tag_v4', 'my_module:make_env' or 'classic/tictactoe-v3'"
+
+
+def load(env: Any, arguments: dict[str, Any]) -> Any:
+    """The Parallel or AEC env that `env` is, or names."""
+    if isinstance(env, AECEnv | ParallelEnv):
+        if arguments:
+            raise TypeError(f"can't pass {sorted(arguments)} to an env that is already made")
+        return env
+    try:
+        made = _factory(env)(**arguments)
+    except (FailedToImport, ImportError) as error:
+        explained = extras.explain(error)
+        if explained is error:
+            raise
+        raise explained from error
+    if not isinstance(made, AECEnv | ParallelEnv):
+        raise TypeError(f"expected {env!r} to make a PettingZoo env, found {type(made).__name__}")
+    return made
+
+
+def _factory(env: Any) -> Any:
+    if isinstance(env, ModuleType):
+        return _from_module(env)
+    if not isinstance(env, str):
+        raise TypeError(f"expected a PettingZoo env or a name {_FORMS}, found {type(env).__name__}")
+    name, colon, attribute = env.partition(":")
+    module = _imported(name) if all(part.isidentifier() for part in name.split(".")) else None
+    if module is None:
+        return _from_registry(env)
+    if not colon:
+        return _from_module(module)
+    if not callable(getattr(module, attribute, None)):
+        raise SpecError(f"unknown env {env!r}: module {name!r} has no function {attribute!r}")
+    return getattr(module, attribute)
+
+
+def _imported(name: str) -> ModuleType | None:
+    """The module, or `None` if there is none of that name and no extra would bring it."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}.") and extras.explain(error) is error:
+            return None
+        raise
+
+
+def _from_module(module: ModuleType) -> Any:
+    raw = getattr(module, "raw_env", None)
+    # A turn-based game may offer a `parallel_env` that only raises.
+    turn_based = isinstance(raw, type) and issubclass(raw, AECEnv)
+    turn_based = turn_based and not getattr(raw, "metadata", {}).get("is_parallelizable")
+    for name in ("env", "raw_env") if turn_based else ("parallel_env", "env", "raw_env"):
+        if callable(getattr(module, name, None)):
+            return getattr(module, name)
+    raise SpecError(f"unknown env {module.__name__!r}: the module has no parallel_env() or env()")
+
+
+def _from_registry(name: str) -> Any:
+    if name.startswith("mpe/"):
+        import_module("mpe2")  # It registers its envs when it is imported.
+    for kind in ("parallel", "aec"):
+        try:
+            pettingzoo.spec(kind, name)
+        except (PettingZooRegistryError, ValueError):
+            continue
+        return lambda **arguments: pettingzoo.make(kind, name, **arguments)
+    raise SpecError(
+        f"unknown env {name!r}: expected a module, a factory or an id of PettingZoo's registry, "
+        + _FORMS
+    )

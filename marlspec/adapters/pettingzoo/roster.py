@@ -1,0 +1,151 @@
+"""The places that an adapted env has for agents, and who is in them."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import Space, spaces
+
+from marlspec.adapters.spaces import codec_for
+from marlspec.envs.findings import show_id
+from marlspec.specs.data import MISSING
+from marlspec.specs.errors import SpecError
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Room for `count` agents with these spaces, in an env whose agents aren't known up front."""
+
+    count: int
+    observation_space: Space[Any]
+    action_space: Space[Any]
+
+    def __post_init__(self) -> None:
+        if operator.index(self.count) < 1:
+            raise SpecError(f"expected a count of at least 1 slot, found {self.count}")
+
+
+class Senses:
+    """How the observations and actions of agents with two given spaces are converted."""
+
+    def __init__(self, observation_space: Any, action_space: Any) -> None:
+        self.spaces = observation_space, action_space
+        self.action = codec_for(action_space)
+        self.takes_masks = any(leaf._choices is not None for _, leaf in self.action.leaves)
+        names = set(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else ()
+        self.sees_mask = self.takes_masks and "action_mask" in names
+        self.is_wrapped = self.sees_mask and names == {"observation", "action_mask"}
+        inner = observation_space["observation"] if self.is_wrapped else observation_space
+        self.observation = codec_for(inner)
+        self.kind = self.observation, self.action, self.sees_mask, self.is_wrapped
+
+
+@dataclass(eq=False)
+class Seat:
+    """One position of one group."""
+
+    name: Hashable
+    """Its id in `env.groups`: the agent's own, unless this is a slot."""
+    senses: Senses
+    group: str = ""
+    position: int = 0
+    agent: Any = MISSING
+    """Whose rewards and infos go here; `MISSING` in a free slot."""
+    occupant: int = 0
+    present: bool = False
+    leaving: bool = False
+    terminated: bool = False
+    truncated: bool = False
+
+
+class Roster:
+    """Seats agents as they join, and frees their slots after they have left."""
+
+    def __init__(self, env: Any, roster: Any, first_agents: Sequence[Any]) -> None:
+        self._env = env
+        self._senses: dict[tuple[int, int], Senses] = {}
+        if roster is None:
+            roster = getattr(env, "possible_agents", None)
+            if roster is None:
+                raise SpecError(
+                    "the env has no possible_agents: pass roster= with a list of ids, a list of "
+                    "Slots, or a number of slots for each kind of agent"
+                )
+        elif isinstance(roster, int) and not isinstance(roster, bool):
+            kinds = {senses.kind: senses for senses in map(self._senses_of, first_agents)}
+            roster = [Slots(roster, *senses.spaces) for senses in kinds.values()]
+        elif isinstance(roster, Slots):
+            roster = [roster]
+        if isinstance(roster, str | bool) or not hasattr(roster, "__iter__"):
+            raise TypeError(f"expected ids, Slots or a number as the roster, found {roster!r}")
+        entries = list(roster)
+        slots = [entry for entry in entries if isinstance(entry, Slots)]
+        if not entries or 0 < len(slots) < len(entries):
+            raise SpecError(f"expected a roster of only ids or only Slots, found {entries!r}")
+        self.has_slots = bool(slots)
+        if slots:
+            each = [(s.count, Senses(s.observation_space, s.action_space)) for s in slots]
+            kinds_in_order = [senses for count, senses in each for _ in range(count)]
+            self.seats = [Seat(f"slot_{i}", senses) for i, senses in enumerate(kinds_in_order)]
+        else:
+            if len(set(entries)) < len(entries):
+                twice = next(agent for agent in entries if entries.count(agent) > 1)
+                raise SpecError(f"agent {show_id(twice)} is listed twice")
+            self.seats = [Seat(agent, self._senses_of(agent)) for agent in entries]
+        self._senses.clear()
+        self.clear()
+
+    def clear(self) -> None:
+        """Empties all seats for a new episode."""
+        for seat in self.seats:
+            seat.agent, seat.occupant = MISSING if self.has_slots else seat.name, 0
+            seat.present = seat.leaving = seat.terminated = seat.truncated = False
+        self._seat_of = {} if self.has_slots else {seat.name: seat for seat in self.seats}
+
+    def release(self) -> None:
+        """Frees the slots of those who left in the step before."""
+        for seat in self.seats:
+            if seat.leaving:
+                seat.leaving = False
+                if self.has_slots:
+                    del self._seat_of[seat.agent]
+                    seat.agent = MISSING
+
+    def seat(self, agent: Any) -> Seat:
+        """The seat of an agent who is in the env, which it takes if it is new."""
+        seat = self._seat_of.get(agent) or self._free_slot(agent)
+        if not seat.present:
+            seat.agent, seat.present = agent, True
+            seat.occupant += 1
+            self._seat_of[agent] = seat
+        return seat
+
+    def _free_slot(self, agent: Any) -> Seat:
+        who = f"agent {show_id(agent)}"
+        if not self.has_slots:
+            raise SpecError(
+                f"{who} joined, but has no slot: add it to possible_agents or to the roster, or "
+                "pass roster=[Slots(count, observation_space, action_space)]"
+            )
+        senses = Senses(self._env.observation_space(agent), self._env.action_space(agent))
+        fitting = [seat for seat in self.seats if seat.senses.kind == senses.kind]
+        for seat in fitting:
+            if seat.agent is MISSING:
+                return seat
+        if fitting:
+            raise SpecError(
+                f"{who} joined, but all {len(fitting)} slots of its kind are taken: "
+                "give the roster more slots"
+            )
+        raise SpecError(
+            f"{who} joined, but there is no slot for its kind: add "
+            f"Slots(count, {senses.spaces[0]}, {senses.spaces[1]}) to the roster"
+        )
+
+    def _senses_of(self, agent: Any) -> Senses:
+        pair = self._env.observation_space(agent), self._env.action_space(agent)
+        identity = id(pair[0]), id(pair[1])
+        if identity not in self._senses:
+            self._senses[identity] = Senses(*pair)
+        return self._senses[identity]

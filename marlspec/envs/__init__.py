@@ -1,0 +1,1 @@
+"""Environments: their specs, stepping, rollouts and checks."""

@@ -1,0 +1,372 @@
+"""The base class of environments."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from marlspec.envs import rollout
+from marlspec.envs.findings import Finding
+from marlspec.envs.rollout import Policy
+from marlspec.envs.sampling import Samplers, random_actions
+from marlspec.envs.schema import ROLES, Schema, completed_flags, merged
+from marlspec.envs.transitions import carried, complete_flags, reset_rows, where
+from marlspec.specs.base import Device, TensorSpec, as_device
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.composite_stack import LazyStackedCompositeSpec
+from marlspec.specs.data import MISSING, describe, is_node, merge
+from marlspec.specs.discrete import DiscreteTensorSpec
+from marlspec.specs.errors import show_some
+from marlspec.specs.mapping import Cached, NestedKey, SpecMapping, short_key
+from marlspec.specs.ranges import UnboundedContinuousTensorSpec
+from marlspec.specs.shapes import ShapeLike, as_shape
+
+
+def _full_spec(role: str, doc: str) -> Any:
+    """A property for one of an env's five composites."""
+
+    def get(env: "EnvBase") -> Any:
+        return env._specs[role]
+
+    def put(env: "EnvBase", spec: Any) -> None:
+        if not isinstance(spec, SpecMapping | Mapping):
+            raise TypeError(f"expected a composite as the {role} spec, found {describe(spec)}")
+        spec = env._specs._fitted(spec, ()).clone()
+        env._specs.set(role, completed_flags(spec) if role == "done" else spec)
+
+    return property(get, put, doc=doc)
+
+
+def _short_spec(role: str) -> Any:
+    """A property that takes and gives a bare leaf where the composite holds nothing else."""
+
+    def get(env: "EnvBase") -> Any:
+        spec = env._specs[role]
+        entries = spec.values() if isinstance(spec, CompositeSpec) else []
+        return entries[0] if len(entries) == 1 and entries[0]._leaves_only else spec
+
+    def put(env: "EnvBase", spec: Any) -> None:
+        is_leaf = isinstance(spec, TensorSpec) and spec._leaves_only
+        setattr(env, f"full_{role}_spec", {role: spec} if is_leaf else spec)
+
+    doc = f"`full_{role}_spec`, or its only entry if that is a leaf. A leaf is set as `{role!r}`."
+    return property(get, put, doc=doc)
+
+
+class EnvBase(ABC):
+    """An environment that takes and gives tensordicts.
+
+    A subclass calls this constructor, sets its specs, and defines `_reset`, `_step` and
+    `_set_seed`. Without other specs it has one float reward and the three done flags at the root.
+
+    Attributes:
+        batch_size: The dims that lead every spec and all data.
+        device: Where the data lies.
+        generator: The source of random actions and random primers.
+        reset_options: The `options` of the latest `reset`, for `_reset` to read.
+    """
+
+    observation_spec = _full_spec("observation", "What `reset` and `step` show, as a composite.")
+    state_spec = _full_spec("state", "Inputs of `step` other than actions, as a composite.")
+    full_action_spec = _full_spec("action", "The actions, as a composite.")
+    full_reward_spec = _full_spec("reward", "The rewards, as a composite.")
+    full_done_spec = _full_spec("done", "The done flags, as a composite. Missing ones are added.")
+    action_spec = _short_spec("action")
+    reward_spec = _short_spec("reward")
+    done_spec = _short_spec("done")
+
+    _gives_all_flags = False
+
+    def __init__(self, batch_size: ShapeLike = (), device: Device | None = None) -> None:
+        self.batch_size = as_shape(batch_size)
+        self.device = None if device is None else as_device(device)
+        self.reset_options: dict[str, Any] | None = None
+        drawn_on = self.device or torch.get_default_device()
+        self.generator = torch.Generator("cpu" if drawn_on.type == "meta" else drawn_on)
+        self.generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+        self._groups: dict[str, list[Hashable]] | None = None
+        self._samplers: Samplers = {}
+        self._cached_schema: Cached[Schema] = Cached()
+        column = (*self.batch_size, 1)
+        specs: dict[str, Any] = {role: {} for role in ROLES}
+        specs["reward"] = {"reward": UnboundedContinuousTensorSpec(column)}
+        flag = DiscreteTensorSpec(2, column, dtype=torch.bool)
+        specs["done"] = completed_flags(CompositeSpec(done=flag))
+        self._specs = CompositeSpec(specs, shape=self.batch_size, device=self.device)
+
+    # What a subclass defines
+
+    @abstractmethod
+    def _reset(self, tensordict: Any = None) -> Any:
+        """Starts an episode and returns its first observations.
+
+        If `tensordict` has a `"_reset"` entry, only those envs of the batch start again.
+        """
+
+    @abstractmethod
+    def _step(self, tensordict: Any) -> Any:
+        """Takes the actions in `tensordict`, and returns observations, rewards and done flags."""
+
+    @abstractmethod
+    def _set_seed(self, seed: int) -> None:
+        """Seeds the env's own randomness."""
+
+    def render(self) -> Any:
+        """Draws the env, if it can be drawn."""
+        raise NotImplementedError(f"{type(self).__name__} doesn't render")
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the env holds. It may be called more than once."""
+
+    # Specs
+
+    @property
+    def specs(self) -> CompositeSpec:
+        """A locked copy of all specs, under `input_spec` and `output_spec`."""
+        sides = {
+            "input_spec": ("action", "state"),
+            "output_spec": ("observation", "reward", "done"),
+        }
+        entries = {
+            side: {f"full_{role}_spec": self._specs[role].clone() for role in roles}
+            for side, roles in sides.items()
+        }
+        return CompositeSpec(entries, shape=self.batch_size, device=self.device).lock_(recurse=True)
+
+    @property
+    def action_keys(self) -> list[NestedKey]:
+        """The key of each action, exclusive ones too."""
+        return [short_key(key) for key in self._schema.keys["action"]]
+
+    @property
+    def reward_keys(self) -> list[NestedKey]:
+        """The key of each reward."""
+        return [short_key(key) for key in self._schema.keys["reward"]]
+
+    @property
+    def done_keys(self) -> list[NestedKey]:
+        """The key of each done flag."""
+        return [short_key(key) for key in self._schema.keys["done"]]
+
+    @property
+    def groups(self) -> dict[str, list[Hashable]]:
+        """The ids of each group's agents.
+
+        Unless it is set, the groups are the root entries that hold an action and have one more
+        batch dim than the env, and the ids are positions.
+        """
+        if self._groups is not None:
+            return self._groups
+        return {
+            name: list(range(entry.shape[-1]))
+            for name, entry in self._specs["action"].items()
+            if not entry._leaves_only and entry.ndim == len(self.batch_size) + 1
+        }
+
+    @groups.setter
+    def groups(self, groups: Mapping[str, Sequence[Hashable]]) -> None:
+        self._groups = {name: list(ids) for name, ids in groups.items()}
+
+    @property
+    def occupants(self) -> dict[str, list[Any]]:
+        """For each group, who is in each place now. An env with slots has `None` in free ones."""
+        return {name: list(ids) for name, ids in self.groups.items()}
+
+    def agent_spec(self, group: str = "agents") -> LazyStackedCompositeSpec:
+        """An unbatched lazy stack of each agent's observation, action, reward and flags."""
+        if group not in self.groups:
+            known = show_some(list(self.groups), 20) or "none"
+            raise KeyError(f"no group {group!r}; the groups are: {known}")
+        spec = merged(self._specs[role] for role in ROLES if role != "state")[group]
+        for _ in self.batch_size:
+            spec = spec._take(0, 0)
+        return LazyStackedCompositeSpec(*spec.unbind(0))
+
+    def fake_tensordict(self) -> TensorDictBase:
+        """Zeros with the keys, shapes and dtypes of one step, `"next"` included."""
+        spec = self._specs
+        root = merged(spec[role] for role in ROLES if role != "reward").zero()
+        following = merged(spec[role] for role in ("observation", "reward", "done")).zero()
+        return root.set("next", following)  # type: ignore[no-any-return]
+
+    # Running
+
+    def set_seed(self, seed: int) -> None:
+        """Seeds the env and `generator`, so that what follows can be repeated."""
+        seed = operator.index(seed)
+        self.generator.manual_seed(seed)
+        self._set_seed(seed)
+
+    def reset(
+        self,
+        tensordict: TensorDictBase | None = None,
+        *,
+        seed: int | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Any:
+        """Starts an episode and returns its first observations and flags.
+
+        Args:
+            tensordict: Passed to `_reset`; its other entries are kept in the result. With a bool
+                `"_reset"` entry only those envs of the batch start again, and the rest keep
+                their values.
+            seed: Given to `set_seed` first.
+            options: For the env, as `reset_options`.
+        """
+        if seed is not None:
+            self.set_seed(seed)
+        self.reset_options = options
+        if tensordict is None:
+            return self._completed(self._reset(None), "_reset")
+        rows = reset_rows(tensordict, self.batch_size)
+        kept = carried(tensordict, None, {"_reset": True, "next": True}, {})
+        if rows is not None and not rows.any():
+            return kept
+        fresh = self._completed(self._reset(tensordict), "_reset")
+        fresh = fresh if rows is None or rows.all() else where(rows, fresh, kept)
+        return carried(kept, fresh, {}, {"_reset": True})
+
+    def step(self, tensordict: TensorDictBase) -> Any:
+        """Takes the actions in `tensordict`, writes what follows under `"next"`, and returns it."""
+        if not is_node(tensordict):
+            raise TypeError(f"expected a tensordict with the actions, found {describe(tensordict)}")
+        return tensordict.set("next", self._following(tensordict))
+
+    def step_mdp(self, tensordict: TensorDictBase) -> Any:
+        """The input of the following step: `"next"` moved to the root, less actions and rewards."""
+        following = tensordict.get("next", None)
+        if following is None:
+            raise KeyError("expected a tensordict with the key 'next': call step first")
+        schema = self._schema
+        return carried(tensordict, following, schema.spent, schema.rewards)
+
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> Any:
+        """Writes random actions that obey the `"action_mask"` entries of `tensordict`.
+
+        Without a tensordict the actions come in a new one.
+        """
+        masks = self._last_masks() if tensordict is None else tensordict
+        actions = random_actions(self._schema, masks, self._samplers, self.generator)
+        return actions if tensordict is None else merge(tensordict, actions)
+
+    def rand_step(self, tensordict: TensorDictBase | None = None) -> Any:
+        """`rand_action`, then `step`."""
+        return self.step(self.rand_action(tensordict))
+
+    def rollout(
+        self,
+        max_steps: int,
+        policy: Policy | None = None,
+        *,
+        break_when_any_done: bool = True,
+        return_contiguous: bool = True,
+        auto_reset: bool = True,
+        tensordict: TensorDictBase | None = None,
+    ) -> Any:
+        """Runs up to `max_steps` steps, and stacks them along a last batch dim named `"time"`.
+
+        Args:
+            max_steps: The most steps to take.
+            policy: From a tensordict to one with actions. By default `rand_action`.
+            break_when_any_done: Whether to stop when an episode ends. If not, finished envs start
+                again, and `"next"` keeps their final observations.
+            return_contiguous: Whether each agent's entries are single tensors over time. If not,
+                the result is a lazy stack of steps, which dynamic specs need.
+            auto_reset: Whether to reset first. If not, `tensordict` is where to go on from.
+            tensordict: The input of the first reset, or of the first step.
+        """
+        if operator.index(max_steps) < 1:
+            raise ValueError(f"expected max_steps of at least 1, found {max_steps}")
+        if return_contiguous and self._schema.is_dynamic:
+            raise RuntimeError(
+                "The environment specs are dynamic. Call rollout with return_contiguous=False."
+            )
+        restart = not break_when_any_done
+        result = None
+        if policy is None and return_contiguous and auto_reset and tensordict is None:
+            result = self._random_rollout(max_steps, restart)
+        if result is None:
+            first = self.reset(tensordict) if auto_reset else self._resumed(tensordict, restart)
+            act = self.rand_action if policy is None else policy
+            result = rollout.run(self, first, max_steps, act, restart, return_contiguous)
+        result.names = [*[None] * len(self.batch_size), "time"]
+        return result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # Shared steps, and hooks for the envs of this package
+
+    @property
+    def _schema(self) -> Schema:
+        return self._cached_schema.get(lambda: Schema(self._specs))
+
+    def _following(self, tensordict: Any) -> Any:
+        """What `step` puts under `"next"`: the env's results, over what the policy wrote there."""
+        written = tensordict.get("next", None)
+        result = self._step(tensordict)
+        if result is tensordict:
+            result = carried(result, None, {"next": True}, {})
+        result = self._completed(result, "_step")
+        return result if written is None else carried(written, result, {}, {})
+
+    def _completed(self, result: Any, method: str) -> Any:
+        if self._gives_all_flags:
+            return result
+        if isinstance(result, dict):
+            result = TensorDict(result, self.batch_size, self.device)
+        if not is_node(result):
+            raise TypeError(f"expected {method} to return a tensordict, found {describe(result)}")
+        # A copy, as the env may keep the tensordict and write into it again.
+        result = result.copy()
+        if result.batch_dims < len(self.batch_size):
+            result.batch_size = self.batch_size
+        if not all([complete_flags(result, path) for path in self._schema.flag_nodes]):  # noqa: C419
+            result = merge(result, self._specs["done"].zero(), overwrite=False)
+        return result
+
+    def _finished(self, data: Any) -> Tensor | None:
+        """Which envs of the batch have ended their episode, or `None` if none has."""
+        flags = [data.get("done", None)]
+        if flags[0] is None:
+            found = self._schema.layout.split(data)
+            flags = [row for i in self._schema.ends for row in found[i] if row is not MISSING]
+        if not any(flag.any() for flag in flags):
+            return None
+        return torch.cat([flag.reshape(*self.batch_size, -1) for flag in flags], -1).bool().any(-1)
+
+    def _agent_at(self, group: str, position: int, env: tuple[int, ...]) -> Any:
+        """The id to call the agent at `position` by, in env `env` of the batch."""
+        agent = self._occupants_of(env)[group][position]
+        return self.groups[group][position] if agent is None else agent
+
+    def _occupants_of(self, env: tuple[int, ...]) -> Any:
+        return self.occupants
+
+    def _resumed(self, tensordict: Any, restart: bool) -> Any:
+        if tensordict is None:
+            raise ValueError("with auto_reset=False, pass the tensordict to go on from")
+        current = carried(tensordict, None, {"next": True}, {})
+        finished = self._finished(current) if restart else None
+        if finished is None:
+            return current
+        return self.reset(current.set("_reset", finished.unsqueeze(-1)))
+
+    def _random_rollout(self, steps: int, restart: bool) -> Any:
+        """The rollout of a random policy, if this env has a faster way to it; else `None`."""
+
+    def _last_masks(self) -> Any:
+        """Data with the action masks that hold now, if this env keeps them; else `None`."""
+
+    def _report_to(self, findings: list[Finding] | None) -> None:  # noqa: B027
+        """Makes an adapter list what it would put right or refuse, until it is given `None`."""
+
+    def _pin_specs(self) -> None:  # noqa: B027
+        """Says that a wrapper has copied the specs, so they must stay as they are."""

@@ -1,0 +1,1 @@
+"""Wrappers that change the specs and the data of an env together."""

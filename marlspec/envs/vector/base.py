@@ -1,0 +1,149 @@
+"""What the three engines share: specs, seeding, and the way of data through one frame."""
+
+import operator
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from marlspec.envs.base import EnvBase
+from marlspec.envs.framed import FrameEnv
+from marlspec.envs.frames import Frame
+from marlspec.envs.schema import Schema
+from marlspec.envs.vector.shard import Description
+from marlspec.specs.errors import SpecError
+from marlspec.storage import diff
+
+MakeEnv = Callable[[], EnvBase]
+
+STARTUP_ALLOWANCE = 120.0
+"""The seconds that workers have to start and make their envs, on top of the timeout."""
+
+
+class VectorEnv(FrameEnv):
+    """`n` envs with equal specs as one of batch size `(n,)`. An engine says where they run."""
+
+    _closed = False
+
+    @abstractmethod
+    def _command(self, name: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every `Shard`, with the frames in step before and after."""
+
+    @abstractmethod
+    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Frame, Frame]:
+        """Makes the two frames, and attaches the shards to them."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Closes the envs, and ends all that was started for them."""
+
+    def _set_up(self, descriptions: list[list[Description | None]]) -> None:
+        first = _agreed(descriptions)
+        count = sum(map(len, descriptions))
+        super().__init__(count, first.specs.device)
+        self._specs, self._samplers = first.specs.expand(count), first.samplers
+        self.groups = first.groups
+        self._adapted = all(d.is_adapted for shard in descriptions for d in shard if d)
+        frame, self._written = self._allocate(Schema(first.specs), self._adapted)
+        self._use(frame)
+
+    @property
+    def occupants(self) -> Any:
+        """A list with each env's `occupants`."""
+        return [each for shard in self._call("occupants") for each in shard]
+
+    def render(self) -> list[Any]:
+        """What each env's `render` returns."""
+        return [each for shard in self._call("render") for each in shard]
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed, self._running = True, False
+            self._release()
+
+    def _call(self, name: str, *arguments: Any) -> list[Any]:
+        if self._closed:
+            raise RuntimeError(f"this {type(self).__name__} is closed")
+        return self._command(name, *arguments)
+
+    def _set_seed(self, seed: int) -> None:
+        self._call("seed", seed)
+
+    def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
+        self._running = False
+        self._call("reset", None if which is None else which.tolist(), options, given)
+        self._running = True
+
+    def _advance(self, given: Sequence[int] = (), written: Sequence[int] = ()) -> None:
+        self._running = False
+        self._call("step", () if self._adapted else given or self._frame.schema.actions, written)
+        self._running = True
+
+    def _step(self, tensordict: Any) -> Any:
+        if self._adapted:
+            return super()._step(tensordict)
+        self._require_running()
+        schema, following = self._frame.schema, tensordict.get("next", None)
+        given = self._frame.write(tensordict, schema.actions + schema.at_reset)
+        if schema.actions and not set(given).intersection(schema.actions):
+            raise SpecError(f"expected actions under {self.action_keys}, found none")
+        self._advance(
+            given, () if following is None else self._written.write(following, schema.at_reset)
+        )
+        return self._frame.read(schema.at_step)
+
+    def _require_running(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"this {type(self).__name__} is closed")
+        super()._require_running()
+
+    def _occupants_of(self, env: tuple[int, ...]) -> Any:
+        return self.occupants[env[0]]
+
+
+def split_envs(n: int, make_env: MakeEnv, workers: int | None) -> list[range]:
+    """The envs of each worker. By default there is a worker for each core, up to `n`."""
+    if operator.index(n) < 1:
+        raise ValueError(f"expected at least 1 env, found {n}")
+    if not callable(make_env):
+        raise TypeError(f"expected a function that makes an env, found {type(make_env).__name__}")
+    if workers is None:
+        workers = (
+            len(os.sched_getaffinity(0))
+            if hasattr(os, "sched_getaffinity")
+            else os.cpu_count() or 1
+        )
+    if operator.index(workers) < 1:
+        raise ValueError(f"expected at least 1 worker, found {workers}")
+    workers = min(workers, n)
+    return [range(n * i // workers, n * (i + 1) // workers) for i in range(workers)]
+
+
+def show_envs(envs: range) -> str:
+    """Such as `env 2, env 3`, so that a search for one env finds it."""
+    return (
+        ", ".join(f"env {i}" for i in envs)
+        if len(envs) <= 8
+        else f"env {envs[0]} to env {envs[-1]}"
+    )
+
+
+def read_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"expected a timeout above 0 seconds, or None, found {timeout}")
+    return None if timeout == float("inf") else timeout
+
+
+def _agreed(descriptions: list[list[Description | None]]) -> Description:
+    first, *others = (description for shard in descriptions for description in shard)
+    assert first is not None
+    for i, other in enumerate(others, 1):
+        if other is not None and other.specs != first.specs:
+            lines = diff(first.specs, other.specs)
+            shown = lines[:10] + [f"... and {len(lines) - 10} more"] * (len(lines) > 10)
+            raise SpecError("\n".join([f"the specs of env 0 and env {i} differ:", *shown]))
+        if other is not None and other.groups != first.groups:
+            raise SpecError(f"env 0 has the agents {first.groups}, but env {i} has {other.groups}")
+    return first

@@ -1,0 +1,127 @@
+"""The near end of `ParallelEnv` and `RayEnv`: sending commands to workers and reading replies."""
+
+import pickle
+import sys
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+from marlspec.envs.frames import Frame
+from marlspec.envs.schema import Schema
+from marlspec.envs.vector import worker
+from marlspec.envs.vector.base import (
+    STARTUP_ALLOWANCE,
+    MakeEnv,
+    VectorEnv,
+    read_timeout,
+    show_envs,
+    split_envs,
+)
+
+_CLOSING_ALLOWANCE = 5.0
+
+
+class RemoteEnv(VectorEnv):
+    """A vector whose envs live in workers. Any failure of one closes it."""
+
+    _shares_memory: bool
+
+    def __init__(
+        self, n: int, make_env: MakeEnv, workers: int | None, timeout: float | None
+    ) -> None:
+        self._spans = split_envs(n, make_env, workers)
+        self._timeout = read_timeout(timeout)
+        self._in_step = True
+        try:
+            recipe = worker.dumps(make_env)
+        except (pickle.PicklingError, TypeError) as error:
+            raise TypeError(f"make_env can't be sent to a worker: {error}") from error
+        path = [str(Path(entry).absolute()) for entry in sys.path]
+        try:
+            self._launch()
+            requests = [worker.dumps(("start", (path, recipe, envs), [])) for envs in self._spans]
+            self._set_up(self._ask(requests, self._timeout and self._timeout + STARTUP_ALLOWANCE))
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _launch(self) -> None:
+        """Starts a worker for each of `_spans`."""
+
+    @abstractmethod
+    def _make_frames(self, schema: Schema) -> tuple[Frame, Frame]: ...
+
+    @abstractmethod
+    def _exchange(self, requests: list[bytes], timeout: float | None) -> Any:
+        """Sends each worker its request, and yields `(worker, reply)` as replies come."""
+
+    @abstractmethod
+    def _kill(self) -> None:
+        """Ends all workers at once."""
+
+    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Frame, Frame]:
+        frames = self._make_frames(schema)
+        self._views = [[f.view(slice(s.start, s.stop)) for f in frames] for s in self._spans]
+        self._has_cargo = bool(frames[0].objects) or not self._shares_memory
+        request = worker.dumps(("attach", (schema.specs, self.batch_size[0], adapted), []))
+        self._ask([request] * len(self._spans), self._timeout and self._timeout + STARTUP_ALLOWANCE)
+        return frames
+
+    def _command(self, name: str, *arguments: Any) -> list[Any]:
+        if name not in ("step", "reset"):
+            requests = [worker.dumps((name, arguments, []))] * len(self._spans)
+        elif not self._has_cargo:
+            dumps = pickle.dumps if name == "step" else worker.dumps
+            requests = [dumps((name, arguments, []))] * len(self._spans)
+        else:
+            requests = [
+                worker.dumps((name, arguments, self._cargo(name, arguments, views)))
+                for views in self._views
+            ]
+        return self._ask(requests, self._timeout)
+
+    def _cargo(self, name: str, arguments: Any, views: list[Frame]) -> worker.Cargo:
+        """The parts of the frames that a worker must have, and can't see in shared memory."""
+        given, written = arguments if name == "step" else (arguments[-1], ())
+        columns = given or (self._frame.schema.actions if name == "step" else ())
+        wanted = [columns, written] if written else [columns] if columns else []
+        return [worker.pack(v, c, not self._shares_memory) for v, c in zip(views, wanted)]
+
+    def _ask(self, requests: list[bytes], timeout: float | None) -> list[Any]:
+        results: list[Any] = [None] * len(requests)
+        self._in_step = False
+        try:
+            for i, reply in self._exchange(requests, timeout):
+                if reply:
+                    succeeded, results[i], cargo = pickle.loads(reply)
+                    if not succeeded:
+                        named = results[i].startswith("env ")
+                        raise RuntimeError(
+                            results[i] if named else f"{self._who(i)} failed:\n{results[i]}"
+                        )
+                    if cargo:
+                        worker.unpack(cargo, self._views[i])
+        except BaseException:
+            # Ctrl-C too: with replies still on their way, no later command could be trusted.
+            self.close()
+            raise
+        self._in_step = True
+        return results
+
+    def _release(self) -> None:
+        try:
+            if self._in_step:
+                request = pickle.dumps(("close", (), []))
+                for _ in self._exchange([request] * len(self._spans), _CLOSING_ALLOWANCE):
+                    pass
+        except (RuntimeError, TimeoutError):
+            pass  # A worker that has died or hangs is killed like the rest.
+        finally:
+            self._kill()
+
+    def _who(self, i: int) -> str:
+        return f"the worker of {show_envs(self._spans[i])}"
+
+    def _timed_out(self, late: list[int], timeout: float | None) -> TimeoutError:
+        return TimeoutError(f"{'; '.join(map(self._who, late))} didn't answer in {timeout:g} s")

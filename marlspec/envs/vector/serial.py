@@ -1,0 +1,45 @@
+"""Many envs in this process."""
+
+from typing import Any
+
+from marlspec.envs.frames import Frame
+from marlspec.envs.schema import Schema
+from marlspec.envs.vector.base import MakeEnv, VectorEnv, split_envs
+from marlspec.envs.vector.shard import Shard
+
+
+class SerialEnv(VectorEnv):
+    """`n` envs stepped one after another in this process, as one env of batch size `(n,)`.
+
+    Env `i` is seeded `seed + i`. The data is dense over envs and lazy over unlike agents; with
+    dynamic specs it is lazy over envs too.
+
+    Args:
+        n: The number of envs.
+        make_env: Makes an unbatched env. All must have the same specs.
+
+    >>> from marlspec import from_pettingzoo
+    >>> with SerialEnv(4, lambda: from_pettingzoo("mpe2.simple_speaker_listener_v4")) as env:
+    ...     env.rollout(10)["agents"].batch_size
+    torch.Size([4, 10, 2])
+    """
+
+    def __init__(self, n: int, make_env: MakeEnv) -> None:
+        (envs,) = split_envs(n, make_env, workers=1)
+        self._shard = Shard(make_env, 0, len(envs))
+        try:
+            self._set_up([self._shard.describe()])
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Frame, Frame]:
+        frames = Frame(schema, self.batch_size), Frame(schema, self.batch_size)
+        self._shard.attach(*frames, adapted)
+        return frames
+
+    def _command(self, name: str, *arguments: Any) -> list[Any]:
+        return [getattr(self._shard, name)(*arguments)]
+
+    def _release(self) -> None:
+        self._shard.close()
