@@ -140,7 +140,7 @@ def test_log_prob_on_the_bounds_is_finite_and_rsample_has_gradients():
 def test_a_composite_is_the_product_of_its_leaves():
     spec = ms.CompositeSpec(gear=Discrete(3), arm={"turn": Bounded(-1, 1, 2), "grip": Discrete(2)})
     params, legal = torch.randn(5, 9), torch.tensor([F, T])
-    head = ms.distribution(spec, params, {"arm": {"grip": legal}})
+    head = ms.distribution(spec, params, {"arm": {"grip": legal}, "observation": legal})
     value = head.sample()
     shares = zip(spec.items(True, True), params.split([3, 4, 2], -1), [None, None, legal])
     parts = {key: ms.distribution(leaf, share, mask) for (key, leaf), share, mask in shares}
@@ -176,7 +176,7 @@ def test_one_head_for_a_padded_team_gives_each_agent_its_own_actions(leaves):
         (Discrete(3), torch.zeros(3), torch.ones(2).bool(), r"mask of shape \(3,\), found \(2,\)"),
         (Discrete(3), torch.zeros(3), torch.ones(3), "mask of dtype bool"),
         (Real(1), torch.zeros(2), torch.ones(1).bool(), "expected no mask"),
-        (ms.CompositeSpec(a=Discrete(2)), torch.zeros(2), {"b": None}, "only for 'a', found 'b'"),
+        (ms.CompositeSpec(a=Discrete(2)), torch.zeros(2), {"b": None}, "one of 'a', found 'b'"),
         (ms.CompositeSpec(a=Real(-1)), torch.zeros(2), None, "key 'a'.*dynamic"),
         (ms.NonTensorSpec(), torch.zeros(2), None, "a finite set of options"),
         (torch.stack([Discrete(2), Discrete(3)]), torch.zeros(3), None, "a view's spec"),

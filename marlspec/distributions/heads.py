@@ -47,7 +47,8 @@ def distribution(spec: TensorSpec, params: Tensor, mask: Any = None) -> Distribu
         params: Any finite numbers, `num_params(spec)` of them along the last dim: the leaves' in
             key order, and for real numbers all locations before all scales.
         mask: The legal options, as `spec.rand` takes them. The others have probability 0 and a
-            finite `log_prob`. A choice with nothing legal counts as unmasked.
+            finite `log_prob`. A choice with nothing legal counts as unmasked. Keys that the spec
+            lacks are ignored, unless there are no others.
 
     Raises:
         SpecError: For params or a mask of the wrong form, and for a spec that has no head: a stack
@@ -152,9 +153,10 @@ def _build(spec: Any, batch_ndim: int, params: Tensor, mask: Any, key: Key) -> D
     masks = entries_of({} if mask is None else mask)
     if masks is None:
         raise at.error(0, f"expected a tensordict of masks, found {describe(mask)}")
-    if unknown := [name for name in masks.keys() if name not in spec]:
+    given = list(masks.keys())
+    if given and not any(name in spec for name in given):
         known = show_some(list(spec.keys()))
-        raise at.error(0, f"expected masks only for {known}, found {show_some(unknown)}")
+        raise at.error(0, f"expected a mask for one of {known}, found {show_some(given)}")
     widths = [_count(entry, batch_ndim, (*key, name)) for name, entry in spec.items()]
     parts = {
         name: _build(entry, batch_ndim, share, masks.get(name, None), (*key, name))

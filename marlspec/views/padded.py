@@ -32,8 +32,8 @@ class Padded:
     Attributes:
         spec: The spec of the dense form, padding included.
         mask: For each key, True on real entries.
-        action_mask: For each index or one-hot key, which options each member has, in the form
-            that `distribution` takes as its mask.
+        action_mask: For each index or one-hot key but bool flags, which options each member has,
+            in the form that `distribution` takes as its mask.
 
     Raises:
         SpecError: For a dynamic dim, or a key with two classes, ranks or dtypes.

@@ -56,6 +56,8 @@ class Padding:
             return self.mask.clone()
         if not isinstance(self._first, DiscreteTensorSpec | MultiDiscreteTensorSpec):
             return None
+        if self.dtype is torch.bool and "action" not in self._key:
+            return None  # A flag, such as "done".
         counts, nvec = self._counts()
         sizes = nvec.flatten()
         choice = torch.repeat_interleave(sizes)

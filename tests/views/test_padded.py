@@ -74,6 +74,12 @@ def test_actions_drawn_under_the_action_mask_are_in_the_stack():
     team().assert_is_in(view.inverse(dense))
 
 
+def test_flags_get_no_action_mask():
+    done = ms.DiscreteTensorSpec(2, (1,), dtype=torch.bool)
+    view = ms.Padded(torch.stack([agent(2, 3, done=done), agent(2, 4, done=done)]))
+    assert list(view.action_mask.keys()) == ["action"]
+
+
 def test_inverse_takes_a_dict():
     data = ms.Padded(team()).inverse({"observation": torch.arange(24.0).reshape(6, 4)})
     assert data[4]["observation"].tolist() == [16, 17, 18]
