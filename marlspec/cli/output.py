@@ -53,7 +53,8 @@ def cause_of(error: Exception) -> str:
     text = "; ".join(filter(None, map(str.strip, text.splitlines())))
     frame = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = Path(frame.filename).is_relative_to(_PACKAGE)
-    if text and (is_ours or (isinstance(error, OSError) and error.filename)):
+    # An error about a file, such as a missing one or a SyntaxError, names that file itself.
+    if text and (is_ours or getattr(error, "filename", None)):
         return printable(text)
     name = type(error).__name__
     return printable(f"{name}{f': {text}' if text else ''} ({frame.filename}:{frame.lineno})")

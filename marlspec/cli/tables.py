@@ -92,7 +92,8 @@ def _values(leaf: Leaf) -> str:
         return "0 or 1"
     if isinstance(leaf, BoundedTensorSpec):
         low, high = to_array(leaf._interval.low), to_array(leaf._interval.high)
-        ends = (str(end).removesuffix(".0") for end in (low.min(), high.max()))
+        # Adding 0 shows bools as numbers.
+        ends = (str(end + 0).removesuffix(".0") for end in (low.min(), high.max()))
         return f"{'within ' if low.ndim or high.ndim else ''}[{', '.join(ends)}]"
     return "any"
 
