@@ -7,7 +7,7 @@ from marlspec.specs import shapes
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.data import MISSING, is_lazy, lazy_stack, merge
+from marlspec.specs.data import MISSING, describe, is_lazy, is_node, lazy_stack, merge
 from marlspec.specs.errors import Key, SpecError, show_dtype, show_key
 from marlspec.specs.layout import Layout
 from marlspec.specs.mapping import SpecMapping
@@ -68,7 +68,11 @@ def consolidate_data(data: Any, spec: TensorSpec) -> Any:
 
     The result shares its tensors with `data`, which is left as it is.
     """
+    if spec._leaves_only:
+        return data
     lead = spec._lead(data) or ()
+    if not is_node(data):
+        raise SpecError(f"expected a tensordict, found {describe(data)}")
     if is_lazy(data) and data.stack_dim < len(lead):
         result = lazy_stack([consolidate_data(td, spec) for td in data.tensordicts], data.stack_dim)
         result.names = data.names

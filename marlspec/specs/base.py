@@ -272,6 +272,7 @@ class TensorSpec(ABC):
 
     _leaves_only = True
     """Whether values are tensors, not tensordicts."""
+    _is_stack = False
 
     @property
     def _free_ndim(self) -> int:

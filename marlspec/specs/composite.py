@@ -178,14 +178,12 @@ class CompositeSpec(SpecMapping):
                     raise error_for([Violation(key, (), "a leaf can't replace a composite")])
                 self._entries[name] = self._fitted(new, key)
             elif isinstance(old, SpecMapping):
-                dim = getattr(new, "stack_dim", None)
                 if (
-                    isinstance(old, CompositeSpec)
-                    and isinstance(new, SpecMapping)
-                    and dim is not None
+                    isinstance(new, SpecMapping)
+                    and new._is_stack
+                    and isinstance(old, CompositeSpec)
                 ):
-                    old._require_unlocked()
-                    old = CompositeSpec(shape=new.shape)._fitted(old, key)._as_stack(dim)
+                    old = old._stacked_like(new, key)
                 old._update(new, key)
                 self._entries[name] = old
             else:
@@ -233,6 +231,11 @@ class CompositeSpec(SpecMapping):
         from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 
         return LazyStackedCompositeSpec(*self.unbind(dim), dim=dim)
+
+    def _stacked_like(self, stack: Any, key: Key) -> Any:
+        """This composite as a stack that can be merged with `stack`."""
+        self._require_unlocked()
+        return stack._holder()._fitted(self, key)._as_stack(stack.stack_dim)
 
     def _signature(self) -> Hashable:
         entries = frozenset([(name, entry._signature()) for name, entry in self._entries.items()])

@@ -7,7 +7,7 @@ from marlspec.specs.base import Rows, TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.data import describe, is_lazy, is_node, lazy_stack
 from marlspec.specs.errors import Key, SpecError, Violation, error_for, show_key, show_some
-from marlspec.specs.mapping import SpecMapping, is_key
+from marlspec.specs.mapping import Cached, SpecMapping, is_key
 from marlspec.specs.stack import LazyStackedTensorSpec
 
 
@@ -104,10 +104,10 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
                     raise
                 found = [Violation(v.key, (i, *v.index), v.problem) for v in error.violations]
                 raise error_for(found) from None
+        self._cache = Cached()
 
     def _set(self, path: Key, spec: Any, above: Key) -> None:
-        with self._transaction():
-            self._hand_out(spec, above + path, lambda member, part: member._set(path, part, above))
+        self._hand_out(spec, above + path, lambda member, part: member._set(path, part, above))
 
     def _update(self, other: Any, above: Key) -> None:
         if isinstance(other, TensorSpec) and other._leaves_only:

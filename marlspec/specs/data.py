@@ -77,10 +77,10 @@ def stacked(rows: Sequence[Any]) -> Tensor | None:
         return None
     if len(rows) == 1:
         return first.unsqueeze(0)  # type: ignore[no-any-return]
-    if not all(issubclass(cls, Tensor) for cls in set(map(type, rows))):
-        return None
-    if len({row.dtype for row in rows}) > 1:
-        return None
+    dtype = first.dtype
+    for row in rows:
+        if not isinstance(row, Tensor) or row.dtype is not dtype:
+            return None
     try:
         return torch.stack(list(rows))
     except RuntimeError:
@@ -93,14 +93,14 @@ def rows_of(block: Tensor) -> Sequence[Tensor]:
     Views from `unbind` share a version counter, so a write to one would break `backward`
     through the others. These rows each have their own.
     """
-    count, *shape = block.shape
-    if count == 1:
+    shape = block.shape
+    if shape[0] == 1:
         return (block[0],)
     if block.requires_grad:
         return [row.clone() for row in block.unbind()]
-    if not shape:
+    if len(shape) == 1:
         return [row.data for row in block.unbind()]
-    return block.flatten(0, 1).unsafe_split_with_sizes([shape[0]] * count)
+    return block.flatten(0, 1).unsafe_split_with_sizes([shape[1]] * shape[0])
 
 
 class _LazyEntries:

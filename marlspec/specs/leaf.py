@@ -232,11 +232,13 @@ class Leaf(TensorSpec):
         return (*at.lead, *self._shape) if at.lead else self._shape
 
     def _full(self, at: Place, value: float) -> Rows:
-        # Here and below, a single row skips the block's first dim, which it would have to shed.
-        single = len(at.rows) == 1
-        shape = shapes.concrete(self._value_shape(at)) if single else self._block_shape(at)
-        block = torch.full(size=shape, fill_value=value, dtype=self._dtype, device=self._device)
-        return (block,) if single else rows_of(block)
+        count, shape = len(at.rows), shapes.concrete(self._value_shape(at))
+        # End to end along their first dim, the rows need no reshaping before they are split.
+        size = (count * shape[0], *shape[1:]) if shape else (count,)
+        block = torch.full(size=size, fill_value=value, dtype=self._dtype, device=self._device)
+        if not shape:
+            return rows_of(block)
+        return (block,) if count == 1 else block.unsafe_split_with_sizes([shape[0]] * count)
 
     def _rand(self, at: Place, mask: Tensor | None, generator: torch.Generator | None) -> Rows:
         if len(at.rows) == 1 and mask is None:

@@ -112,8 +112,8 @@ class SpecMapping(TensorSpec):
         Nested composites are made as needed. A stack splits the entry among its members. On an
         error nothing is changed.
         """
-        self._set(as_key(key), spec, ())
-        note_change()
+        with self._transaction():
+            self._set(as_key(key), spec, ())
         return self
 
     def update(self, other: "SpecMapping | Mapping[Any, Any]") -> Self:
@@ -234,6 +234,7 @@ class SpecMapping(TensorSpec):
             note_change()
 
     # What a composite and a stack each define. `above` is the key of `self`, for messages.
+    # None of these calls `note_change`, so that building a new spec outdates no cache.
 
     @abstractmethod
     def _parts(self) -> Sequence["CompositeSpec"]:

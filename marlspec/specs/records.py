@@ -34,19 +34,14 @@ def lead(spec: "CompositeSpec", x: Any) -> Shape | None:
 def build(spec: "CompositeSpec", make: Maker, at: Place) -> Rows | None:
     if (stack := _ragged_form(spec)) is not None:
         return stack._build(make, at)  # type: ignore[no-any-return]
-    names, columns = [], []
+    tables: list[dict[str, Any]] = [{} for _ in at.rows]
     for name, entry in spec._entries.items():
         rows = entry._build(make, at.child(name))
         if rows is not None:
-            names.append(name)
-            columns.append(_storable(rows))
-    if spec._entries and not names:
+            _store(tables, name, entry, rows)
+    if spec._entries and not tables[0]:
         return None
-    batch, device = _batch_size(spec, {}, at.lead), spec._device
-    if not names:
-        return [TensorDict({}, batch, device) for _ in at.rows]
-    # Saying `non_blocking` spares tensordict a look for transfers, of which there are none.
-    return [TensorDict(dict(zip(names, row)), batch, device, None, False) for row in zip(*columns)]
+    return _tensordicts(spec, tables, _batch_size(spec, {}, at.lead))
 
 
 def gather(spec: "CompositeSpec", rows: Rows, at: Place, strict: bool) -> Gathered:
@@ -112,10 +107,9 @@ def project(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
         column, place = _column(tables, name, entry), at.child(name)
         if absent := [i for i, value in enumerate(column) if value is MISSING]:
             raise place.error(absent[0], _MISSING_ENTRY)
-        for table, value in zip(tables, _storable(entry._project(column, place))):
-            table[name] = value
+        _store(tables, name, entry, entry._project(column, place))
     if not at.lead and -1 not in spec._shape:
-        return [TensorDict(table, spec._shape, spec._device, None, False) for table in tables]
+        return _tensordicts(spec, tables, spec._shape)
     results = []
     for row, table in zip(rows, tables):
         batch = _batch_size(spec, table, at.lead)
@@ -153,7 +147,7 @@ def encode(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
                 value = entry._wrap(raw.get(name, None), found)
             elif is_node(value) and entry._encoded_lead(value) is None:
                 value = value.expand(*found, *value.batch_size) if found else value
-            table[name] = _storable([value])[0]
+            _store([table], name, entry, [value])
         results.append(TensorDict(table, _batch_size(spec, table, found), spec._device))
     return results
 
@@ -218,16 +212,26 @@ def _tables(rows: Rows, at: Place) -> list[Any]:
 
 def _column(tables: Rows, name: str, entry: Any) -> list[Any]:
     column = [table.get(name, MISSING) for table in tables]
-    if entry._ragged_dim is None:
+    if not entry._is_stack or entry.dtype is None:
         return column
     return [value.data if isinstance(value, NonTensorData) else value for value in column]
 
 
-def _storable(column: Rows) -> Rows:
-    """A ragged leaf beyond the batch dims is a list, which a tensordict holds as one object."""
-    if list not in map(type, column):
-        return column
-    return [NonTensorData(value) if type(value) is list else value for value in column]
+def _store(tables: Rows, name: str, entry: Any, column: Rows) -> None:
+    """The inverse of `_column`."""
+    if entry._is_stack:
+        # A ragged leaf beyond the batch dims is a list, which a tensordict holds as one object.
+        column = [NonTensorData(value) if type(value) is list else value for value in column]
+    for table, value in zip(tables, column):
+        table[name] = value
+
+
+def _tensordicts(spec: "CompositeSpec", tables: Rows, batch: Shape) -> Rows:
+    device = spec._device
+    if device is None:
+        return [TensorDict(table, batch) for table in tables]
+    # Saying `non_blocking` spares tensordict a look for transfers, of which there are none.
+    return [TensorDict(table, batch, device, non_blocking=False) for table in tables]
 
 
 def _require_known(spec: "CompositeSpec", tables: Rows, at: Place) -> None:

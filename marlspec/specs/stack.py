@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from textwrap import indent
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +16,7 @@ from torch import Tensor
 from marlspec.specs import indexing, shapes
 from marlspec.specs.base import Gathered, Maker, Rows, TensorSpec
 from marlspec.specs.data import MISSING, describe, is_plain, stacked
-from marlspec.specs.errors import SpecError, show_dtype, show_some
+from marlspec.specs.errors import Index, SpecError, show_dtype, show_some
 from marlspec.specs.indexing import Selection
 from marlspec.specs.mapping import Cached
 from marlspec.specs.place import Audit, Place
@@ -22,9 +25,21 @@ from marlspec.specs.shapes import Shape
 Kinds = tuple[tuple[int, ...], ...]
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True)
+class _Plan:
     kinds: Kinds
     shape: torch.Size
+
+    @cached_property
+    def rows(self) -> list[list[Index]]:
+        """For each kind, the `Place.rows` of its members, if no other stack is on the way."""
+        return [[(i,) for i in kind] for kind in self.kinds]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """Where each member comes if they are sorted by kind."""
+        by_kind = list(chain.from_iterable(self.kinds))
+        return sorted(range(len(by_kind)), key=by_kind.__getitem__)
 
 
 class LazyStackedTensorSpec(TensorSpec):
@@ -39,6 +54,7 @@ class LazyStackedTensorSpec(TensorSpec):
     (torch.Size([2, -1]), [tensor([0., 0.]), tensor([0., 0., 0.])])
     """
 
+    _is_stack = True
     _borrowed = False
     """Whether the members are another spec's, as in a slice."""
 
@@ -104,7 +120,7 @@ class LazyStackedTensorSpec(TensorSpec):
             selection = indexing.select(used.pop(self._dim), len(self._members))
             if all(map(indexing.is_everything, used)):
                 return _with_new_dims(self._take(self._dim, selection), items)
-            if isinstance(selection, int) and hasattr(self._members[selection], "stack_dim"):
+            if isinstance(selection, int) and self._members[selection]._is_stack:
                 return _with_new_dims(self._members[selection][tuple(used)], items)
         raise IndexError(
             f"a lazy stack can be indexed only along its stack dim {self._dim}, "
@@ -307,12 +323,21 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def _by_kind(self, splits: list[Rows], at: Place) -> Iterable[tuple[Any, Rows, Place]]:
         """For each kind: its model, the values of all its members, and their place."""
-        for kind in self.kinds:
-            rows = [parts[i] for parts in splits for i in kind]
-            yield self._members[kind[0]], rows, at.members(kind)
+        for kind, place in zip(self.kinds, self._places(at)):
+            yield self._members[kind[0]], [parts[i] for parts in splits for i in kind], place
+
+    def _places(self, at: Place) -> list[Place]:
+        """For each kind, the place of its members."""
+        plan = self._cache.get(self._make_plan)
+        if at.rows == ((),):
+            return [Place(at.key, at.lead, rows) for rows in plan.rows]
+        return [at.members(kind) for kind in plan.kinds]
 
     def _by_member(self, results: Iterable[Rows], count: int) -> list[Rows]:
         """The inverse of `_by_kind`, for `count` values."""
+        if count == 1:
+            by_kind = list(chain.from_iterable(results))
+            return [[by_kind[i] for i in self._cache.get(self._make_plan).order]]
         splits: list[Any] = [[None] * len(self._members) for _ in range(count)]
         for kind, rows in zip(self.kinds, results):
             values = iter(rows)
@@ -322,7 +347,7 @@ class LazyStackedTensorSpec(TensorSpec):
         return splits
 
     def _build(self, make: Maker, at: Place) -> Rows | None:
-        kinds = [(self._members[kind[0]], at.members(kind)) for kind in self.kinds]
+        kinds = list(zip(self._models(), self._places(at)))
         built = [model._build(make, place) for model, place in kinds]
         if None in built:
             if self._leaves_only or not any(built):
@@ -344,7 +369,8 @@ class LazyStackedTensorSpec(TensorSpec):
             else:
                 splits.append(parts)
                 kept.append(i)
-        for model, values, place in self._by_kind(splits, at.only(kept)) if kept else ():
+        at = at if len(kept) == len(rows) else at.only(kept)
+        for model, values, place in self._by_kind(splits, at) if kept else ():
             model._audit(values, place, audit)
 
     def _converted(self, step: str, splits: list[Rows], at: Place) -> list[Rows]:
