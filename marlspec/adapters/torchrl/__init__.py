@@ -1,0 +1,47 @@
+"""The bridge to TorchRL. This module imports without it; the others here need it."""
+
+from typing import Any
+
+from marlspec.envs.base import EnvBase
+from marlspec.extras import require
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.data import describe
+
+
+def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
+    """A real TorchRL env or spec, for one of ours. It needs the `torchrl` extra.
+
+    The env's data has the same keys as ours. Only the root flags are in its done spec, and the
+    agents' own are observations, so that a death doesn't start a new trajectory.
+
+    Raises:
+        SpecError: TorchRL can't hold the spec, as with a Box beside a Discrete in one group.
+
+    >>> from marlspec import DiscreteTensorSpec
+    >>> type(to_torchrl(DiscreteTensorSpec(3))).__name__
+    'Categorical'
+    """
+    require("torchrl", "torchrl")
+    from marlspec.adapters.torchrl import env, specs
+
+    if isinstance(env_or_spec, EnvBase):
+        return env.MarlspecEnv(env_or_spec)
+    if isinstance(env_or_spec, TensorSpec):
+        return specs.exported(env_or_spec)
+    raise TypeError(f"expected a marlspec env or spec, found {describe(env_or_spec)}")
+
+
+def from_torchrl(spec: Any) -> TensorSpec:
+    """Our spec for one of TorchRL's. A mask that it holds is left behind.
+
+    Raises:
+        SpecError: We have no such spec, as with `Choice`.
+
+    >>> from torchrl.data import Categorical
+    >>> from_torchrl(Categorical(3))
+    DiscreteTensorSpec(n=3, shape=(), dtype=int64)
+    """
+    require("torchrl", "torchrl")
+    from marlspec.adapters.torchrl import specs
+
+    return specs.imported(spec)

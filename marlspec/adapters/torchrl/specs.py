@@ -1,0 +1,156 @@
+"""Our specs as TorchRL's, and back."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchrl import data as rl
+
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.composite_stack import LazyStackedCompositeSpec
+from marlspec.specs.data import describe
+from marlspec.specs.discrete import (
+    BinaryDiscreteTensorSpec,
+    DiscreteTensorSpec,
+    MultiDiscreteTensorSpec,
+    MultiOneHotDiscreteTensorSpec,
+    OneHotDiscreteTensorSpec,
+)
+from marlspec.specs.errors import Key, SpecError, Violation, error_for, show_dtype
+from marlspec.specs.mapping import leaves_of
+from marlspec.specs.non_tensor import NonTensorSpec
+from marlspec.specs.ranges import (
+    BoundedTensorSpec,
+    UnboundedContinuousTensorSpec,
+    UnboundedDiscreteTensorSpec,
+)
+from marlspec.specs.shapes import concrete
+from marlspec.specs.stack import LazyStackedTensorSpec
+
+
+def exported(spec: Any, key: Key = ()) -> Any:
+    """TorchRL's spec for ours, which lies under `key`."""
+    if isinstance(spec, LazyStackedTensorSpec):
+        _require_alike(spec, key)
+        members = [exported(member, key) for member in spec.unbind(spec.stack_dim)]
+        stack = rl.Stacked if spec._leaves_only else rl.StackedComposite
+        return stack(*members, dim=spec.stack_dim)
+    if not isinstance(spec, CompositeSpec):
+        return _exported_leaf(spec, key)
+    composite = rl.Composite(shape=spec.shape, device=spec.device)
+    for name, entry in spec.items():
+        theirs = exported(entry, (*key, name))
+        try:
+            composite[name] = theirs
+        except AttributeError:
+            raise _refusal((*key, name), "TorchRL reserves this name: rename the key") from None
+    return composite
+
+
+def _exported_leaf(leaf: Any, key: Key) -> Any:
+    common = {"shape": leaf.shape, "device": leaf.device, "dtype": leaf.dtype}
+    match leaf:
+        case NonTensorSpec():
+            return rl.NonTensor(**common)
+        case UnboundedContinuousTensorSpec() | UnboundedDiscreteTensorSpec():
+            return rl.Unbounded(**common)
+        case BinaryDiscreteTensorSpec():
+            return rl.Binary(leaf.n, **common)
+        case DiscreteTensorSpec():
+            return rl.Categorical(leaf.n, **common)
+        case BoundedTensorSpec():
+            ends = (end.expand(concrete(leaf.shape)).clone() for end in leaf._arguments().values())
+            return rl.Bounded(*ends, **common)
+        case _ if 0 in leaf.shape[-1:]:
+            # TorchRL's other classes can't sample a placeholder of no width.
+            return rl.Binary(0, **common)
+        case OneHotDiscreteTensorSpec():
+            return rl.OneHot(leaf.n, **common)
+        case MultiOneHotDiscreteTensorSpec():
+            return rl.MultiOneHot(leaf.nvec.tolist(), **common)
+        case MultiDiscreteTensorSpec() if not leaf.nvec.ndim:
+            return rl.Categorical(int(leaf.nvec), **common)
+        case MultiDiscreteTensorSpec():
+            return rl.MultiCategorical(leaf.nvec, remove_singleton=False, **common)
+    raise _refusal(key, f"expected one of marlspec's own specs, found {type(leaf).__name__}")
+
+
+def _require_alike(stack: Any, key: Key) -> None:
+    """TorchRL reads a key of a stack as one spec, and its data as one dtype."""
+    forms: dict[Key, tuple[str, int]] = {}
+    for (member, *_), model in zip(stack.kinds, stack._models()):
+        for inner, leaf in leaves_of(model, key):
+            nodes = [(inner[:end], "a composite") for end in range(len(key), len(inner))]
+            for name, form in [*nodes, (inner, _form(leaf))]:
+                first, owner = forms.setdefault(name, (form, member))
+                if first != form and owner != member:
+                    raise _refusal(
+                        name,
+                        f"TorchRL can't stack {first} (member {owner}) with {form} (member "
+                        f'{member}): give each kind its own group, with groups="kind"',
+                    )
+
+
+def _form(leaf: Any) -> str:
+    while isinstance(leaf, LazyStackedTensorSpec):
+        leaf = leaf._models()[0]
+    dtype = "" if leaf.dtype is None else f" and dtype {show_dtype(leaf.dtype)}"
+    return f"a {type(leaf).__name__} of rank {leaf.ndim}{dtype}"
+
+
+def imported(spec: Any, key: Key = ()) -> TensorSpec:
+    """Our spec for TorchRL's, which lies under `key`."""
+    if not isinstance(spec, rl.TensorSpec):
+        raise TypeError(f"expected a TorchRL spec, found {describe(spec)}")
+    if isinstance(spec, rl.Stacked | rl.StackedComposite):
+        members = [imported(member, key) for member in spec.unbind(spec.stack_dim)]
+        stack = LazyStackedTensorSpec if members[0]._leaves_only else LazyStackedCompositeSpec
+        return stack(*members, dim=spec.stack_dim)
+    if isinstance(spec, rl.Composite):
+        entries = {
+            name: imported(entry, (*key, name)) for name, entry in spec.items() if entry is not None
+        }
+        return CompositeSpec(entries, shape=spec.shape, device=spec.device)
+    try:
+        return _imported_leaf(spec)
+    except (ValueError, RuntimeError) as error:
+        raise _refusal(key, str(error)) from error
+
+
+def _imported_leaf(leaf: Any) -> TensorSpec:
+    common = {"shape": leaf.shape, "device": leaf.device, "dtype": leaf.dtype}
+    # Subclasses come before their bases.
+    match leaf:
+        case rl.NonTensor():
+            return NonTensorSpec(**common)
+        case rl.Unbounded() if leaf.dtype.is_floating_point:
+            return UnboundedContinuousTensorSpec(**common)
+        case rl.Unbounded():
+            return UnboundedDiscreteTensorSpec(**common)
+        case rl.Bounded():
+            return BoundedTensorSpec(leaf.low, leaf.high, **common)
+        case rl.Binary() if not leaf.shape:
+            return DiscreteTensorSpec(2, **common)
+        case rl.Binary():
+            return BinaryDiscreteTensorSpec(leaf.shape[-1], **common)
+        case rl.MultiCategorical():
+            return MultiDiscreteTensorSpec(_unbatched(leaf.nvec), **common)
+        case rl.Categorical():
+            return DiscreteTensorSpec(int(leaf.n), **common)
+        case rl.MultiOneHot():
+            return MultiOneHotDiscreteTensorSpec(leaf.nvec, **common)
+        case rl.OneHot():
+            return OneHotDiscreteTensorSpec(int(leaf.n), **common)
+    raise SpecError(f"marlspec has no spec like TorchRL's {type(leaf).__name__}")
+
+
+def _unbatched(nvec: Tensor) -> Tensor:
+    """TorchRL repeats `nvec` over the whole shape, and ours covers only the last dims."""
+    while nvec.ndim > 1 and len(nvec) and torch.equal(nvec, nvec[:1].expand_as(nvec)):
+        nvec = nvec[0]
+    return nvec
+
+
+def _refusal(key: Key, problem: str) -> SpecError:
+    return error_for([Violation(key, (), problem)])
