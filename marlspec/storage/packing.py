@@ -4,7 +4,9 @@ Keys appear only in the layout, so any string can be one. A rollout that is lazy
 great many small tensors, more than a safetensors header could list one by one.
 """
 
+import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,7 +24,7 @@ from marlspec.specs.arrays import NUMPY_DTYPES
 from marlspec.specs.data import is_plain
 from marlspec.specs.errors import Index, Key, SpecError, Violation, error_for, show_dtype
 from marlspec.storage import limits
-from marlspec.storage.document import Node
+from marlspec.storage.document import Node, inside
 
 # safetensors lacks some of these, so all are stored as their bytes.
 _AS_BYTES = (
@@ -35,16 +37,21 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _STACKS = {"stack": LazyStackedTensorDict, "non_tensor_stack": NonTensorStack}
 
 
-def pack(data: Any) -> tuple[Any, dict[str, Tensor]]:
+def pack(data: Any) -> tuple[str, dict[str, Tensor]]:
     """The layout of `data`, and copies of its elements by the name of their dtype."""
     packer = _Packer()
-    layout = packer.layout(data, (), ())
-    return layout, {_NAMES[dtype]: _pool(tensors) for dtype, tensors in packer.tensors.items()}
+    layout = json.dumps(packer.layout(data, (), ()), allow_nan=False, separators=(",", ":"))
+    pools = {_NAMES[dtype]: _pool(tensors) for dtype, tensors in packer.tensors.items()}
+    # Changes in place can leave a tensordict in a state that its constructor refuses. That must
+    # show now, before an earlier save is replaced by one that doesn't load.
+    with inside("can't save data that tensordict can't build again"):
+        _Unpacker(pools, lambda view: view).build(Node.parse(layout), 1)
+    return layout, pools
 
 
 def unpack(layout: Node, pools: dict[str, Tensor]) -> Any:
     """The inverse of `pack`, on the CPU. No two tensors of the result share memory."""
-    return _Unpacker(pools).build(layout, 1)
+    return _Unpacker(pools, torch.clone).build(layout, 1)
 
 
 class _Packer:
@@ -61,12 +68,17 @@ class _Packer:
         if len(key) + len(index) >= limits.DEPTH:
             raise _refusal(key, index, f"data nested deeper than {limits.DEPTH} levels")
         if isinstance(value, LazyStackedTensorDict) and value.tensordicts:
+            members = self._members(value.tensordicts, key, index)
+            # Indexing can leave non-tensor data in a plain lazy stack, so the class doesn't tell.
+            objects = all(member["type"].startswith("non_tensor") for member in members)
             return {
-                "type": "non_tensor_stack" if isinstance(value, NonTensorStack) else "stack",
+                "type": "non_tensor_stack" if objects else "stack",
                 "dim": value.stack_dim,
                 "name": _stack_name(value),
-                "members": self._members(value.tensordicts, key, index),
+                "members": members,
             }
+        if isinstance(value, NonTensorStack):  # It has no members, and so no values.
+            return {"type": "non_tensor", **_batch(value), "value": None}
         if isinstance(value, TensorDictBase):
             entries = {name: self.layout(v, (*key, name), index) for name, v in value.items()}
             return {"type": "tensordict", **_batch(value), "entries": entries}
@@ -142,8 +154,8 @@ def _refusal(key: Key, index: Index, what: str) -> SpecError:
 
 
 class _Unpacker:
-    def __init__(self, pools: dict[str, Tensor]) -> None:
-        self._pools = pools
+    def __init__(self, pools: dict[str, Tensor], finish: Callable[[Tensor], Tensor]) -> None:
+        self._pools, self._finish = pools, finish
         self._used = dict.fromkeys(pools, 0)
 
     def build(self, node: Node, depth: int) -> Any:
@@ -181,13 +193,16 @@ class _Unpacker:
             raise node.error(f"the file has too few {name} elements for shape {tuple(shape)}")
         self._used[name] = stop
         with node.blamed():
-            return pool[start:stop].view(dtype).view(shape).clone()
+            return self._finish(pool[start:stop].view(dtype).view(shape))
 
 
 def _read_batch(node: Node) -> dict[str, Any]:
+    batch_size = node["batch_size"].shape(-1)
     names = [name.value for name in node["names"].items()]
+    if len(names) != len(batch_size) or not all(isinstance(name, str | None) for name in names):
+        raise node["names"].unexpected(f"a name or null for each of {len(batch_size)} dims")
     return {
-        "batch_size": node["batch_size"].shape(-1),
+        "batch_size": batch_size,
         "names": names if any(name is not None for name in names) else None,
         "device": None if node["device"].value is None else "cpu",
     }

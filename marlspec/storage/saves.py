@@ -55,7 +55,7 @@ def save(path: str | os.PathLike[str], data: Any, spec: TensorSpec | None = None
     folder = Path(path).resolve()
     _require_ours(folder)
     layout, parts = pack(data)
-    parts[_LAYOUT] = _as_tensor(json.dumps(layout, allow_nan=False, separators=(",", ":")))
+    parts[_LAYOUT] = _as_tensor(layout)
     if spec is not None:
         parts[_SPEC] = _as_tensor(to_json(spec))
     checksums = {name: _checksum(part) for name, part in parts.items()}

@@ -117,6 +117,33 @@ def test_names_of_nested_entries_stay_their_own(tmp_path):
     assert_round_trip(tmp_path, data)
 
 
+@given(strategies.composites(batch=(2,)) | strategies.composite_stacks())
+def test_samples_stacked_in_time_round_trip(tmp_path_factory, spec):
+    folder, steps = tmp_path_factory.mktemp("save"), [spec.rand(), spec.rand()]
+    assert_round_trip(folder, lazy_stack(steps, spec.ndim, stack_dim_name="time"))
+
+
+@pytest.mark.parametrize("start", [1, 2])
+def test_slices_of_non_tensor_stacks(tmp_path, start):
+    def agents(t):
+        return lazy_stack([lazy_stack([TensorDict(say=f"{t}{i}")]) for i in range(2)], 1)
+
+    data = lazy_stack([agents(0), agents(1)], 2)[..., :1, start:]
+    save(tmp_path, data)
+    loaded, _ = load(tmp_path)
+    assert loaded.batch_size == data.batch_size
+    assert loaded.get("say").tolist() == data.get("say").tolist()
+
+
+def test_data_that_would_not_load_is_not_saved(tmp_path):
+    save(tmp_path, small())
+    data = TensorDict(x=torch.zeros(2), batch_size=[2])
+    data["x"].resize_(1)
+    with pytest.raises(SpecError, match="can't build again: top level: batch dimension mismatch"):
+        save(tmp_path, data)
+    assert anatomy(load(tmp_path)[0]) == anatomy(small())
+
+
 def test_episodes_of_different_lengths(tmp_path):
     episodes = [TensorDict(x=torch.rand(n), batch_size=[n], names=["time"]) for n in (2, 0, 3)]
     assert_round_trip(tmp_path, episodes)
@@ -244,7 +271,8 @@ def rewrite(folder, old, new):
         ('"float32": "', '"float32": "0', "part 'float32' fails its checksum"),
         ("[3]", f"[{10**15}]", "layout.json: entries.x: the file has too few float32 elements"),
         ('"dtype":"float32"', '"dtype":"int8"', "entries.x: the file has no flat tensor of int8"),
-        ('"batch_size":[]', '"batch_size":[4]', "layout.json: top level: batch dimension mismatch"),
+        ('"names":[]', '"names":["time"]', "layout.json: names: expected a name or null for each"),
+        ('[],"names":[]', '[4],"names":[null]', "layout.json: top level: batch dimension mismatch"),
         ('"n": 2', '"n": 0', "spec.json: spec: expected n of at least 1"),
     ],
 )
