@@ -54,6 +54,8 @@ def consolidate_spec(
 
     if isinstance(spec, CompositeSpec):
         return spec._each(lambda entry: entry if entry._leaves_only else consolidated(entry))
+    if not isinstance(spec, TensorSpec):
+        raise TypeError(f"expected a spec, found {type(spec).__name__}")
     if not isinstance(spec, LazyStackedCompositeSpec):
         return spec.clone()
     models = spec._models()

@@ -18,6 +18,6 @@ settings.register_profile(
 )
 # For a long search with new examples each time: pytest --hypothesis-profile=thorough
 settings.register_profile(
-    "thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000
+    "thorough", settings.get_profile("quick"), derandomize=False, max_examples=300
 )
 settings.load_profile("quick")

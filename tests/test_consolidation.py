@@ -164,7 +164,9 @@ def test_consolidate_data_on_a_rollout_leaves_it_alone(stack):
     assert list(data[0]["agents"][0]["x"].keys()) == ["y"]
 
 
-def test_consolidate_data_needs_a_tensordict():
+def test_arguments_of_the_wrong_type():
+    with pytest.raises(TypeError, match="expected a spec, found list"):
+        consolidate_spec([Composite()])
     with pytest.raises(ms.SpecError, match="expected a tensordict, found None"):
         consolidate_data(None, team_of(Unbounded()))
 

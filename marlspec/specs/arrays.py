@@ -1,5 +1,6 @@
 """Conversions between NumPy and torch that never change an integer's value unnoticed."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,25 @@ def as_numbers(raw: Any) -> np.ndarray | None:
         array = to_array(raw) if isinstance(raw, Tensor) else np.asarray(raw)
     except (ValueError, TypeError, RuntimeError):
         return None
+    if array.dtype == np.float64 and isinstance(raw, list | tuple):
+        return _with_exact_integers(array, raw)
     return array if array.dtype.kind in "biuf" else None
+
+
+def _with_exact_integers(floats: np.ndarray, raw: Any) -> np.ndarray:
+    """NumPy reads `[1, 2**63 + 1]` as floats and loses digits. This gets them back."""
+    if (np.abs(floats) >= 2.0**53).any():
+        exact = np.array(raw, dtype=object)
+        if (exact != floats).any():
+            with suppress(OverflowError, ValueError):
+                integers = exact.astype(np.int64 if (floats < 0).any() else np.uint64)
+                return integers if (integers == exact).all() else floats
+    return floats
+
+
+def is_object_array(raw: Any) -> bool:
+    """Whether `raw` is an array that stands for a list, as NumPy holds ragged data."""
+    return isinstance(raw, np.ndarray) and raw.dtype == object and raw.ndim > 0
 
 
 def cast(array: np.ndarray, dtype: np.dtype[Any]) -> tuple[np.ndarray, Any]:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -78,7 +79,7 @@ class TensorSpec(ABC):
         if mask is None:
             return self._value(lambda leaf, at: leaf._rand(at, None, generator), at)
         audit = Audit()
-        gathered = self._gather([mask], at, strict=True)
+        gathered = self._gather_masks(mask, at)
         masks = iter([leaf._read_masks(rows, at, audit) for leaf, at, rows in gathered])
         audit.raise_any()
         return self._value(lambda leaf, at: leaf._rand(at, next(masks), generator), at)
@@ -248,6 +249,16 @@ class TensorSpec(ABC):
     def _value(self, make: Maker, at: Place) -> Any:
         rows = self._build(make, at)
         return None if rows is None else rows[0]
+
+    def _gather_masks(self, mask: Any, at: Place) -> list[tuple["Leaf", Place, Rows]]:
+        """Each leaf's masks. To be split among members, they have all leading dims or none."""
+        if at.lead:
+            with suppress(SpecError):
+                found = list(self._gather([mask], at, strict=True))
+                if all(leaf._masks_have_lead(rows, place) for leaf, place, rows in found):
+                    return found
+        gathered = self._gather([mask], Place(), strict=True)
+        return [(leaf, place._replace(lead=at.lead), rows) for leaf, place, rows in gathered]
 
     def _audited(self, x: Any, audit: Audit) -> Audit:
         self._audit([x], Place(lead=self._lead(x) or ()), audit)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from typing import Any, Self
 
+from tensordict import is_non_tensor, is_tensor_collection
+
 from marlspec.specs.base import Rows, TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import describe, is_lazy, is_node, lazy_stack
+from marlspec.specs.data import describe, entries_of, is_lazy, is_node, is_plain, lazy_stack
 from marlspec.specs.errors import Key, SpecError, Violation, error_for, show_key, show_some
 from marlspec.specs.mapping import Cached, SpecMapping, is_key
 from marlspec.specs.stack import LazyStackedTensorSpec
@@ -129,14 +131,29 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
 
     def _split(self, value: Any, lead_ndim: int) -> Rows | str:
         count, axis = len(self._members), lead_ndim + self._dim
+        parts: Rows | None = None
         if is_lazy(value) and value.stack_dim == axis:
-            if len(value.tensordicts) == count:
-                return value.tensordicts  # type: ignore[no-any-return]
-        elif is_node(value) and value.batch_size[axis : axis + 1] == (count,):
-            return value.unbind(axis)  # type: ignore[no-any-return]
-        elif isinstance(value, list | tuple) and len(value) == count:
-            return value
-        return f"expected {count} members along dim {axis}, found {describe(value)}"
+            parts = value.tensordicts
+        elif is_node(value) and value.batch_dims > axis:
+            parts = _unbound(value, count, axis)
+        elif isinstance(value, list | tuple):
+            parts = value
+        elif isinstance(value, dict) or (is_node(value) and not is_lazy(value)):
+            parts = self._split_entries(value, count, axis)
+        if parts is None or len(parts) != count:
+            return f"expected {count} members along dim {axis}, found {describe(value)}"
+        return parts
+
+    def _split_entries(self, value: Any, count: int, axis: int) -> Rows | None:
+        """Splits a dict, or a tensordict without the stack dim, as `td["a", "b"] = x` makes one."""
+        parts: list[dict[str, Any]] = [{} for _ in range(count)]
+        for name, entry in value.items():
+            shares = _unbound(entry, count, axis)
+            if shares is None and any(name in part._entries for part in self._parts()):
+                return None
+            for part, share in zip(parts, shares or ()):
+                part[name] = share
+        return parts
 
     def _join(self, parts: Rows, lead_ndim: int) -> Any:
         return lazy_stack(parts, lead_ndim + self._dim)
@@ -152,12 +169,26 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
         return list(parts)
 
 
+def _unbound(value: Any, count: int, axis: int) -> Rows | None:
+    """Each member's share of a tensor or of nested entries, or `None` if a size is off."""
+    if (is_plain(value) or is_tensor_collection(value)) and len(value.shape) > axis:
+        return value.unbind(axis) if value.shape[axis] == count else None
+    if is_non_tensor(value):
+        return [value] * count
+    if is_lazy(value) or (entries := entries_of(value)) is None:
+        return None
+    return _by_position({name: _unbound(e, count, axis) for name, e in entries.items()}, count)
+
+
 def _transposed(raw: Any, count: int) -> list[Any] | None:
     """A dict of sequences as a sequence of dicts, or `None` if a length is off."""
     if not isinstance(raw, Mapping):
         sized = isinstance(raw, list | tuple) or getattr(raw, "ndim", 0) > 0
         return list(raw) if sized and len(raw) == count else None
-    columns: dict[Any, Any] = {name: _transposed(value, count) for name, value in raw.items()}
+    return _by_position({name: _transposed(value, count) for name, value in raw.items()}, count)
+
+
+def _by_position(columns: dict[Any, Any], count: int) -> list[Any] | None:
     if any(column is None for column in columns.values()):
         return None
     return [{name: column[i] for name, column in columns.items()} for i in range(count)]

@@ -250,6 +250,11 @@ class Leaf(TensorSpec):
             return self._sample(shape, generator)
         return self._from_picks(self._choices.draw(mask, generator))
 
+    def _masks_have_lead(self, rows: Rows, at: Place) -> bool:
+        """Whether the masks of members have a dim for each batch dim, and one for the options."""
+        ndim = len(at.lead) + self.ndim - self._choices_ndim + 1
+        return not at.rows[0] or all(getattr(row, "ndim", ndim) >= ndim for row in rows)
+
     def _read_masks(self, rows: Rows, at: Place, audit: Audit) -> Tensor | None:
         """The rows' masks as one block. `audit` learns of choices with nothing legal."""
         given = [i for i, row in enumerate(rows) if row is not MISSING and row is not None]

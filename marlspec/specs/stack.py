@@ -14,6 +14,7 @@ from tensordict import NonTensorStack, is_non_tensor
 from torch import Tensor
 
 from marlspec.specs import indexing, shapes
+from marlspec.specs.arrays import is_object_array
 from marlspec.specs.base import Gathered, Maker, Rows, TensorSpec
 from marlspec.specs.data import MISSING, describe, is_plain, stacked
 from marlspec.specs.errors import Index, SpecError, show_dtype, show_some
@@ -387,6 +388,7 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def _encode(self, rows: Rows, at: Place) -> Rows:
         results = []
+        rows = [list(row) if is_object_array(row) else row for row in rows]
         splits = self._splits(rows, at, self._split_raw)
         for row, parts in enumerate(self._converted("_encode", splits, at)):
             leads = [member._encoded_lead(part) for member, part in zip(self._members, parts)]

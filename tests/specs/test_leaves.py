@@ -256,6 +256,13 @@ def test_encode_refuses_what_it_would_change(spec, raw, message):
         spec.encode(raw)
 
 
+def test_large_integers_in_a_mixed_list_keep_their_digits():
+    assert Integers(2, dtype=torch.uint64).encode([1, 2**63 + 1]).tolist() == [1, 2**63 + 1]
+    assert Integers(2).encode([-1.0, 2**60 + 1]).tolist() == [-1, 2**60 + 1]
+    assert Bounded([0, 2**63 + 1], inf, dtype=torch.uint64).low.tolist() == [0, 2**63 + 1]
+    assert Unbounded(2).encode([0.5, 2.0**60]).tolist() == [0.5, 2**60]
+
+
 def test_to_numpy():
     assert OneHot(3).to_numpy(torch.tensor([F, F, T])) == 2
     assert OneHot(0, (2, 0)).to_numpy(torch.zeros(2, 0).bool()).shape == (2, 0)

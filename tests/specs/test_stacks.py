@@ -273,6 +273,30 @@ def test_each_member_obeys_its_own_mask():
         team.rand(mask=mask)
 
 
+@pytest.mark.parametrize("lead", [(), (2,), (3,), (2, 2)])
+def test_a_mask_has_all_leading_dims_or_none(lead):
+    leaves, team = Stack(Discrete(2), Discrete(2)), Team(*[Composite(a=Discrete(2))] * 2)
+    mask = torch.tensor([[False, True], [False, True]])
+    for legal in mask, mask.expand(*lead, 2, 2):
+        assert leaves.rand(lead, mask=legal).all()
+        for form in {"a": legal}, TensorDict(a=legal, batch_size=legal.shape[:-1]):
+            assert team.rand(lead, mask=form)["a"].all()
+
+
+def test_data_need_not_declare_the_stack_dim():
+    spec = Composite(agents=Team(*(Composite(n={"a": Discrete(n)}) for n in (2, 3))))
+    x = TensorDict({("agents", "n", "a"): torch.tensor([2, 2]), ("agents", "extra"): 0})
+    assert [v.index for v in spec.violations(x)] == [(0,)]
+    assert spec.project(x)["agents", "n", "a"].tolist() == [1, 2]
+    x["agents", "n", "a"] = torch.tensor([0, 0, 0])
+    assert "expected 2 members" in str(*spec.violations(x))
+
+
+def test_encode_takes_an_array_of_objects(team):
+    x = team.rand()
+    assert oracle.same(team, team.encode(np.array(team.to_numpy(x), dtype=object)), x)
+
+
 def test_draws_are_independent(team):
     x = team.rand(2000, generator=torch.Generator().manual_seed(0))
     columns = torch.stack([x[:, i]["obs", "x"][:, 0] for i in range(3)])
