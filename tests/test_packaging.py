@@ -49,8 +49,7 @@ def home(tmp_path_factory):
     """A folder with a new venv. The installs share it, since torch takes minutes to install."""
     folder = tmp_path_factory.mktemp("home")
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
-    yield folder
-    shutil.rmtree(folder)
+    return folder
 
 
 def test_the_wheel_holds_every_source_file(wheel):
@@ -66,11 +65,13 @@ def test_the_wheel_holds_every_source_file(wheel):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_does_the_main_job(origin, wheel, home):
     python, marlspec = home / "venv/bin/python", home / "venv/bin/marlspec"
-    url = wheel.as_uri() if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    # Older pips refuse a git URL without a host.
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost", 1)
+    url = wheel.as_uri() if origin == "wheel" else repository
     run(python, "-m", "pip", "uninstall", "-y", "marlspec", cwd=home)
     assert not marlspec.exists()
-    constraints = ROOT / "constraints.txt"
-    run(python, "-m", "pip", "install", "-c", constraints, f"marlspec[mpe] @ {url}", cwd=home)
+    options = ("--no-compile", "-c", ROOT / "constraints.txt")
+    run(python, "-m", "pip", "install", *options, f"marlspec[mpe] @ {url}", cwd=home)
 
     assert run(python, "-c", MAIN_JOB, cwd=home).stdout.endswith("[(5, 3), (5, 11)]\n")
     assert "ragged" in run(marlspec, "inspect", ENV, cwd=home).stdout
