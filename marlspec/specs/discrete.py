@@ -134,6 +134,14 @@ class MultiDiscreteTensorSpec(IndexLeaf):
     def _choices_ndim(self) -> int:
         return self._nvec.ndim
 
+    def _regroup(self, start: int, stop: int, sizes: Shape) -> Self:
+        spec, batch_ndim = super()._regroup(start, stop, sizes), self.ndim - self._nvec.ndim
+        if start <= batch_ndim:
+            return spec
+        # Dims made within `nvec` stay part of it, even those of size 1.
+        nvec = spec._nvec.expand(spec._shape[batch_ndim:])
+        return type(self)(nvec, spec._shape, self._device, self._dtype)
+
     def _moved(self, shape: Shape, move: Move) -> Self:
         nvec = move(self._nvec)
         while nvec.ndim > max(self._nvec.ndim, 1) and len(nvec) == 1:

@@ -325,6 +325,7 @@ def test_bounds_move_with_the_shape():
     ]:
         assert change(spec) == Bounded(change(low), 1)
     assert MultiDiscrete([[2, 3], [4, 5]])[:, 1] == MultiDiscrete([3, 5])
+    assert MultiDiscrete([3]).unsqueeze(1).squeeze(1) == MultiDiscrete([3])
 
 
 def test_an_empty_selection_is_a_working_spec():
