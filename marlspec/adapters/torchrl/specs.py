@@ -1,5 +1,6 @@
 """Our specs as TorchRL's, and back."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,19 +29,29 @@ from marlspec.specs.ranges import (
 from marlspec.specs.shapes import concrete
 from marlspec.specs.stack import LazyStackedTensorSpec
 
+_UNBOUNDED = UnboundedContinuousTensorSpec | UnboundedDiscreteTensorSpec
 
-def exported(spec: Any, key: Key = ()) -> Any:
-    """TorchRL's spec for ours, which lies under `key`."""
+
+def exported(spec: Any, key: Key = (), bounded: frozenset[Key] = frozenset()) -> Any:
+    """TorchRL's spec for ours, which lies under `key`.
+
+    Under the keys `bounded` another member of a stack has bounds. TorchRL stacks only specs of
+    one class, so an unbounded leaf gets its dtype's whole range there.
+    """
     if isinstance(spec, LazyStackedTensorSpec):
         _require_alike(spec, key)
-        members = [exported(member, key) for member in spec.unbind(spec.stack_dim)]
+        bounded |= {k for k, leaf in _leaves(spec, key) if isinstance(leaf, BoundedTensorSpec)}
+        members = [exported(member, key, bounded) for member in spec.unbind(spec.stack_dim)]
         stack = rl.Stacked if spec._leaves_only else rl.StackedComposite
         return stack(*members, dim=spec.stack_dim)
+    if key in bounded and isinstance(spec, _UNBOUNDED):
+        ends = spec._interval.low, spec._interval.high
+        spec = BoundedTensorSpec(*ends, spec.shape, spec.device, spec.dtype)
     if not isinstance(spec, CompositeSpec):
         return _exported_leaf(spec, key)
     composite = rl.Composite(shape=spec.shape, device=spec.device)
     for name, entry in spec.items():
-        theirs = exported(entry, (*key, name))
+        theirs = exported(entry, (*key, name), bounded)
         try:
             composite[name] = theirs
         except AttributeError:
@@ -80,7 +91,7 @@ def _require_alike(stack: Any, key: Key) -> None:
     """TorchRL reads a key of a stack as one spec, and its data as one dtype."""
     forms: dict[Key, tuple[str, int]] = {}
     for (member, *_), model in zip(stack.kinds, stack._models()):
-        for inner, leaf in leaves_of(model, key):
+        for inner, leaf in _leaves(model, key):
             nodes = [(inner[:end], "a composite") for end in range(len(key), len(inner))]
             for name, form in [*nodes, (inner, _form(leaf))]:
                 first, owner = forms.setdefault(name, (form, member))
@@ -92,11 +103,20 @@ def _require_alike(stack: Any, key: Key) -> None:
                     )
 
 
+def _leaves(spec: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    """Like `leaves_of`, but it also goes into stacks of leaves."""
+    for inner, leaf in leaves_of(spec, key):
+        if isinstance(leaf, LazyStackedTensorSpec):
+            for model in leaf._models():
+                yield from _leaves(model, inner)
+        else:
+            yield inner, leaf
+
+
 def _form(leaf: Any) -> str:
-    while isinstance(leaf, LazyStackedTensorSpec):
-        leaf = leaf._models()[0]
+    is_box = isinstance(leaf, _UNBOUNDED | BoundedTensorSpec)
     dtype = "" if leaf.dtype is None else f" and dtype {show_dtype(leaf.dtype)}"
-    return f"a {type(leaf).__name__} of rank {leaf.ndim}{dtype}"
+    return f"a {'box' if is_box else type(leaf).__name__} of rank {leaf.ndim}{dtype}"
 
 
 def imported(spec: Any, key: Key = ()) -> TensorSpec:
