@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from tensordict import lazy_stack
 
 import marlspec as ms
@@ -136,7 +136,7 @@ def _bare_calls(team: Any) -> Calls:
 
 
 def _table(title: str, *columns: str) -> Table:
-    table = Table("", title=title)
+    table = Table(Column(no_wrap=True), title=title)
     for column in ("agents", "marlspec", *columns):
         table.add_column(column, justify="right")
     return table
