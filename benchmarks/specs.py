@@ -146,10 +146,12 @@ def _cells(row: Row) -> tuple[str, ...]:
     return row.verb, f"{row.agents:,}", show_seconds(row.ours), show_seconds(row.other)
 
 
-def main() -> None:
+def main() -> list[Row]:
+    """Prints the three tables, and returns the rows of the first."""
     torch.set_num_threads(1)
+    rows = measure()
     verbs = _table("Spec verbs, CPU time on one thread", "TorchRL", "times as fast", "target")
-    for row in measure():
+    for row in rows:
         missed = row.target is not None and row.ratio < row.target
         verbs.add_row(*_cells(row), f"{row.ratio:.1f}", f"{'missed: ' * missed}{row.target}")
     limit = _table("Distance to the limit", "bare kernels", "times as slow")
@@ -159,6 +161,7 @@ def main() -> None:
     for row in measure_cold():
         cold.add_row(*_cells(row), f"{row.ratio:.1f}")
     Console().print(verbs, limit, cold)
+    return rows
 
 
 if __name__ == "__main__":

@@ -293,7 +293,8 @@ class EnvBase(ABC):
             first = self.reset(tensordict) if auto_reset else self._resumed(tensordict, restart)
             act = self.rand_action if policy is None else policy
             result = rollout.run(self, first, max_steps, act, restart, return_contiguous)
-        result.names = [*[None] * len(self.batch_size), "time"]
+        if return_contiguous:
+            result.names = [*[None] * len(self.batch_size), "time"]
         return result
 
     def __enter__(self) -> Self:
@@ -361,9 +362,11 @@ class EnvBase(ABC):
 
     def _random_rollout(self, steps: int, restart: bool) -> Any:
         """The rollout of a random policy, if this env has a faster way to it; else `None`."""
+        return None
 
     def _last_masks(self) -> Any:
         """Data with the action masks that hold now, if this env keeps them; else `None`."""
+        return None
 
     def _report_to(self, findings: list[Finding] | None) -> None:  # noqa: B027
         """Makes an adapter list what it would put right or refuse, until it is given `None`."""

@@ -27,18 +27,24 @@ class FrameEnv(EnvBase):
 
     def _use(self, frame: Frame) -> None:
         self._frame = frame
-        self._action_reader = ActionReader(frame)
+        self._action_reader: ActionReader | None = None
         self._ends = [frame.arrays[i] for i in frame.schema.ends]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy of a view is no view, so all that look into the frame are made again.
+        self.__dict__.update(state)
+        self._use(self._frame)
 
     @abstractmethod
     def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
-        """Starts the episodes of `which` envs, or of all. `given` are input columns in the frame."""
+        """Starts the episodes of `which` envs, or of all. `given` are the input columns."""
 
     @abstractmethod
     def _advance(self) -> None:
         """Steps with the actions in the frame, which are legal."""
 
     def _reset(self, tensordict: Any = None) -> Any:
+        self._require_open()
         rows = reset_rows(tensordict, self.batch_size)
         which = None if rows is None or rows.all() else to_array(rows)
         if which is not None and not self._running:
@@ -55,11 +61,16 @@ class FrameEnv(EnvBase):
         if ended is not None:
             who = f" in env {int(ended.argmax())}" if self.batch_size else ""
             raise RuntimeError(f"the episode{who} has ended: call reset() before the next step")
+        self._action_reader = self._action_reader or ActionReader(self._frame)
         self._action_reader.read(tensordict, self._agent_at)
         self._advance()
         return self._frame.read(self._frame.schema.at_step)
 
+    def _require_open(self) -> None:
+        """Raises if the env can't be reset any more."""
+
     def _require_running(self) -> None:
+        self._require_open()
         if not self._running:
             raise RuntimeError("no episode is running: call reset() before step()")
 
@@ -72,11 +83,13 @@ class FrameEnv(EnvBase):
         return None
 
     def _last_masks(self) -> Any:
+        self._require_open()
         masks = self._frame.schema.mask_of.values()
         return self._frame.read(masks) if masks else None
 
     def _random_rollout(self, steps: int, restart: bool) -> Any:
         # The same draws and steps as the general loop, with no tensordict until the end.
+        self._require_open()
         frame = self._frame
         schema = frame.schema
         overridden = any(

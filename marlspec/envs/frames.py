@@ -87,6 +87,12 @@ class Frame:
         self.objects = {i: array for i, array in enumerate(self.arrays) if i not in spans}
         self._rows_first = [np.moveaxis(array, len(lead), 0) for array in self.arrays]
         self._parts: list[Frame] | None = None
+        self._origin: tuple[Frame, int | slice] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._origin is not None:
+            return Frame.view, self._origin
+        return Frame, (self.schema, self.lead, self.raw, self.objects)
 
     @property
     def parts(self) -> list["Frame"]:
@@ -98,7 +104,9 @@ class Frame:
     def view(self, index: int | slice) -> "Frame":
         raw = self.raw[index]
         objects = {i: array[index] for i, array in self.objects.items()}
-        return Frame(self.schema, raw.shape[:-1], raw, objects)
+        part = Frame(self.schema, raw.shape[:-1], raw, objects)
+        part._origin = self, index
+        return part
 
     def copy_from(self, other: "Frame") -> None:
         self.raw[...] = other.raw

@@ -30,13 +30,12 @@ _WAY_OUT = "; it can't be stacked over time, so call rollout with return_contigu
 
 @dataclass
 class _Track:
-    """Leaves of one key, shape and dtype, which are stacked together."""
+    """Leaves of one shape and dtype, which are stacked together."""
 
-    key: Key
     axis: int
     shape: torch.Size
     dtype: torch.dtype | None
-    members: list[Index] = field(default_factory=list)
+    places: list[tuple[Key, Index]] = field(default_factory=list)
     now: list[Any] = field(default_factory=list)
     steps: list[Any] = field(default_factory=list)
     chunks: list[Tensor] = field(default_factory=list)
@@ -73,7 +72,7 @@ class _Track:
         forms = [form(x.shape, x.dtype) if isinstance(x, Tensor) else describe(x) for x in self.now]
         i = next((i for i, found in enumerate(forms) if found != expected), 0)
         problem = f"expected {expected} as in the first step, found {forms[i]} in step {step + 1}"
-        return error_for([Violation(self.key, self.members[i], problem + _WAY_OUT)])
+        return error_for([Violation(*self.places[i], problem + _WAY_OUT)])
 
 
 @dataclass
@@ -128,14 +127,12 @@ class Recorder:
             if is_node(value):
                 node.entries[name] = self._survey(value, (*key, name), index, axis)
                 continue
-            form = (
-                (*key, name),
-                axis,
-                value.shape,
-                value.dtype if isinstance(value, Tensor) else None,
-            )
-            track = self._tracks.setdefault((form, value.device), _Track(*form))
-            track.members.append(index)
+            dtype = value.dtype if isinstance(value, Tensor) else None
+            form = axis, value.shape, dtype
+            # Floats stay apart by key, so that one's gradients don't spread to the others.
+            apart = (*key, name) if dtype is None or dtype.is_floating_point else None
+            track = self._tracks.setdefault((form, value.device, apart), _Track(*form))
+            track.places.append(((*key, name), index))
             node.entries[name] = track
         return node
 
@@ -168,7 +165,8 @@ class Recorder:
 
     def _keeps(self, key: Key) -> bool:
         key = self._key + key
-        return any(track.key[: len(key)] == key for track in self._tracks.values())
+        places = (place for track in self._tracks.values() for place in track.places)
+        return any(kept[: len(key)] == key for kept, _ in places)
 
     def _build(self, node: _Node, rows: dict[int, Iterator[Any]]) -> Any:
         if node.stack_dim is not None:

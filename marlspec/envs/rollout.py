@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tensordict import LazyStackedTensorDict
+
 from marlspec.envs.recorder import Recorder
-from marlspec.specs.data import describe, is_node, lazy_stack, merge
+from marlspec.specs.data import describe, is_node, merge
 
 if TYPE_CHECKING:
     from marlspec.envs.base import EnvBase
@@ -41,7 +43,7 @@ def run(
             current = env.reset(current.set("_reset", finished.unsqueeze(-1)))
     if contiguous:
         return before.finish().set("next", after.finish())
-    return lazy_stack(copies, axis)
+    return LazyStackedTensorDict(*copies, stack_dim=axis, stack_dim_name="time")
 
 
 def _acted(policy: Policy, current: Any) -> Any:

@@ -75,6 +75,7 @@ def merged(specs: Iterable[Any]) -> Any:
     """A new composite with the entries of all. What is lazy in one of them is lazy in it."""
     holder = CompositeSpec()
     for spec in specs:
+        # Not `update`, which would outdate every cached schema although only `holder` changes.
         holder._update({"all": spec}, ())
     return holder["all"]
 

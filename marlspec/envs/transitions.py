@@ -29,19 +29,30 @@ def carried(old: Any, new: Any, spent: KeyTree, rewards: KeyTree) -> Any:
         dim, count = lazy.stack_dim, len(lazy.tensordicts)
         olds, news = ([None] * count if td is None else td.unbind(dim) for td in (old, new))
         return lazy_stack([carried(a, b, spent, rewards) for a, b in zip(olds, news)], dim)
-    olds = {} if old is None else {k: v for k, v in old.items() if spent.get(k) is not True}
-    news = {} if new is None else {k: v for k, v in new.items() if rewards.get(k) is not True}
+    olds, news = _without(old, spent), _without(new, rewards)
     entries = olds | news
-    for name, value in list(entries.items()):
-        if is_node(value):
+    for name in [name for name, value in entries.items() if type(value) is not Tensor]:
+        if is_node(entries[name]):
             before = olds[name] if is_node(olds.get(name)) else None
-            inner = spent.get(name, {}), rewards.get(name, {})
-            trees = [tree if tree is not True else {} for tree in inner]
+            trees = _inside(spent, name), _inside(rewards, name)
             entries[name] = node = carried(before, news.get(name), *trees)
             if any(trees) and not is_lazy(node) and not list(node.keys()):
                 del entries[name]
     model = old if new is None or (old is not None and old.ndim > new.ndim) else new
     return TensorDict(entries, model.batch_size, model.device)
+
+
+def _without(data: Any, keys: KeyTree) -> dict[str, Any]:
+    entries = {} if data is None else dict(data.items())
+    for name, inner in keys.items():
+        if inner is True:
+            entries.pop(name, None)
+    return entries
+
+
+def _inside(keys: KeyTree, name: str) -> KeyTree:
+    inner = keys.get(name)
+    return inner if isinstance(inner, dict) else {}
 
 
 def complete_flags(data: Any, path: Key) -> bool:

@@ -92,6 +92,14 @@ class Codec(ABC):
             Misfit: The parts contradict each other, as a sequence's do if their lengths differ.
         """
 
+    def split_columns(self, values: Sequence[Any]) -> list[Sequence[Any]]:
+        """`split` for several agents' values: for each leaf, the part of each.
+
+        Raises:
+            Misfit: One of them has the wrong structure. `split` tells which.
+        """
+        return [values] if self.is_plain else list(zip(*map(self.split, values)))
+
     # Several values at once, with one more dim in front of each part
 
     def split_each(self, values: Any) -> list[Any]:

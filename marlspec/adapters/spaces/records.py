@@ -2,9 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -107,6 +109,14 @@ class DictCodec(ProductCodec):
             declared = show_some(self.keys) or "none"
             raise Misfit((str(extra),), f"found an undeclared key; the space has: {declared}")
         return [value[key] for key in self.keys]
+
+    def split_columns(self, values: Sequence[Any]) -> list[Sequence[Any]]:
+        # Plain dicts of the right length that have every key need no look at each.
+        if set(map(type, values)) == {dict} and set(map(len, values)) == {len(self.keys)}:
+            with suppress(KeyError):
+                items = [list(map(itemgetter(key), values)) for key in self.keys]
+                return self._split_fields(lambda field, own: field.split_columns(own), items)
+        return super().split_columns(values)
 
     def _pack(self, items: list[Any]) -> Any:
         return dict(zip(self.keys, items))

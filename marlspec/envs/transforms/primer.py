@@ -52,7 +52,7 @@ class TensorDictPrimer(Transform):
             raise TypeError("expected the primers as one argument or by name, found both")
         if random and default_value is not None:
             raise ValueError("expected random=True or a default_value, found both")
-        given = specs if primers is None else primers
+        given: Any = specs if primers is None else primers
         is_composite = isinstance(given, CompositeSpec | LazyStackedCompositeSpec)
         self.primers = given.clone() if is_composite else CompositeSpec(given).clone()
         self.random, self.reset_key = random, as_key(reset_key)

@@ -63,9 +63,12 @@ class VectorEnv(FrameEnv):
             self._closed, self._running = True, False
             self._release()
 
-    def _call(self, name: str, *arguments: Any) -> list[Any]:
+    def _require_open(self) -> None:
         if self._closed:
             raise RuntimeError(f"this {type(self).__name__} is closed")
+
+    def _call(self, name: str, *arguments: Any) -> list[Any]:
+        self._require_open()
         return self._command(name, *arguments)
 
     def _set_seed(self, seed: int) -> None:
@@ -93,11 +96,6 @@ class VectorEnv(FrameEnv):
             given, () if following is None else self._written.write(following, schema.at_reset)
         )
         return self._frame.read(schema.at_step)
-
-    def _require_running(self) -> None:
-        if self._closed:
-            raise RuntimeError(f"this {type(self).__name__} is closed")
-        super()._require_running()
 
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.occupants[env[0]]

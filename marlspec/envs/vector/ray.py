@@ -1,10 +1,15 @@
 """Many envs on Ray actors."""
 
 import os
+import site
 import time
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from marlspec import extras
 from marlspec.envs.frames import Frame
@@ -19,26 +24,45 @@ class _Session:
 
     def __init__(self) -> None:
         self._users: set[object] = set()
-        self._is_ours = False
+        self._cleanup: ExitStack | None = None
+        self.real_home: str | None = None
 
     def join(self, ray: Any, user: object, address: str | None) -> None:
         if not ray.is_initialized():
-            os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-            if address is None:
-                ray.init("local", include_dashboard=False, logging_level="ERROR")
-            else:
-                ray.init(address, logging_level="ERROR")
-            self._users, self._is_ours = set(), True
+            with ExitStack() as cleanup:
+                if address in (None, "local"):
+                    self._start(ray, cleanup)
+                else:
+                    ray.init(address, logging_level="ERROR")
+                cleanup.callback(ray.shutdown)
+                self._users, self._cleanup = set(), cleanup.pop_all()
         self._users.add(user)
 
     def leave(self, ray: Any, user: object, actors: list[Any]) -> None:
-        if user in self._users and ray.is_initialized():
-            for actor in actors:
-                ray.kill(actor)
+        if user in self._users:
             self._users.remove(user)
-            if self._is_ours and not self._users:
-                self._is_ours = False
-                ray.shutdown()
+            for actor in actors if ray.is_initialized() else ():
+                ray.kill(actor)
+            if self._cleanup is not None and not self._users:
+                self._cleanup.close()
+                self._cleanup = self.real_home = None
+
+    def _start(self, ray: Any, cleanup: ExitStack) -> None:
+        # Even with usage statistics off, Ray asks the cloud providers' metadata addresses where
+        # it runs, unless it finds this file in the home folder. So it starts in a home of its own.
+        home = cleanup.enter_context(TemporaryDirectory(prefix="marlspec-ray-"))
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        self.real_home = str(Path.home())
+        quiet = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
+        with patch.dict(os.environ, quiet):
+            ray.init("local", include_dashboard=False, logging_level="ERROR")
+
+
+class _Actor(Worker):
+    def __init__(self, home: str | None) -> None:
+        super().__init__()
+        if home is not None:
+            os.environ["HOME"] = home
 
 
 _SESSION = _Session()
@@ -85,9 +109,9 @@ class RayEnv(RemoteEnv):
             raise
 
     def _launch(self) -> None:
-        # Actors reserve no CPU, so that more workers than CPUs, or two vectors, don't wait for ever.
-        actor = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(Worker)
-        self._actors += [actor.remote() for _ in self._spans]
+        # Actors reserve no CPU, so more workers than CPUs, or two vectors, can't wait for ever.
+        actor = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor)
+        self._actors += [actor.remote(_SESSION.real_home) for _ in self._spans]
 
     def _make_frames(self, schema: Schema) -> tuple[Frame, Frame]:
         return Frame(schema, self.batch_size), Frame(schema, self.batch_size)
