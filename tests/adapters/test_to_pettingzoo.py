@@ -292,6 +292,40 @@ def test_exclusive_keys_are_observed_and_actions_reach_their_agents():
     assert inner.actions.tolist() == [2, 3]
 
 
+class TwoDenseGroups(ms.EnvBase):
+    """All see the root's board. The agents have two actions each, and no key called "action"."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = {"board": ms.OneHotDiscreteTensorSpec(4)}
+        team = ms.CompositeSpec(
+            move=ms.OneHotDiscreteTensorSpec(3), aim=ms.BoundedTensorSpec(0, 1, 2)
+        ).expand(2)
+        self.action_spec = {"red": team, "blue": team}
+
+    def _set_seed(self, seed):
+        pass
+
+    def _reset(self, tensordict=None):
+        return self.observation_spec.encode({"board": 2})
+
+    def _step(self, tensordict):
+        assert self.full_action_spec.is_in(tensordict)
+        self.moves = tensordict["blue", "move"].long().argmax(-1).tolist()
+        return self._reset().update({"reward": torch.ones(1), "done": torch.tensor([True])})
+
+
+def test_shared_ids_root_observations_and_several_actions():
+    inner = TwoDenseGroups()
+    env = ms.to_pettingzoo(inner)
+    parallel_api_test(env)
+    assert env.possible_agents == ["red_0", "red_1", "blue_0", "blue_1"]
+    assert env.reset()[0]["red_1"] == {"board": 2}
+    actions = {agent: {"move": i % 3, "aim": [0, 1]} for i, agent in enumerate(env.agents)}
+    assert all(env.step(actions)[2].values())
+    assert inner.moves == [2, 0]
+
+
 def test_what_transforms_add_is_in_the_infos():
     primer = ms.TensorDictPrimer({("agents", "hidden"): ms.UnboundedContinuousTensorSpec((2, 4))})
     env = ms.to_pettingzoo(transformed(SPEAKER, ms.RewardSum(), ms.StepCounter(3), primer))
