@@ -27,11 +27,17 @@ GAMMA, LAMBDA, REWARD_SCALE = 0.95, 0.9, 0.1
 ENTROPY_BONUS, SPEAKER_BONUS = 0.01, 0.05
 # Evaluation episode i has seed i, and training seeds start here.
 FIRST_TRAINING_SEED = 1_000_000
-LONGEST_EPISODE = 10_000
 
 
-def make_env(name):
-    return ms.TransformedEnv(ms.from_pettingzoo(name), ms.Compose(ms.StepCounter(), ms.RewardSum()))
+def make_envs(name, engine, count):
+    envs = getattr(ms, ENGINES[engine])(count, partial(ms.from_pettingzoo, name))
+    return ms.TransformedEnv(envs, ms.Compose(ms.StepCounter(), ms.RewardSum()))
+
+
+def following(envs, td):
+    """The input of the step after `td`, with the finished envs restarted."""
+    td = envs.step_mdp(td)
+    return envs.reset(td.set("_reset", td["done"])) if td["done"].any() else td
 
 
 def mlp(inputs, outputs, gain):
@@ -202,9 +208,7 @@ def train(model, envs, speakers, args, progress):
         data = envs.rollout(
             horizon, model.act, break_when_any_done=False, auto_reset=False, tensordict=td
         )
-        td = envs.step_mdp(data[:, -1])
-        if td["done"].any():
-            td = envs.reset(td.set("_reset", td["done"]))
+        td = following(envs, data[:, -1])
         learn(model, optimiser, data, speakers)
         steps += data.numel()
         returns = data["next", "agents", "episode_reward"][data["next", "done"].squeeze(-1)]
@@ -215,24 +219,25 @@ def train(model, envs, speakers, args, progress):
     return steps, curve
 
 
-def evaluate(model, env, seeds, scramble):
+def evaluate(model, envs, episodes, scramble):
     """An agent's mean return in greedy play. With `scramble`, the first agent acts at random."""
-
-    def policy(td):
-        td = model.act(td, greedy=True)
-        if scramble:
-            dense = model.view(td["agents"].select("action")).clone()
-            random = model.view(env.rand_action(td.clone())["agents"])
-            dense["kind_0", "action"][0] = random["kind_0", "action"][0]
-            td["agents"].update(model.view.inverse(dense))
-        return td
-
-    returns = []
-    for seed in seeds:
-        first = env.reset(seed=seed)
-        episode = env.rollout(LONGEST_EPISODE, policy, auto_reset=False, tensordict=first)
-        returns.append(episode["next", "agents", "reward"].sum(0).mean().item())
-    return sum(returns) / len(returns)
+    (count,), returns = envs.batch_size, []
+    for first in range(0, episodes, count):
+        td = envs.reset(seed=first)
+        total, playing = torch.zeros(count), torch.ones(count, dtype=torch.bool)
+        while playing.any():
+            td = model.act(td, greedy=True)
+            if scramble:
+                dense = model.view(td["agents"].select("action")).clone()
+                random = model.view(envs.rand_action(td.clone())["agents"])
+                dense["kind_0", "action"][:, 0] = random["kind_0", "action"][:, 0]
+                td["agents"].update(model.view.inverse(dense))
+            td = envs.step(td)
+            total += playing * td["next", "agents", "reward"].mean((1, 2))
+            playing &= ~td["next", "done"].squeeze(-1)
+            td = following(envs, td)
+        returns.append(total)
+    return torch.cat(returns)[:episodes].mean().item()
 
 
 def plot(result, path):
@@ -272,20 +277,20 @@ def main():
     args.out.mkdir(parents=True, exist_ok=True)
     # The networks are too small for more threads to help.
     torch.set_num_threads(1)
-    torch.manual_seed(args.seed)
-    started, factory = time.perf_counter(), partial(make_env, args.env)
-    with factory() as env, Progress() as progress:
-        model = Model(env.agent_spec(), args.shared)
-        speakers = torch.tensor([str(id).startswith(args.speakers) for id in env.groups["agents"]])
-        with getattr(ms, ENGINES[args.engine])(args.envs, factory) as envs:
-            steps, curve = train(model, envs, speakers, args, progress)
+    started = time.perf_counter()
+    with make_envs(args.env, args.engine, args.envs) as envs, Progress() as progress:
+        # Seeded once the envs exist, so that every engine gives the same run.
+        torch.manual_seed(args.seed)
+        model = Model(envs.agent_spec(), args.shared)
+        speakers = torch.tensor([str(id).startswith(args.speakers) for id in envs.groups["agents"]])
+        steps, curve = train(model, envs, speakers, args, progress)
         torch.save(model.state_dict(), args.out / "weights.pt")
-        (args.out / "specs.json").write_text(env.specs.to_json(), encoding="utf-8")
+        (args.out / "specs.json").write_text(envs.agent_spec().to_json(), encoding="utf-8")
 
         result = {**vars(args), "out": str(args.out), "steps": steps}
-        for name, scramble in ("return", False), ("return_scrambled", True):
-            seeds = progress.track(range(args.episodes), description=f"measuring {name}")
-            result[name] = evaluate(model, env, seeds, scramble)
+        evaluations = {"return": False, "return_scrambled": True}
+        for name, scramble in progress.track(evaluations.items(), description="evaluating"):
+            result[name] = evaluate(model, envs, args.episodes, scramble)
     result.update(
         seconds=time.perf_counter() - started, cpu_seconds=time.process_time(), curve=curve
     )
