@@ -1,6 +1,6 @@
 """Checking the actions of adapted envs, a kind at a time, before any env is stepped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,24 +64,25 @@ class _Column:
         self._shape = tuple(self._leaf.shape[self._is_dense :])
         self._axis, self._is_loose = len(frame.lead), column in frame.objects
         self._target = frame.by_agent(column)
-        acting, masks = (
-            frame.schema.beside(column, (self.key[0], "mask")),
-            frame.schema.mask_of.get(column),
-        )
+        acting = frame.schema.beside(column, (self.key[0], "mask"))
+        masks = frame.schema.mask_of.get(column)
         assert acting is not None
-        self._acting = frame.by_agent(acting)
+        self._acting = self._movers = frame.by_agent(acting)
+        self._branches = list(_branches(frame, column))
         self._masks = None if masks is None else frame.by_agent(masks)
         if self._leaf.dtype is not None:
             interval = self._leaf._interval
             self._low, self._high = to_array(interval.low), to_array(interval.high)
 
     def read(self, rows: Rows) -> None:
+        if self._branches:
+            chosen = [index == branch for index, branch in self._branches]
+            self._acting = np.all([self._movers, *chosen], 0)
         axis = self._axis
         block = None if self._is_loose else stacked(rows)
         if block is not None and block.ndim > axis:
-            values = (
-                to_array(block)[0, ...] if self._is_dense else to_array(block).swapaxes(0, axis)
-            )
+            values = to_array(block)
+            values = values[0, ...] if self._is_dense else values.swapaxes(0, axis)
             if values.shape == self._target.shape:
                 self._store(values, ...)
                 return
@@ -102,10 +103,8 @@ class _Column:
         if not is_plain(row):
             raise self._error(index, f"expected a tensor, found {describe(row)}")
         if not fits(row.shape, (*batch, *self._shape)):
-            found = tuple(
-                row.shape[len(batch) :] if row.shape[: len(batch)] == batch else row.shape
-            )
-            raise self._error(index, f"expected shape {self._shape}, found {found}")
+            found = row.shape[len(batch) :] if row.shape[: len(batch)] == batch else row.shape
+            raise self._error(index, f"expected shape {self._shape}, found {tuple(found)}")
         self._store(to_array(row[inside]), index)
 
     def _store(self, values: np.ndarray, index: Any) -> None:
@@ -127,6 +126,9 @@ class _Column:
     def _check_mask(self, values: np.ndarray, mask: np.ndarray, index: Any) -> None:
         sizes = np.array(self._leaf._choices.sizes)
         starts = sizes.cumsum() - sizes
+        if self._is_loose:
+            # One mask serves all the items of a sequence.
+            mask = np.broadcast_to(mask, (len(values), *mask.shape))
         picks = values.reshape(*mask.shape[:-1], len(sizes)).astype(np.int64) + starts
         illegal = ~np.take_along_axis(mask, picks, -1)
         if np.count_nonzero(illegal):
@@ -151,3 +153,17 @@ class _Column:
     def _error(self, index: tuple[int, ...], problem: str) -> _Refusal:
         position = index[-1] if self._is_dense else self._members[index[-1]][0]
         return _Refusal((*index[:-1], position), problem)
+
+
+def _branches(frame: Frame, column: int) -> Iterator[tuple[np.ndarray, int]]:
+    """For each `OneOf` around a column: its indices, and the one for which the column counts.
+
+    A `OneOf` is known by its form, an `"index"` followed by `"0"`, `"1"` and so on.
+    """
+    key = frame.schema.columns[column].key
+    for depth, name in enumerate(key[2:], 2):
+        index = frame.schema.beside(column, (*key[:depth], "index"))
+        if name.isdecimal() and index is not None and index < column:
+            indices = frame.by_agent(index)
+            if indices.ndim == len(frame.lead) + 1 and indices.dtype.kind == "i":
+                yield indices, int(name)

@@ -1,17 +1,20 @@
 """Checking that an env's data is what its specs say."""
 
+import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import merged
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import entries_of, is_lazy, is_node
+from marlspec.specs.data import MISSING, entries_of, is_lazy, is_node
 from marlspec.specs.errors import SpecError, Violation
 from marlspec.specs.place import Audit, Place
 
@@ -64,71 +67,90 @@ def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
         raise ValueError(f"expected steps of at least 1, found {steps}")
     env.set_seed(seed)
     log = _Log()
-    at_reset, at_step = (
-        _Expectation(env, "observation", "done"),
-        _Expectation(env, "observation", "done", "reward"),
-    )
     env._report_to(log.pending)
     try:
-        current = env.reset()
-        log.add(at_reset.findings(current))
-        for _ in range(steps):
-            log.step += 1
-            current = env.rand_step(current)
-            log.add(at_step.findings(current["next"]))
-            finished = None if log.flags_are_broken else env._finished(current["next"])
-            current = env.step_mdp(current)
-            if finished is not None:
-                if not env.batch_size:
-                    log.episode, log.step = log.episode + 1, 0
-                current = env.reset(current.set("_reset", finished.unsqueeze(-1)))
-                log.add(at_reset.findings(current, undeclared=False))
-    except SpecError as error:
-        log.add([Finding((), str(error))])
+        _explore(env, steps, log)
+    except Exception as error:
+        # From the envs of a vector, which may be in other processes, only the text arrives.
+        cause = str(error).partition("\n\n")[0]
+        if not (isinstance(error, SpecError) or re.match(r"env \d+ raised SpecError: ", cause)):
+            log.add([])
+            for line in log.report().faults[:_FAULTS_SHOWN]:
+                error.add_note(f"found before this: {line}")
+            raise
+        log.add([Finding((), f"the check can't go on: {cause}")])
     finally:
         env._report_to(None)
     return log.report()
+
+
+def _explore(env: EnvBase, steps: int, log: "_Log") -> None:
+    at_reset = _Expectation(env, "observation", "done")
+    at_step = _Expectation(env, "observation", "done", "reward")
+    current = env.reset()
+    log.add(at_reset.findings(current))
+    for remaining in reversed(range(steps)):
+        log.step += 1
+        current = env.rand_step(current)
+        findings = at_step.findings(current["next"])
+        log.add(findings)
+        if not remaining or any(map(_hides_the_end, findings)):
+            return
+        finished = env._finished(current["next"])
+        current = env.step_mdp(current)
+        if finished is not None and not env.batch_size:
+            log.episode, log.step = log.episode + 1, 0
+            current = env.reset()
+            log.add(at_reset.findings(current))
+        elif finished is not None:
+            current = env.reset(current.set("_reset", finished.unsqueeze(-1)))
+            log.add(at_reset.findings(current, restarted=finished))
+
+
+def _hides_the_end(finding: Finding) -> bool:
+    return finding.key[-1:] == ("done",) and _sort_of(finding.problem) == "expected a tensor"
 
 
 class _Log:
     """Keeps the first finding of each sort, and counts the later ones."""
 
     def __init__(self) -> None:
-        self.episode, self.step, self.flags_are_broken = 1, 0, False
+        self.episode, self.step = 1, 0
         self.pending: list[Finding] = []
+        """Where an adapter puts what it finds."""
         self._first: dict[Any, tuple[str, Finding]] = {}
-        self._counts: dict[Any, int] = {}
+        self._counts: Counter[Any] = Counter()
 
     def add(self, findings: list[Finding]) -> None:
-        # Where the adapter refused a value it wrote zeros, which are no fault of the env's.
-        refused = {(f.position, f.key) for f in self.pending if f.is_fault}
-        fresh = [
-            f for f in findings if not any((f.position, f.key[:n]) in refused for n in range(9))
-        ]
         when = f"step {self.step}" + " (reset)" * (self.step == 0)
         when += f" of episode {self.episode}" * (self.episode > 1)
-        for finding in self.pending + fresh:
-            sort = finding.agent, finding.key, _sort_of(finding.problem)
+        for finding in self.pending + findings:
+            # Without an id, only the position tells the members of a stack apart.
+            who = finding.position if finding.agent is MISSING else finding.agent
+            sort = who, finding.key, _sort_of(finding.problem)
             self._first.setdefault(sort, (when, finding))
-            self._counts[sort] = self._counts.get(sort, 0) + 1
-            self.flags_are_broken |= finding.key[-1:] == ("done",) and finding.is_fault
+            self._counts[sort] += 1
         self.pending.clear()
 
     def report(self) -> Report:
         report = Report()
         for sort, (when, finding) in self._first.items():
-            times = f" ({self._counts[sort]} times)" * (self._counts[sort] > 1)
-            (report.faults if finding.is_fault else report.warnings).append(
-                f"{when}, {finding}{times}"
-            )
-            report.violations += [finding.violation] * finding.is_fault
+            count = self._counts[sort]
+            line = f"{when}, {finding}" + f" ({count} times)" * (count > 1)
+            if finding.is_fault:
+                report.faults.append(line)
+                report.violations.append(finding.violation)
+            else:
+                report.warnings.append(line)
         return report
 
 
 def _sort_of(problem: str) -> str:
     """A problem without its particulars: `expected shape`, `expected a value`, and so on."""
+    if "found nan" in problem:
+        return "nan"
     words = problem.split()
-    return " ".join(words[: 3 if words[1:2] in (["a"], ["an"]) else 2])
+    return " ".join(words[: 3 if words[1:2] in (["a"], ["an"]) else 2]).rstrip(",")
 
 
 class _Expectation:
@@ -140,12 +162,15 @@ class _Expectation:
         self._allowed = merged(env._specs[role] for role in (*roles, "state"))
         self._by_env: dict[tuple[int, ...], tuple[Any, Any]] = {}
 
-    def findings(self, data: Any, undeclared: bool = True) -> list[Finding]:
-        """With `undeclared` false, keys that were carried over from earlier steps may be there."""
+    def findings(self, data: Any, restarted: Tensor | None = None) -> list[Finding]:
+        """After a partial reset, only the `restarted` envs count, and keys may be left over."""
+        undeclared = restarted is None
         if not self._violations(data, self._required, self._allowed, undeclared):
             return []
         found = []
         for index in np.ndindex(*self._env.batch_size):
+            if restarted is not None and not restarted[index]:
+                continue
             part = data[index] if index else data
             for violation in self._violations(part, *self._specs_of(index), undeclared):
                 if not self._is_excused(violation, part):

@@ -43,4 +43,10 @@ def from_pettingzoo(
     >>> [tuple(agent["observation"].shape) for agent in env.rollout(5)["agents"].unbind(1)]
     [(5, 3), (5, 11)]
     """
-    return PettingZooEnv(load(env, env_kwargs), groups, roster, state, info, observe_idle, device)
+    raw = load(env, env_kwargs)
+    try:
+        return PettingZooEnv(raw, groups, roster, state, info, observe_idle, device)
+    except BaseException:
+        if raw is not env:
+            raw.close()
+        raise

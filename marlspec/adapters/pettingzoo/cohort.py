@@ -1,10 +1,14 @@
 """The agents of one kind in one group, converted together."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
 from marlspec.adapters.pettingzoo import infos
 from marlspec.adapters.pettingzoo.drivers import Moment
@@ -45,17 +49,21 @@ class Cohort:
         self._rewards = targets["reward",].array[:, 0]
         self._plain_observations = all(s.observation.is_plain and not s.is_wrapped for s in senses)
         self._plain_actions = all(s.action.is_plain for s in senses)
-        self._agents: list[Any] = []
-        self._acting = self._seen = _Some(seats, [False] * len(seats))
+        self._index_actions = all(isinstance(s.spaces[1], Discrete) for s in senses)
+        self._sort_seats()
 
-    def reseat(self, acting: set[Any], observations: Mapping[Any, Any]) -> None:
+    def _sort_seats(self) -> None:
+        seats = self._seats
+        self._agents = [seat.agent for seat in seats]
+        self._acting = _Some(seats, [seat.acts for seat in seats])
+        self._seen = _Some(seats, [seat.observed for seat in seats])
+
+    def reseat(self) -> None:
         """Writes the flags, after a change in who is present, acts or is observed."""
         seats = self._seats
-        acts = [seat.present and seat.agent in acting for seat in seats]
-        seen = [(seat.present or seat.leaving) and seat.agent in observations for seat in seats]
         flags = {
-            "mask": acts,
-            "observed": seen,
+            "mask": [seat.acts for seat in seats],
+            "observed": [seat.observed for seat in seats],
             "present": [seat.present for seat in seats],
             "terminated": [seat.terminated for seat in seats],
             "truncated": [seat.truncated for seat in seats],
@@ -65,19 +73,17 @@ class Cohort:
         for name, values in flags.items():
             if (name,) in self._targets:
                 self._targets[name,].array.flat = values
-        self._agents = [seat.agent for seat in seats]
-        self._acting, self._seen = _Some(seats, acts), _Some(seats, seen)
+        self._sort_seats()
         if not self._seen.is_all:
             for target in self._observations + self._masks:
                 target.clear()
 
     def give_actions(self, actions: dict[Any, Any]) -> None:
-        """Adds the action of each agent who acts, in the form that its space contains."""
+        """Sets the action of each agent who acts, in the form that its space contains."""
         acting = self._acting
         if self._plain_actions:
             block = self._actions[0].array[acting.rows]
-            is_index = block.ndim == 1 and self._actions[0].leaf._choices is not None
-            if is_index:
+            if self._index_actions:
                 actions.update(zip(acting.agents, block.tolist()))
             else:
                 block = block.copy()
@@ -111,23 +117,38 @@ class Cohort:
 
     def _take_structured(self, values: list[Any]) -> None:
         columns: dict[Key, list[Any]] = {target.key[1:]: [] for target in self._observations}
-        rows, seats = [], []
-        for row, seat, value in zip(self._seen.row_list, self._seen.seats, values):
-            codec = seat.senses.observation
-            if seat.senses.is_wrapped:
-                value = self._entry(seat, value, "observation")
+        seen = self._seen
+        for seat, value in zip(seen.seats, values):
+            for (key, _), part in zip(seat.senses.observation.leaves, self._parts(seat, value)):
+                columns[key].append(part)
+        for target in self._observations:
+            self._intake.store(target, seen.rows, columns[target.key[1:]], seen.seats)
+
+    def _parts(self, seat: Seat, observation: Any) -> Iterable[Any]:
+        if seat.senses.is_wrapped:
+            observation = self._entry(seat, observation, "observation")
+        if observation is not MISSING:
             try:
-                parts = None if value is MISSING else codec.split(value)
+                parts = seat.senses.observation.split(observation)
             except Misfit as misfit:
                 self._intake.refuse(seat, ("observation", *misfit.key), misfit.problem)
-                continue
-            if parts is not None:
-                rows.append(row)
-                seats.append(seat)
-                for (key, _), part in zip(codec.leaves, parts):
-                    columns[key].append(part)
-        for target in self._observations if rows else ():
-            self._intake.store(target, rows, columns[target.key[1:]], seats)
+            else:
+                if self._intake.findings is not None:
+                    self._note_strange_objects(seat, parts)
+                return parts
+        return repeat(MISSING)
+
+    def _note_strange_objects(self, seat: Seat, parts: list[Any]) -> None:
+        """A non-tensor spec holds anything, so only the env's own space can judge these."""
+        senses = seat.senses
+        for (key, _), space, part in zip(senses.observation.leaves, senses.object_spaces, parts):
+            # `None` is what the other branches of a `OneOf` hold.
+            with suppress(NotImplementedError):
+                if space is not None and part is not None and not space.contains(part):
+                    problem = (
+                        f"expected a value in {type(space).__name__}, found {reprlib.repr(part)}"
+                    )
+                    self._intake.note(seat, ("observation", *key), problem)
 
     def _entry(self, seat: Seat, observation: Any, name: str) -> Any:
         value = infos.lookup(observation, (name,))
@@ -146,19 +167,24 @@ class Cohort:
                 mask = self._entry(seat, observation, "action_mask")
             else:
                 mask = infos.lookup(given, (seat.agent, "action_mask"))
-            parts = [None] * len(codec.leaves)
+            parts: list[Any] = [None] * len(codec.leaves)
             if mask is not MISSING and mask is not None:
                 try:
                     parts = codec.mask_parts(mask)
                 except Misfit as misfit:
                     self._intake.refuse(seat, ("action_mask", *misfit.key), misfit.problem)
             for (key, leaf), part in zip(codec.leaves, parts):
-                if leaf._choices is None:
-                    continue
-                target = self._targets["action_mask", *key]
-                target.array[row] = True if part is None else part
-                checked = self._intake.findings is not None and seat in self._acting.seats
-                if checked and not leaf._choices.has_legal(torch.tensor(target.array[row])).all():
+                if leaf._choices is not None:
+                    self._targets["action_mask", *key].array[row] = True if part is None else part
+        if self._intake.findings is not None:
+            self._note_empty_masks()
+
+    def _note_empty_masks(self) -> None:
+        for target in self._masks:
+            choices = self._targets["action", *target.key[1:]].leaf._choices
+            assert choices is not None
+            for row, seat in zip(self._acting.row_list, self._acting.seats):
+                if seat.observed and not choices.has_legal(torch.tensor(target.array[row])).all():
                     problem = "ignored a mask with nothing legal for an agent who must act"
                     self._intake.note(seat, target.key, problem, is_fault=False)
 

@@ -1,9 +1,9 @@
 """PettingZoo's two APIs as one: a step takes actions and tells what happened."""
 
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from typing import Any, NamedTuple
 
+from marlspec.adapters.pettingzoo.infos import remainder, snapshot
 from marlspec.envs.findings import show_id
 from marlspec.specs.data import describe
 from marlspec.specs.errors import SpecError
@@ -103,8 +103,8 @@ class TurnDriver:
             if not (env.terminations[agent] or env.truncations[agent]):
                 break
             if agent not in gone:
-                observations[agent] = deepcopy(env.observe(agent))
-                infos[agent] = deepcopy(env.infos.get(agent, {}))
+                observations[agent] = snapshot(env.observe(agent))
+                infos[agent] = remainder(env.infos.get(agent), set())
                 terminations[agent] = env.terminations[agent]
                 truncations[agent] = env.truncations[agent]
                 gone.add(agent)
@@ -123,13 +123,15 @@ class TurnDriver:
         left += [agent for agent in self._present if agent not in staying]
         self._present = present
         acting = [env.agent_selection] if present else []
+        for agent in present if self._observe_idle else ():
+            if agent not in acting:
+                observations[agent] = snapshot(env.observe(agent))
+        observations.update((agent, env.observe(agent)) for agent in acting)
+        # Infos are read last, as in `last()`: an env may put its mask there in `observe`.
         for agent in present:
             terminations[agent] = env.terminations.get(agent)
             truncations[agent] = env.truncations.get(agent)
             infos[agent] = env.infos.get(agent, {})
-            if self._observe_idle and agent not in acting:
-                observations[agent] = deepcopy(env.observe(agent))
-        observations.update((agent, env.observe(agent)) for agent in acting)
         return Moment(
             observations, infos, rewards, terminations, truncations, present, acting, left
         )

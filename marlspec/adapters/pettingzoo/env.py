@@ -1,7 +1,8 @@
 """A PettingZoo env behind the `EnvBase` API."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 from pettingzoo import AECEnv
@@ -19,6 +20,13 @@ from marlspec.envs.schema import FLAGS, Schema
 from marlspec.specs.base import Device
 from marlspec.specs.data import MISSING
 from marlspec.specs.errors import Key, SpecError
+
+
+class _Wishes(NamedTuple):
+    groups: Any
+    roster: Any
+    state: bool
+    info: Any
 
 
 class PettingZooEnv(FrameEnv):
@@ -42,13 +50,13 @@ class PettingZooEnv(FrameEnv):
         if state and getattr(env, "state_space", None) is None:
             raise SpecError(f"state=True needs a state_space, and {env} has none")
         self.unwrapped = env
-        self._wishes = groups, roster, state, info
+        self._wishes = _Wishes(groups, roster, state, info)
         self._turn_based = isinstance(env, AECEnv)
         self._driver = TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
         self._intake = Intake()
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
-        self._specs_follow_seed = isinstance(roster, int)
+        self._specs_follow_seed = isinstance(roster, Integral)
         self._next_seed = 0 if self._specs_follow_seed else None
         self._closed = False
         self._lay_out()
@@ -81,7 +89,7 @@ class PettingZooEnv(FrameEnv):
         specs = {}
         given = {agent: first.infos.get(agent) for agent in first.present}
         for seat, own in zip(seats, infos.info_specs(info, given, [seat.name for seat in seats])):
-            kind = seat.senses.kind, own and own._signature()
+            kind = seat.senses.kind, None if own is None else own._signature()
             if kind not in built:
                 built[kind] = team.agent_spec(seat.senses, own, self._masked, roster is not None)
             specs[seat.name] = built[kind]
@@ -102,10 +110,10 @@ class PettingZooEnv(FrameEnv):
         for role, entries in roles.items():
             self._specs.set(role, entries)
         self._use(Frame(Schema(self._specs)))
-        self._bind(keep_other=info is True)
 
-    def _bind(self, keep_other: bool) -> None:
+    def _use(self, frame: Frame) -> None:
         """Hands the frame's columns to the cohorts."""
+        super()._use(frame)
         self._root: dict[Key, Target] = {}
         found: dict[tuple[Seat, ...], dict[Key, Target]] = {}
         for i, (key, leaf, rows) in enumerate(self._frame.schema.columns):
@@ -119,13 +127,13 @@ class PettingZooEnv(FrameEnv):
             target = Target(key[1:], own, self._frame.by_agent(i))
             found.setdefault(tuple(seats), {})[key[1:]] = target
         self._cohorts = [
-            Cohort(list(seats), targets, self._intake, keep_other)
+            Cohort(list(seats), targets, self._intake, keep_other=self._wishes.info is True)
             for seats, targets in found.items()
         ]
 
     def _infos_have_masks(self, moment: Moment) -> bool:
-        masks = (infos.lookup(moment.infos, (agent, "action_mask")) for agent in moment.present)
-        return any(mask is not MISSING and mask is not None for mask in masks)
+        given = filter(None, map(moment.infos.get, moment.present))
+        return any(isinstance(i, Mapping) and "action_mask" in i for i in given)
 
     # Running
 
@@ -149,12 +157,10 @@ class PettingZooEnv(FrameEnv):
         self._running = True
 
     def _advance(self) -> None:
-        actions: dict[Any, Any] = {}
+        # In the env's own order of agents, as it may resolve actions in that of the dict.
+        actions = self._no_actions.copy()
         for cohort in self._cohorts:
             cohort.give_actions(actions)
-        if len(self._cohorts) > 1:
-            # An env may resolve actions in the order of the dict.
-            actions = {agent: actions[agent] for agent in self._acting}
         # If the env or a conversion raises, the frame is no longer the env's state.
         self._running = False
         self._steps += 1
@@ -162,10 +168,13 @@ class PettingZooEnv(FrameEnv):
         self._running = True
 
     def _record(self, moment: Moment) -> None:
-        steady = moment.steady and self._settled
-        if not (steady and moment.observations.keys() >= self._everyone):
+        steady = moment.steady and self._settled and moment.observations.keys() >= self._everyone
+        checked = self._intake.findings is not None
+        if not steady:
             self._reseat(moment)
-        if self._intake.findings is not None or (self._steps == 1 and not self._masked):
+        if not self._masked and (checked or not steady or self._steps == 1):
+            self._warn_of_late_masks(moment)
+        if checked:
             self._note_gaps(moment)
         for cohort in self._cohorts:
             cohort.take(moment)
@@ -184,40 +193,50 @@ class PettingZooEnv(FrameEnv):
                 seat.terminated = True
                 problem = "counted as terminated, as it left env.agents with neither flag"
                 self._intake.note(seat, ("done",), problem, is_fault=False)
-        self._acting, self._everyone = moment.acting, set(moment.present)
+        self._no_actions = acting = dict.fromkeys(moment.acting)
+        self._everyone = set(moment.present)
         self._settled = not left and moment.observations.keys() >= self._everyone
-        acting = set(moment.acting)
+        for seat in self._roster.seats:
+            seat.acts = seat.present and seat.agent in acting
+            seat.observed = (seat.present or seat.leaving) and seat.agent in moment.observations
         for cohort in self._cohorts:
-            cohort.reseat(acting, moment.observations)
+            cohort.reseat()
         over = not moment.present
         terminated = over and all(seat.terminated for seat in left)
         truncated = over and any(seat.truncated for seat in left)
         for name, flag in zip(FLAGS, (over, terminated, truncated)):
             self._root[name,].array.fill(flag)
 
+    def _warn_of_late_masks(self, moment: Moment) -> None:
+        if self._infos_have_masks(moment):
+            problem = "undeclared: ignored the masks in the infos, as the first reset gave none"
+            self._intake.warn(None, ("action_mask",), problem)
+
     def _note_gaps(self, moment: Moment) -> None:
-        """Tells of what the env should have given and didn't, or gave unannounced."""
-        intake = self._intake
-        if not self._masked and self._infos_have_masks(moment):
-            problem = (
-                "undeclared: the infos have masks now but had none at reset, so they are ignored"
-            )
-            intake.warn(None, ("action_mask",), problem)
-        for seat in self._roster.seats if intake.findings is not None else ():
-            due = seat.leaving or (seat.present and (seat.agent in moment.acting))
-            if due and seat.agent not in moment.observations:
+        """Tells of what the env should have given and didn't."""
+        intake, told = self._intake, []
+        if self._steps and not self._turn_based:
+            told = [
+                ("reward", "reward", moment.rewards),
+                ("terminated", "flag", moment.terminations),
+                ("truncated", "flag", moment.truncations),
+            ]
+        for seat in self._roster.seats:
+            due = seat.leaving or seat.acts
+            if due and not seat.observed:
                 problem = "expected an observation, found it missing"
                 intake.note(seat, ("observation",), problem, is_fault=seat.present)
-            if due and self._steps and not self._turn_based and seat.agent not in moment.rewards:
-                problem = "expected a reward, found it missing"
-                intake.note(seat, ("reward",), problem, is_fault=seat.present)
+            for name, noun, given in told if due else ():
+                if seat.agent not in given:
+                    problem = f"expected a {noun}, found it missing"
+                    intake.note(seat, (name,), problem, is_fault=seat.present)
 
     def _take_state(self, codec: Any) -> None:
         try:
             parts = codec.split(self.unwrapped.state())
         except Misfit as misfit:
             self._intake.refuse(None, ("state", *misfit.key), misfit.problem)
-            return
+            parts = [MISSING] * len(codec.leaves)
         for (key, _), part in zip(codec.leaves, parts):
             self._intake.store(self._root["state", *key], [0], [part], [None])
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from marlspec.envs.findings import show_id
@@ -51,7 +51,7 @@ def _derived(rule: Any, specs: Mapping[Hashable, CompositeSpec]) -> dict[Hashabl
 def _listed(groups: Mapping[Any, Any], specs: Mapping[Hashable, Any]) -> dict[Hashable, str]:
     names: dict[Hashable, str] = {}
     for name, ids in groups.items():
-        if isinstance(ids, str):
+        if isinstance(ids, str) or not isinstance(ids, Iterable):
             raise SpecError(f"group {name!r}: expected a list of ids, found {ids!r}")
         for agent in ids:
             if agent not in specs:
@@ -59,6 +59,8 @@ def _listed(groups: Mapping[Any, Any], specs: Mapping[Hashable, Any]) -> dict[Ha
                 raise SpecError(
                     f"group {name!r}: no agent {show_id(agent)}; the agents are {known}"
                 )
+            if names.get(agent) == name:
+                raise SpecError(f"agent {show_id(agent)} is listed twice in group {name!r}")
             if agent in names:
                 raise SpecError(
                     f"agent {show_id(agent)} is in two groups: {names[agent]!r} and {name!r}"

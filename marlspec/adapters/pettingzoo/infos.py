@@ -9,10 +9,10 @@ import torch
 
 from marlspec.specs.arrays import TORCH_DTYPES, as_numbers, cast
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 from marlspec.specs.data import MISSING, describe
 from marlspec.specs.discrete import DiscreteTensorSpec
 from marlspec.specs.errors import Key, SpecError
+from marlspec.specs.mapping import SpecMapping
 from marlspec.specs.non_tensor import NonTensorSpec
 from marlspec.specs.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
@@ -23,7 +23,7 @@ def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[A
     """The info spec of each agent, or `None`s if infos are dropped."""
     if info is None or info is False:
         return [None] * len(agents)
-    if isinstance(info, LazyStackedCompositeSpec) and info.shape == (len(agents),):
+    if isinstance(info, SpecMapping) and info.shape == (len(agents),):
         return list(info.unbind(0))
     if isinstance(info, Mapping) or (isinstance(info, CompositeSpec) and not info.shape):
         return [CompositeSpec(info)] * len(agents)
@@ -97,14 +97,14 @@ def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Any]]:
         if isinstance(value, Mapping):
             yield from _numbers(value, key)
         elif (array := as_numbers(value)) is not None and array.size:
-            dtype = TORCH_DTYPES.get(array.dtype, torch.float64)
-            if dtype is torch.bool:
-                yield key, DiscreteTensorSpec(2, array.shape, dtype=dtype)
-            elif not dtype.is_floating_point:
-                yield key, UnboundedDiscreteTensorSpec(array.shape, dtype=dtype)
-            else:
-                typed = isinstance(value, np.ndarray | np.generic | torch.Tensor)
-                yield (
-                    key,
-                    UnboundedContinuousTensorSpec(array.shape, dtype=dtype if typed else None),
-                )
+            yield key, _leaf_for(array, typed=hasattr(value, "dtype"))
+
+
+def _leaf_for(array: np.ndarray, typed: bool) -> Any:
+    """Python's floats aren't `typed`, and get torch's default dtype."""
+    dtype = TORCH_DTYPES.get(array.dtype, torch.float64)
+    if dtype is torch.bool:
+        return DiscreteTensorSpec(2, array.shape, dtype=dtype)
+    if dtype.is_floating_point:
+        return UnboundedContinuousTensorSpec(array.shape, dtype=dtype if typed else None)
+    return UnboundedDiscreteTensorSpec(array.shape, dtype=dtype)

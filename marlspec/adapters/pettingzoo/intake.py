@@ -10,8 +10,8 @@ from marlspec.adapters.pettingzoo.infos import snapshot
 from marlspec.adapters.pettingzoo.roster import Seat
 from marlspec.envs.findings import Finding
 from marlspec.envs.frames import blank
-from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers, cast
-from marlspec.specs.data import describe
+from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
+from marlspec.specs.data import MISSING, describe
 from marlspec.specs.errors import Key
 from marlspec.specs.leaf import Leaf
 from marlspec.specs.shapes import fits
@@ -56,7 +56,10 @@ class Intake:
             raise _finding(seat, key, problem, True).error()
 
     def store(self, target: Target, rows: Any, values: list[Any], seats: Sequence[Any]) -> None:
-        """Writes `values` to `rows`, a slice or a list, which are the rows of `seats`."""
+        """Writes `values` to `rows`, a slice or a list, which are the rows of `seats`.
+
+        `MISSING` stands for a value that has been refused already.
+        """
         array = target.array
         if self.findings is None and array.dtype != object:
             try:
@@ -70,29 +73,43 @@ class Intake:
                     return
         positions = range(len(array))[rows] if isinstance(rows, slice) else rows
         for row, value, seat in zip(positions, values, seats):
-            array[row] = self._read(target, value, seat)
+            if target.leaf.dtype is None:
+                array[row, ...].fill(None if value is MISSING else snapshot(value))
+            else:
+                numbers = None if value is MISSING else self._read(target, value, seat)
+                array[row] = _stand_in(target.leaf) if numbers is None else numbers
 
-    def _read(self, target: Target, value: Any, seat: Seat | None) -> Any:
+    def _read(self, target: Target, value: Any, seat: Seat | None) -> np.ndarray | None:
+        """The value in the leaf's shape and dtype, or `None` if it is refused."""
         key, leaf, _ = target
-        if leaf.dtype is None:
-            return snapshot(value)
+        assert leaf.dtype is not None
+        # An info has no space that its env could break.
+        has_space = key[0] != "info"
         shape, dtype = tuple(leaf.shape), NUMPY_DTYPES[leaf.dtype]
         array = as_numbers(value)
         if array is None:
             self.refuse(seat, key, f"expected numbers of shape {shape}, found {describe(value)}")
-            return blank(leaf)
+            return None
         if shape == (1,) and isinstance(value, int | float | np.generic):
-            self.note(seat, key, "reshaped a single number to (1,)", is_fault=False)
             array = array.reshape(1)
+            if has_space:
+                self.note(seat, key, "reshaped a single number to (1,)", is_fault=False)
         if not fits(array.shape, shape):
             self.refuse(seat, key, f"expected shape {shape}, found {array.shape}")
-            return blank(leaf)
+            return None
         result, changed = cast(array, dtype)
         if changed is not None and dtype.kind != "f":
             self.warn(seat, key, f"expected values that {dtype} holds, found {changed}")
-        elif array.dtype != dtype and not (isinstance(value, int) and dtype.kind != "f"):
+            return result if self.findings is None else None
+        is_plain_integer = isinstance(value, int) and dtype.kind != "f"
+        if has_space and array.dtype != dtype and not is_plain_integer:
             self.note(seat, key, f"cast from {array.dtype} to {dtype}", is_fault=False)
         return result
+
+
+def _stand_in(leaf: Leaf) -> np.ndarray:
+    """What a check goes on with after a refusal. It is in the spec, so it is no second fault."""
+    return to_array(leaf.project(leaf.zero()))
 
 
 def _finding(seat: Seat | None, key: Key, problem: str, is_fault: bool) -> Finding:

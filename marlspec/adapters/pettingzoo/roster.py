@@ -3,11 +3,15 @@
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from gymnasium import Space, spaces
 
 from marlspec.adapters.spaces import codec_for
+from marlspec.adapters.spaces.codec import Codec
+from marlspec.adapters.spaces.leaves import ObjectCodec
+from marlspec.adapters.spaces.records import FieldsCodec
 from marlspec.envs.findings import show_id
 from marlspec.specs.data import MISSING
 from marlspec.specs.errors import SpecError
@@ -38,7 +42,15 @@ class Senses:
         self.is_wrapped = self.sees_mask and names == {"observation", "action_mask"}
         inner = observation_space["observation"] if self.is_wrapped else observation_space
         self.observation = codec_for(inner)
+        self.object_spaces = _object_spaces(self.observation)
         self.kind = self.observation, self.action, self.sees_mask, self.is_wrapped
+
+
+def _object_spaces(codec: Codec) -> list[Any]:
+    """For each leaf, its space if it is non-tensor data, else `None`."""
+    if isinstance(codec, FieldsCodec):
+        return [space for field in codec.fields for space in _object_spaces(field)]
+    return [codec.space] if isinstance(codec, ObjectCodec) else [None] * len(codec.leaves)
 
 
 @dataclass(eq=False)
@@ -55,6 +67,8 @@ class Seat:
     occupant: int = 0
     present: bool = False
     leaving: bool = False
+    acts: bool = False
+    observed: bool = False
     terminated: bool = False
     truncated: bool = False
 
@@ -72,9 +86,9 @@ class Roster:
                     "the env has no possible_agents: pass roster= with a list of ids, a list of "
                     "Slots, or a number of slots for each kind of agent"
                 )
-        elif isinstance(roster, int) and not isinstance(roster, bool):
+        elif isinstance(roster, Integral) and not isinstance(roster, bool):
             kinds = {senses.kind: senses for senses in map(self._senses_of, first_agents)}
-            roster = [Slots(roster, *senses.spaces) for senses in kinds.values()]
+            roster = [Slots(int(roster), *senses.spaces) for senses in kinds.values()]
         elif isinstance(roster, Slots):
             roster = [roster]
         if isinstance(roster, str | bool) or not hasattr(roster, "__iter__"):
@@ -131,7 +145,7 @@ class Roster:
         senses = Senses(self._env.observation_space(agent), self._env.action_space(agent))
         fitting = [seat for seat in self.seats if seat.senses.kind == senses.kind]
         for seat in fitting:
-            if seat.agent is MISSING:
+            if not (seat.present or seat.leaving):
                 return seat
         if fitting:
             raise SpecError(
@@ -144,7 +158,10 @@ class Roster:
         )
 
     def _senses_of(self, agent: Any) -> Senses:
-        pair = self._env.observation_space(agent), self._env.action_space(agent)
+        try:
+            pair = self._env.observation_space(agent), self._env.action_space(agent)
+        except LookupError as error:
+            raise SpecError(f"the env has no spaces for agent {show_id(agent)}") from error
         identity = id(pair[0]), id(pair[1])
         if identity not in self._senses:
             self._senses[identity] = Senses(*pair)

@@ -18,7 +18,9 @@ _ROLE_OF = {"action": "action", "reward": "reward", **dict.fromkeys(FLAGS, "done
 def agent_spec(senses: Senses, info: Any, masked: bool, numbered: bool) -> CompositeSpec:
     """Everything about one agent, with its action mask if `masked`."""
     flag = DiscreteTensorSpec(2, dtype=torch.bool)
-    entries: dict[Any, Any] = {"observation": senses.observation.spec, "action": senses.action.spec}
+    entries: dict[Any, Any] = {"observation": senses.observation.spec}
+    # By leaves, as an empty part of the space leaves nothing to decide and needs no entry.
+    entries |= {("action", *key): leaf for key, leaf in senses.action.leaves}
     for (key, _), shape in zip(senses.action.leaves, senses.action.mask_shapes):
         if masked and shape is not None:
             entries["action_mask", *key] = BinaryDiscreteTensorSpec(

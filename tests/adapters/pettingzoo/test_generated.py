@@ -1,0 +1,75 @@
+"""Generated envs: any spaces, lifetimes, masks and ids, in both forms."""
+
+from functools import partial
+
+import numpy as np
+from gymnasium import spaces
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from marlspec import Slots, check_env_specs, from_pettingzoo
+from tests.adapters.pettingzoo.oracle import play_beside
+from tests.adapters.pettingzoo.toys import BOTH_FORMS, Role, box
+
+sizes, starts = st.integers(1, 4), st.sampled_from([0, 0, -2, 3])
+shapes = st.lists(st.integers(0, 3), max_size=2).map(tuple)
+dtypes = st.sampled_from([np.float32, np.float64, np.float16, np.int32, np.uint8])
+indices = st.builds(spaces.Discrete, sizes, start=starts)
+leaves = st.one_of(
+    indices,
+    st.builds(spaces.Box, st.sampled_from([0, 1]), st.just(9), shapes, dtypes),
+    st.builds(spaces.MultiBinary, sizes | st.just((2, 3))),
+    st.sampled_from(
+        [
+            spaces.MultiDiscrete([2, 3]),
+            spaces.MultiDiscrete([[2, 3], [4, 1]], start=[[0, 1], [-1, 5]]),
+            spaces.Text(3),
+            spaces.Sequence(box(2)),
+            spaces.Sequence(spaces.Discrete(3)),
+        ]
+    ),
+)
+keys = st.sampled_from(["x", "y", "done", "a.b", 7])
+any_space = st.recursive(
+    leaves,
+    lambda inner: (
+        st.lists(inner, min_size=1, max_size=2).map(spaces.Tuple)
+        | st.dictionaries(keys, inner, min_size=1, max_size=2).map(spaces.Dict)
+    ),
+    max_leaves=3,
+)
+id_forms = st.sampled_from(["a_{}".format, int, lambda i: ("team", i), lambda i: frozenset([i])])
+
+
+@st.composite
+def toys(draw):
+    """A function that makes the env, and the arguments to adapt it with."""
+    kinds = draw(st.lists(st.tuples(any_space, indices | any_space), min_size=1, max_size=3))
+    roles = []
+    for i in range(draw(st.integers(1, 4))):
+        joins = draw(st.integers(0, 3)) if i else 0
+        leaves = joins + draw(st.integers(1 if joins == 0 else 0, 7))
+        roles.append(Role(*draw(st.sampled_from(kinds)), joins, leaves, draw(st.booleans())))
+    slots = draw(st.booleans())
+    make = partial(
+        draw(st.sampled_from(BOTH_FORMS)),
+        *roles,
+        ids=list(map(draw(id_forms), range(len(roles)))),
+        masks=draw(st.sampled_from([None, "observation", "info"])),
+        patient=draw(st.booleans()),
+        listed=not slots,
+    )
+    raw = make()
+    roster = [Slots(1, raw.observation_space(a), raw.action_space(a)) for a in raw.roles]
+    groups = draw(st.sampled_from(["all", "all", "kind", "name", "agent"]))
+    return make, {"groups": groups, "roster": roster if slots else None}
+
+
+# Shrinking one of these envs takes minutes.
+@settings(phases=[Phase.generate])
+@given(toys(), st.integers(0, 9))
+def test_any_env_is_adapted_exactly(toy, seed):
+    make, arguments = toy
+    env = from_pettingzoo(make(), **arguments)
+    assert play_beside(env, make(), seed)["done"]
+    check_env_specs(env, steps=8, seed=seed)

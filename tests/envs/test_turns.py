@@ -1,0 +1,112 @@
+"""`own_turns` against a plain loop over the steps."""
+
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from marlspec import SerialEnv, from_pettingzoo, own_turns
+from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, box
+
+
+def plain_turns(rollout, position):
+    """For each move: its step, the step that its `"next"` is from, and its reward."""
+    rows, last, unowned = [], None, 0
+    for time, step in enumerate(rollout.unbind(0)):
+        before, after = step["agents"][position], step["next", "agents"][position]
+        if before.get("occupant", 0) != after.get("occupant", 0):
+            last, unowned = None, 0
+        if before["mask"]:
+            rows.append(last := [time, None, unowned])
+            unowned = 0
+        if last is None:
+            unowned += after["reward"].item()
+        else:
+            last[2] += after["reward"].item()
+            stops = after["mask"] or not after["present"] or time == len(rollout) - 1
+            if last[1] is None and stops:
+                last[1] = time
+        if step["next", "done"]:
+            last, unowned = None, 0
+    return rows
+
+
+def assert_matches_the_loop(rollout):
+    for position, turns in enumerate(own_turns(rollout)):
+        rows = plain_turns(rollout, position)
+        assert turns.batch_size == (len(rows),)
+        for row, (time, stop, reward) in enumerate(rows):
+            turn = turns[row]
+            assert (turn.exclude("next") == rollout[time]["agents"][position]).all()
+            expected = rollout[stop]["next", "agents"][position].exclude("reward")
+            assert (turn["next"].exclude("reward") == expected).all()
+            assert turn["next", "reward"].tolist() == [reward]
+
+
+@st.composite
+def roles(draw):
+    joins = draw(st.integers(0, 4))
+    return Role(box(draw(st.integers(1, 2))), joins=joins, leaves=joins + draw(st.integers(1, 7)))
+
+
+@settings(max_examples=30, phases=[Phase.generate])
+@given(st.sampled_from(BOTH_FORMS), st.lists(roles(), max_size=3), st.integers(1, 14), st.data())
+def test_any_rollout(toy, others, steps, data):
+    raw = toy(Role(box(1)), Role(box(2)), *others, patient=data.draw(st.booleans()))
+    env = from_pettingzoo(raw, roster=data.draw(st.sampled_from([None, 4])))
+    env.set_seed(0)
+    contiguous = data.draw(st.booleans())
+    assert_matches_the_loop(
+        env.rollout(steps, break_when_any_done=False, return_contiguous=contiguous)
+    )
+
+
+@pytest.mark.parametrize("sees", [box(2), spaces.Text(3), spaces.Sequence(box(1))], ids=str)
+@pytest.mark.parametrize("contiguous", [True, False])
+def test_rewards_between_turns_and_an_agent_that_never_moves(sees, contiguous):
+    raw = InTurns(Role(sees), Role(sees), Role(sees, leaves=1), length=4, pay=lambda t, _: 10**t)
+    env = from_pettingzoo(raw)
+    contiguous &= not env.observation_spec.is_dynamic
+    rollout = env.rollout(8, break_when_any_done=False, return_contiguous=contiguous)
+    first, second, third = own_turns(rollout)
+    assert first["next", "reward"].flatten().tolist() == [110, 11000] * 2
+    assert second["next", "reward"].flatten().tolist() == [1110, 10000] * 2
+    assert second["next", "truncated"].flatten().tolist() == [False, True] * 2
+    assert third.batch_size == (0,) and third["next", "reward"].shape == (0, 1)
+    assert_matches_the_loop(rollout)
+
+
+def test_the_occupants_of_a_slot_keep_their_own_rewards():
+    raw = InTurns(Role(), Role(leaves=2), Role(joins=3), length=4, pay=lambda t, _: 10**t)
+    turns = own_turns(from_pettingzoo(raw, roster=2).rollout(4))[1]
+    assert turns["occupant"].tolist() == [1, 2]
+    assert turns["next", "reward"].flatten().tolist() == [110, 11000]
+
+
+def test_the_loser_of_a_real_game_gets_its_reward():
+    env = from_pettingzoo("classic/connect_four-v3")
+    env.set_seed(0)
+    rollout = env.rollout(99)
+    kept = rollout.clone()
+    turns = own_turns(rollout)
+    assert sorted(agent["next", "reward"][-1].item() for agent in turns) == [-1, 1]
+    for agent in turns:
+        assert agent["next", "observed"].all() and agent["next", "terminated"][-1]
+        assert torch.equal(agent["next", "observation"][:-1], agent["observation"][1:])
+    assert (rollout == kept).all()
+
+
+def test_one_env_of_a_vector():
+    with SerialEnv(2, lambda: from_pettingzoo(InTurns(Role(), Role(box(3))))) as env:
+        rollout = env.rollout(9, break_when_any_done=False)
+    with pytest.raises(ValueError, match=r"expected an unbatched rollout.*pass rollout\[i\]"):
+        own_turns(rollout)
+    assert_matches_the_loop(rollout[1])
+
+
+def test_another_group():
+    rollout = from_pettingzoo(InTurns(), groups="agent").rollout(3)
+    assert [len(turns) for turns in own_turns(rollout, "a_0")] == [2]
+    with pytest.raises(KeyError, match=r"\('agents', 'mask'\)"):
+        own_turns(rollout)
