@@ -208,6 +208,8 @@ def test_bad_input():
 
     with pytest.raises(TypeError, match="Forgetful._step"):
         ms.TransformedEnv(Counting(), Forgetful()).rollout(1)
+    with pytest.raises(RuntimeError, match="RewardSum.*TransformedEnv"):
+        ms.RewardSum()(Counting().rollout(1))
     with pytest.raises(TypeError, match="Transform"):
         ms.TransformedEnv(Counting(), ms.RewardSum)
     with pytest.raises(TypeError, match="from_pettingzoo"):

@@ -16,7 +16,12 @@ from marlspec.specs.layout import Layout
 from marlspec.specs.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
 
-class RewardSum(Transform):
+class _Counter(Transform):
+    def forward(self, tensordict: Any) -> Any:
+        raise RuntimeError(f"{type(self).__name__} counts as an env runs: use a TransformedEnv")
+
+
+class RewardSum(_Counter):
     """Adds `episode_reward` beside each `reward`: its sum since the episode began.
 
     A reward under another name gets the same prefix. A slot's sum starts afresh with each
@@ -29,6 +34,7 @@ class RewardSum(Transform):
         occupants = [key for key in keys_of(spec) if key[1:] == ("occupant",)]
         self._layout = Layout(merged([self._sums, rewards, spec.select(*occupants)]))
         numbers = {(c.key, c.rows[0]): i for i, c in enumerate(self._layout.columns)}
+        reward_keys = set(keys_of(rewards))
         self._columns = [
             (
                 i,
@@ -36,7 +42,7 @@ class RewardSum(Transform):
                 numbers.get(((key[0], "occupant"), rows[0])),
             )
             for i, (key, _, rows) in enumerate(self._layout.columns)
-            if key in keys_of(rewards)
+            if key in reward_keys
         ]
         return merged([spec, self._sums])
 
@@ -59,7 +65,7 @@ class RewardSum(Transform):
         return next_tensordict if sums is None else merge(next_tensordict, sums)
 
 
-class StepCounter(Transform):
+class StepCounter(_Counter):
     """Adds `step_count` at the root, and truncates an episode after `max_steps` steps.
 
     The cut sets `truncated` and `done` at the root, and for each agent that was still playing.
