@@ -10,7 +10,8 @@ from marlspec.envs.findings import Finding
 from marlspec.envs.frames import Frame
 from marlspec.specs.arrays import NUMPY_DTYPES, to_array
 from marlspec.specs.base import Rows
-from marlspec.specs.data import MISSING, describe, is_plain, stacked, unwrap_objects
+from marlspec.specs.data import MISSING, describe, is_lazy, is_plain, stacked, unwrap_objects
+from marlspec.specs.errors import show_dtype
 from marlspec.specs.shapes import fits
 
 AgentAt = Callable[[str, int, tuple[int, ...]], Any]
@@ -39,7 +40,7 @@ class ActionReader:
         found = self._frame.schema.layout.split(data, self._frame.lead)
         for i, column in self._columns.items():
             try:
-                column.read(found[i])
+                column.read(found[i], data)
             except _Refusal as refusal:
                 *env, position = self._env + refusal.index
                 agent = agent_at(column.key[0], position, tuple(env))
@@ -74,7 +75,7 @@ class _Column:
             interval = self._leaf._interval
             self._low, self._high = to_array(interval.low), to_array(interval.high)
 
-    def read(self, rows: Rows) -> None:
+    def read(self, rows: Rows, data: Any) -> None:
         if self._branches:
             chosen = [index == branch for index, branch in self._branches]
             self._acting = np.all([self._movers, *chosen], 0)
@@ -83,28 +84,37 @@ class _Column:
         if block is not None and block.ndim > axis:
             values = to_array(block)
             values = values[0, ...] if self._is_dense else values.swapaxes(0, axis)
-            if values.shape == self._target.shape:
+            if values.shape == self._target.shape and values.dtype.kind != "c":
                 self._store(values, ...)
                 return
-        for index in np.argwhere(self._acting).tolist():
-            self._read_one(rows, tuple(index))
+        group, whole = data.get(self.key[0], None), self._is_dense
+        if whole and is_lazy(group) and group.batch_size == self._acting.shape:
+            # A primer can make the data of a dense group lazy, and then only some may have actions.
+            rows, whole = [agent.get(self.key[1:], MISSING) for agent in group.unbind(axis)], False
+        for index in map(tuple, np.argwhere(self._acting).tolist()):
+            if whole:
+                self._read_one(rows[0], index, index)
+            else:
+                self._read_one(rows[index[-1]], index[:-1], index)
 
-    def _read_one(self, rows: Rows, index: tuple[int, ...]) -> None:
-        row, inside = (rows[0], index) if self._is_dense else (rows[index[-1]], index[:-1])
+    def _read_one(self, row: Any, inside: tuple[int, ...], index: tuple[int, ...]) -> None:
+        """Takes `row[inside]` as the action of the agent at `index`."""
         if row is MISSING:
             raise self._error(index, "expected an action, found it missing")
         batch = self._acting.shape[: len(inside)]
         if self._leaf.dtype is None:
             self._target[index] = unwrap_objects(row, batch)[inside]
             return
-        if isinstance(row, list):
-            # A dense group's actions in a lazy tensordict, which differ in shape.
-            row, inside, batch = row[index[-1]], index[:-1], batch[:-1]
         if not is_plain(row):
             raise self._error(index, f"expected a tensor, found {describe(row)}")
-        if not fits(row.shape, (*batch, *self._shape)):
-            found = row.shape[len(batch) :] if row.shape[: len(batch)] == batch else row.shape
-            raise self._error(index, f"expected shape {self._shape}, found {tuple(found)}")
+        if row.is_complex():
+            raise self._error(index, f"expected real numbers, found {show_dtype(row.dtype)}")
+        shape = tuple(row.shape)
+        if shape[: len(batch)] != batch:
+            wanted = (*batch, *self._shape)
+            raise self._error(index, f"expected shape {wanted} with the batch dims, found {shape}")
+        if not fits(shape[len(batch) :], self._shape):
+            raise self._error(index, f"expected shape {self._shape}, found {shape[len(batch) :]}")
         self._store(to_array(row[inside]), index)
 
     def _store(self, values: np.ndarray, index: Any) -> None:

@@ -169,6 +169,12 @@ def test_what_the_adapter_puts_right_is_a_warning(hooks, warning):
     assert_lines([str(w.message) for w in caught], *patterns)
 
 
+def test_a_finished_agent_that_stays_listed_is_a_warning():
+    raw = Together(length=2, edit=lambda step, *_: raw.agents.extend(["a_1"] * (step == 2)))
+    with pytest.warns(UserWarning, match="step 2, agent 'a_1', .* still in env.agents"):
+        check_env_specs(from_pettingzoo(raw))
+
+
 def test_an_agent_without_room_stops_the_check():
     env = from_pettingzoo(Together(Role(), Role(joins=2)), roster=1)
     assert_lines(faults(env), "step 2, the check can't go on: agent 'a_1' joined")

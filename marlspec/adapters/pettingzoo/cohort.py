@@ -61,7 +61,7 @@ class Cohort:
     def reseat(self) -> None:
         """Writes the flags, after a change in who is present, acts or is observed."""
         seats = self._seats
-        flags = {
+        flags: dict[str, list[Any]] = {
             "mask": [seat.acts for seat in seats],
             "observed": [seat.observed for seat in seats],
             "present": [seat.present for seat in seats],
@@ -72,7 +72,7 @@ class Cohort:
         }
         for name, values in flags.items():
             if (name,) in self._targets:
-                self._targets[name,].array.flat = values
+                self._targets[name,].array.flat[:] = values
         self._sort_seats()
         if not self._seen.is_all:
             for target in self._observations + self._masks:

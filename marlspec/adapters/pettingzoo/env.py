@@ -213,7 +213,7 @@ class PettingZooEnv(FrameEnv):
             self._intake.warn(None, ("action_mask",), problem)
 
     def _note_gaps(self, moment: Moment) -> None:
-        """Tells of what the env should have given and didn't."""
+        """Tells of what the env should have done and didn't."""
         intake, told = self._intake, []
         if self._steps and not self._turn_based:
             told = [
@@ -226,6 +226,9 @@ class PettingZooEnv(FrameEnv):
             if due and not seat.observed:
                 problem = "expected an observation, found it missing"
                 intake.note(seat, ("observation",), problem, is_fault=seat.present)
+            if told and seat.leaving and seat.agent in self.unwrapped.agents:
+                problem = "counted as gone, as it has finished but is still in env.agents"
+                intake.note(seat, ("present",), problem, is_fault=False)
             for name, noun, given in told if due else ():
                 if seat.agent not in given:
                     problem = f"expected a {noun}, found it missing"

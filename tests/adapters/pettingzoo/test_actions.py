@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict, lazy_stack
 
 from marlspec import Padded, SerialEnv, SpecError, from_pettingzoo
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
@@ -79,6 +80,9 @@ def test_a_misshapen_or_missing_action(adapt, does, wanted):
     data["agents", "action"] = torch.zeros(*env.batch_size, 2, 1)
     with pytest.raises(SpecError, match=rf"agent 'a_0'.*expected shape {wanted}, found \(1,\)"):
         env.step(data)
+    data["agents", "action"] = env.rand_action()["agents", "action"] * 1j
+    with pytest.raises(SpecError, match=r"agent 'a_0'.*expected real numbers, found complex64"):
+        env.step(data)
     data["agents", "action"] = "left"
     with pytest.raises(SpecError, match=r"agent 'a_0'.*expected a tensor"):
         env.step(data)
@@ -93,13 +97,24 @@ def test_the_action_of_an_idle_agent_is_ignored(adapt, action, idle):
     assert list(raws[-1].received[0]) == ["a_0"]
 
 
-def test_an_idle_agent_needs_no_action():
-    raw = InTurns(Role(), Role(box(3)), Role())
+@pytest.mark.parametrize("width", [2, 3], ids=["dense", "lazy"])
+@pytest.mark.parametrize(("does", "action"), [(INDEX, 2), (spaces.Text(2), "hi")])
+def test_an_idle_agent_needs_no_action(width, does, action):
+    raw = InTurns(Role(does=does), Role(box(width), does), Role(does=does))
     env = from_pettingzoo(raw)
-    data = env.reset()
-    data["agents"][0]["action"] = torch.tensor(2)
+    env.reset()
+    data = TensorDict(agents=lazy_stack([TensorDict(action=action), TensorDict(), TensorDict()]))
     env.step(data)
-    assert raw.received == [{"a_0": 2}]
+    assert raw.received == [{"a_0": action}]
+    with pytest.raises(SpecError, match=r"agent 'a_1'.*found it missing"):
+        env.step(data)
+
+
+def test_actions_for_too_many_agents():
+    env = from_pettingzoo(Together())
+    env.reset()
+    with pytest.raises(SpecError, match=r"expected shape \(2,\) with the batch dims, found \(3,\)"):
+        env.step(TensorDict(agents={"action": [0, 0, 0]}))
 
 
 def test_a_continuous_action_outside_its_bounds_is_passed_on(adapt):

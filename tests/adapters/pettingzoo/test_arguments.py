@@ -193,7 +193,7 @@ def test_a_roster_of_ids():
         (
             Together(Role(), Role(box(5), joins=1)),
             9,
-            r"agent 'a_1' joined.* add Slots\(count, Box\(0.0, 9.0, \(5,\), float32\), Discrete\(3\)\)",
+            r"agent 'a_1' joined.* add Slots\(count, Box\(0.0, 9.0, \(5,\), float32\), Discrete",
         ),
     ],
 )

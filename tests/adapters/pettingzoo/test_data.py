@@ -34,6 +34,19 @@ def test_unlike_agents_keep_their_shapes_and_dtypes(toy):
     check_env_specs(env, steps=8)
 
 
+@both_forms
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("odd", [spaces.Dict(x=spaces.Discrete(2)), spaces.Text(2)], ids=str)
+def test_one_key_holds_a_tensor_for_one_agent_and_something_else_for_another(toy, order, odd):
+    def make():
+        return toy(*[Role(odd, odd), Role()][::order], masks="info")
+
+    env = from_pettingzoo(make())
+    play_beside(env, make())
+    check_env_specs(env, steps=8)
+    assert len(env.rollout(8, env.rand_action, break_when_any_done=False)) == 8
+
+
 def test_the_layout():
     env = from_pettingzoo(Together(masks="info"))
     step = env.rand_step(env.reset())

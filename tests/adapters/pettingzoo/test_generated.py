@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from marlspec import Slots, check_env_specs, from_pettingzoo
+from marlspec import SerialEnv, Slots, check_env_specs, from_pettingzoo
 from tests.adapters.pettingzoo.oracle import play_beside
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, Role, box
 
@@ -73,3 +74,20 @@ def test_any_env_is_adapted_exactly(toy, seed):
     env = from_pettingzoo(make(), **arguments)
     assert play_beside(env, make(), seed)["done"]
     check_env_specs(env, steps=8, seed=seed)
+
+
+@settings(phases=[Phase.generate], max_examples=settings.default.max_examples // 2)
+@given(toys())
+def test_a_vector_hands_any_env_the_actions_of_its_policy(toy):
+    make, arguments = toy
+    raws, alone = [make(), make()], from_pettingzoo(make(), **arguments)
+    unused = iter(raws)
+    with SerialEnv(2, lambda: from_pettingzoo(next(unused), **arguments)) as env:
+        env.set_seed(0)
+        data = env.rollout(8, env.rand_action, break_when_any_done=False, return_contiguous=False)
+    alone.reset(seed=1)
+    for step in data.unbind(1):
+        if alone.step(step[1].exclude("next"))["next", "done"]:
+            alone.reset()
+    assert len(raws[1].received) == 8
+    assert data_equivalence(raws[1].received, alone.unwrapped.received, exact=True)
