@@ -30,13 +30,13 @@ def cluster(tmp_path_factory):
     node = {"num_cpus": 1, "object_store_memory": 100 * 2**20}
     with patch.dict(os.environ, HOME=str(home), RAY_USAGE_STATS_ENABLED="0"):
         cluster = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
-    try:
-        cluster.add_node(**node)
-        ray.init(cluster.address, logging_level="ERROR")
-        yield cluster
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
+        try:
+            cluster.add_node(**node)
+            ray.init(cluster.address, logging_level="ERROR")
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
 
 
 @pytest.fixture

@@ -52,6 +52,8 @@ class _Session:
         # it runs, unless it finds this file in the home folder. So it starts in a home of its own.
         home = cleanup.enter_context(TemporaryDirectory(prefix="marlspec-ray-"))
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        if (settings := Path.home() / ".ray").is_dir():  # It holds the user's token.
+            Path(home, ".ray").symlink_to(settings)
         self.real_home = str(Path.home())
         quiet = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
         with patch.dict(os.environ, quiet):
