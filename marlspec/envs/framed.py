@@ -120,5 +120,8 @@ class FrameEnv(EnvBase):
                 self._restart(None if ended.all() else ended, None)
                 tape.add()
         after = np.frombuffer(times, np.int64)
-        root = dict.fromkeys(schema.at_reset, after - 1) | dict.fromkeys(schema.actions, after)
-        return tape.read(root).set("next", tape.read(dict.fromkeys(schema.at_step, after)))
+        seen, actions, following = tape.read(
+            (schema.at_reset, after - 1), (schema.actions, after), (schema.at_step, after)
+        )
+        lead = (*frame.lead, len(after))
+        return schema.join(seen | actions, lead).set("next", schema.join(following, lead))

@@ -85,7 +85,7 @@ class Frame:
                 self.arrays.append(np.empty(shape, object))
                 self.arrays[-1].fill(blank(leaf))
         self.objects = {i: array for i, array in enumerate(self.arrays) if i not in spans}
-        self._rows_first = [np.moveaxis(array, len(lead), 0) for array in self.arrays]
+        self._rows_first = [_moved(array, len(lead), 0) for array in self.arrays]
         self._parts: list[Frame] | None = None
         self._origin: tuple[Frame, int | slice] | None = None
 
@@ -200,19 +200,28 @@ class Tape:
             self._objects[i].append(array.copy())
         self.length += 1
 
-    def read(self, times: dict[int, np.ndarray]) -> Any:
-        """A tensordict with time as its last batch dim, of each column at its own times."""
+    def read(self, *wanted: tuple[Sequence[int], np.ndarray]) -> list[dict[int, Rows]]:
+        """For each pair of columns and times, those columns with time as their last batch dim."""
         frame = self._frame
         raw = np.frombuffer(self._bytes, np.uint8).reshape(self.length, *frame.raw.shape)
         objects = {i: np.stack(arrays) for i, arrays in self._objects.items()}
         whole = Frame(frame.schema, (self.length, *frame.lead), raw, objects)
-        axis, rows = len(frame.lead) + 1, {}
-        for i, picked in times.items():
-            source = np.moveaxis(whole.rows_first(i), 1, axis)
-            unbroken = picked[-1] - picked[0] == len(picked) - 1
-            index = slice(picked[0], picked[-1] + 1) if unbroken else picked
-            block = np.array(
-                source[(*[slice(None)] * axis, index)], order="C", copy=bool(unbroken) or None
-            )
-            rows[i] = as_rows(block, frame.schema.columns[i].leaf)
-        return frame.schema.join(rows, (*frame.lead, len(picked)))
+        axis, results = len(frame.lead) + 1, []
+        for columns, times in wanted:
+            # Without restarts the times are a slice, which spares a copy.
+            unbroken = int(times[-1] - times[0]) == len(times) - 1
+            index = (*[slice(None)] * axis, slice(times[0], times[-1] + 1) if unbroken else times)
+            rows = {}
+            for i in columns:
+                picked = _moved(whole.rows_first(i), 1, axis)[index]
+                block = np.array(picked, order="C", copy=unbroken or None)
+                rows[i] = as_rows(block, frame.schema.columns[i].leaf)
+            results.append(rows)
+        return results
+
+
+def _moved(array: np.ndarray, source: int, destination: int) -> np.ndarray:
+    """`np.moveaxis` without its checks, which cost more than a small column's copy."""
+    order = [axis for axis in range(array.ndim) if axis != source]
+    order.insert(destination, source)
+    return array.transpose(order)

@@ -11,6 +11,7 @@ from marlspec.envs.schema import Schema
 from marlspec.specs.base import Rows
 from marlspec.specs.data import MISSING, rows_of, wrap_objects
 from marlspec.specs.layout import Column
+from marlspec.specs.leaf import Leaf
 from marlspec.specs.place import Audit, Place
 from marlspec.specs.shapes import concrete
 
@@ -32,15 +33,20 @@ def random_actions(
         if samplers and any((key, position) in samplers for position in _positions(column)):
             drawn[i] = _from_samplers(column, samplers, generator)
         elif found is not None and i in schema.mask_of:
-            masks = [_as_bools(row) for row in found[schema.mask_of[i]]]
+            masks = [_fitted(row, leaf) for row in found[schema.mask_of[i]]]
             drawn[i] = leaf._rand(at, leaf._read_masks(masks, at, Audit()), generator)
         else:
             drawn[i] = leaf._rand(at, None, generator)
     return schema.join(drawn)
 
 
-def _as_bools(mask: Any) -> Any:
-    return mask.bool() if isinstance(mask, Tensor) else MISSING
+def _fitted(mask: Any, leaf: Leaf) -> Any:
+    """A mask as `rand` takes it. One mask serves all the items of a dynamic dim."""
+    if not isinstance(mask, Tensor):
+        return MISSING
+    if leaf.is_dynamic and mask.ndim <= leaf.ndim - leaf._choices_ndim:
+        mask = mask.unsqueeze(leaf.shape.index(-1))
+    return mask.bool()
 
 
 def _positions(column: Column) -> list[int]:

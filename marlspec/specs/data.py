@@ -22,6 +22,9 @@ class _Missing:
     def __repr__(self) -> str:
         return "nothing"
 
+    def __reduce__(self) -> str:
+        return "MISSING"
+
 
 MISSING: Any = _Missing()
 """Stands for an entry that isn't there, since `None` is a legal non-tensor value."""

@@ -9,16 +9,17 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import psutil
 import pytest
 import ray
 import torch
+from gymnasium import spaces
 from ray.cluster_utils import Cluster
 
 import marlspec as ms
 from tests.envs.toys import Clock, Counting, Scouts, assert_same, clock
 
-pytestmark = pytest.mark.xdist_group("vector")
 ROOT = Path(__file__).parents[2]
 
 
@@ -298,3 +299,19 @@ def test_bad_input():
         ms.ParallelEnv(1, lambda: ms.from_pettingzoo("nowhere_v0"))
     with ms.SerialEnv(2, Counting) as env, pytest.raises(ms.SpecError, match="expected actions"):
         env.step(env.reset())
+
+
+def test_one_mask_serves_all_items_of_a_sequence_action():
+    class Spelling(Clock):
+        def action_space(self, agent):
+            return spaces.Sequence(spaces.Discrete(3))
+
+        def step(self, actions):
+            assert actions == {"a_0": (2,), "a_1": (2,)}
+            return super().step(dict.fromkeys(actions, 0))
+
+        def _infos(self, options=None):
+            return {a: {"action_mask": np.array([0, 0, 1], np.int8)} for a in self.agents}
+
+    with ms.SerialEnv(2, lambda: ms.from_pettingzoo(Spelling())) as env:
+        assert env.rollout(9, return_contiguous=False).batch_size == (2, 9)

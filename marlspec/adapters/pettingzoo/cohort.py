@@ -47,7 +47,9 @@ class Cohort:
         self._masks = [t for key, t in targets.items() if key[0] == "action_mask"]
         self._infos = [t for key, t in targets.items() if key[0] == "info"]
         self._rewards = targets["reward",].array[:, 0]
-        self._plain_observations = all(s.observation.is_plain and not s.is_wrapped for s in senses)
+        # Equal specs can hide unlike spaces, such as two that start at different numbers.
+        codecs = {None if s.is_wrapped else s.observation for s in set(senses)}
+        self._shared_codec = codecs.pop() if len(codecs) == 1 else None
         self._plain_actions = all(s.action.is_plain for s in senses)
         self._index_actions = all(isinstance(s.spaces[1], Discrete) for s in senses)
         self._sort_seats()
@@ -103,26 +105,30 @@ class Cohort:
         """Writes observations, masks, rewards and infos."""
         seen = self._seen
         if seen.agents:
-            observations = moment.observations
-            values = [observations[agent] for agent in seen.agents]
-            if self._plain_observations:
-                self._intake.store(self._observations[0], seen.rows, values, seen.seats)
-            else:
-                self._take_structured(values)
+            values = list(map(moment.observations.__getitem__, seen.agents))
+            for key, column in self._columns(values):
+                self._intake.store(
+                    self._targets["observation", *key], seen.rows, column, seen.seats
+                )
             if self._masks:
                 self._take_masks(values, moment.infos)
         self._take_rewards(moment.rewards)
         if self._infos:
             self._take_infos(moment.infos)
 
-    def _take_structured(self, values: list[Any]) -> None:
+    def _columns(self, values: list[Any]) -> Iterable[tuple[Key, Any]]:
+        """The observations by leaf: split together if that works, else one by one."""
+        codec = self._shared_codec
+        if codec is not None and self._intake.findings is None:
+            try:
+                return zip((key for key, _ in codec.leaves), codec.split_columns(values))
+            except Misfit:
+                pass
         columns: dict[Key, list[Any]] = {target.key[1:]: [] for target in self._observations}
-        seen = self._seen
-        for seat, value in zip(seen.seats, values):
+        for seat, value in zip(self._seen.seats, values):
             for (key, _), part in zip(seat.senses.observation.leaves, self._parts(seat, value)):
                 columns[key].append(part)
-        for target in self._observations:
-            self._intake.store(target, seen.rows, columns[target.key[1:]], seen.seats)
+        return columns.items()
 
     def _parts(self, seat: Seat, observation: Any) -> Iterable[Any]:
         if seat.senses.is_wrapped:
@@ -189,7 +195,7 @@ class Cohort:
                     self._intake.note(seat, target.key, problem, is_fault=False)
 
     def _take_rewards(self, rewards: Mapping[Any, Any]) -> None:
-        values = [rewards.get(agent, 0) for agent in self._agents]
+        values = list(map(rewards.get, self._agents, repeat(0)))
         try:
             block = np.array(values)
             if block.ndim == 1 and block.dtype.kind in "biuf":
