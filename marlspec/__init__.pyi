@@ -15,7 +15,6 @@ from .distributions import distribution as distribution
 from .distributions import num_params as num_params
 from .envs.base import EnvBase as EnvBase
 from .envs.check import check_env_specs as check_env_specs
-from .envs.turns import own_turns as own_turns
 from .envs.transforms.base import Compose as Compose
 from .envs.transforms.base import Transform as Transform
 from .envs.transforms.base import TransformedEnv as TransformedEnv
@@ -23,6 +22,7 @@ from .envs.transforms.consolidate import Consolidate as Consolidate
 from .envs.transforms.counters import RewardSum as RewardSum
 from .envs.transforms.counters import StepCounter as StepCounter
 from .envs.transforms.primer import TensorDictPrimer as TensorDictPrimer
+from .envs.turns import own_turns as own_turns
 from .envs.vector.processes import ParallelEnv as ParallelEnv
 from .envs.vector.ray import RayEnv as RayEnv
 from .envs.vector.serial import SerialEnv as SerialEnv

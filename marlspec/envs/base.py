@@ -72,6 +72,7 @@ class EnvBase(ABC):
 
     observation_spec = _full_spec("observation", "What `reset` and `step` show, as a composite.")
     state_spec = _full_spec("state", "Inputs of `step` other than actions, as a composite.")
+    full_observation_spec, full_state_spec = observation_spec, state_spec
     full_action_spec = _full_spec("action", "The actions, as a composite.")
     full_reward_spec = _full_spec("reward", "The rewards, as a composite.")
     full_done_spec = _full_spec("done", "The done flags, as a composite. Missing ones are added.")

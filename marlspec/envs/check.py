@@ -75,7 +75,8 @@ def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
         cause = str(error).partition("\n\n")[0]
         if not (isinstance(error, SpecError) or re.match(r"env \d+ raised SpecError: ", cause)):
             log.add([])
-            for line in log.report().faults[:_FAULTS_SHOWN]:
+            report = log.report()
+            for line in (report.faults + report.warnings)[:_FAULTS_SHOWN]:
                 error.add_note(f"found before this: {line}")
             raise
         log.add([Finding((), f"the check can't go on: {cause}")])
@@ -87,13 +88,16 @@ def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
 def _explore(env: EnvBase, steps: int, log: "_Log") -> None:
     at_reset = _Expectation(env, "observation", "done")
     at_step = _Expectation(env, "observation", "done", "reward")
+    for name, ids in env.groups.items():
+        if name in env.full_action_spec and (count := len(env.agent_spec(name))) != len(ids):
+            raise SpecError(f"group {name!r}: expected {count} ids in env.groups, found {len(ids)}")
     current = env.reset()
     log.add(at_reset.findings(current))
     for remaining in reversed(range(steps)):
         log.step += 1
         current = env.rand_step(current)
         findings = at_step.findings(current["next"])
-        log.add(findings)
+        log.add(findings or _endless(current["next"]))
         if not remaining or any(map(_hides_the_end, findings)):
             return
         finished = env._finished(current["next"])
@@ -105,6 +109,17 @@ def _explore(env: EnvBase, steps: int, log: "_Log") -> None:
         elif finished is not None:
             current = env.reset(current.set("_reset", finished.unsqueeze(-1)))
             log.add(at_reset.findings(current, restarted=finished))
+
+
+def _endless(data: Any) -> list[Finding]:
+    """A warning for each root flag that is set without `done`, and so ends nothing."""
+    done, problem = data.get("done", None), "set while 'done' is not, so the episode goes on"
+    flags = {} if done is None else {n: data.get(n, None) for n in ("terminated", "truncated")}
+    return [
+        Finding((name,), problem, is_fault=False)
+        for name, flag in flags.items()
+        if flag is not None and flag.logical_and(done.logical_not()).any()
+    ]
 
 
 def _hides_the_end(finding: Finding) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from marlspec.specs.data import (
     unwrap_objects,
     wrap_objects,
 )
-from marlspec.specs.errors import show_dtype
+from marlspec.specs.errors import SpecError, show_dtype
 from marlspec.specs.leaf import Leaf
 from marlspec.specs.place import Place
 from marlspec.specs.shapes import Shape
@@ -134,15 +135,24 @@ class Frame:
         rows = {i: as_rows(self._rows_first[i].copy(), leaves[i].leaf) for i in columns}
         return self.schema.join(rows, self.lead)
 
-    def write(self, data: Any, columns: Sequence[int]) -> list[int]:
-        """Copies in those of `columns` that `data` has, and returns them."""
+    def write(self, data: Any, columns: Sequence[int], optional: Sequence[int] = ()) -> list[int]:
+        """Copies in the columns that `data` has, and returns them.
+
+        A value that doesn't fit is an error for `columns`, and is left out for `optional` ones.
+        """
         if self.lead and (self.schema.is_dynamic or (is_lazy(data) and data.stack_dim == 0)):
-            written = [part.write(td, columns) for part, td in zip(self.parts, data.unbind(0))]
+            pairs = zip(self.parts, data.unbind(0))
+            written = [part.write(td, columns, optional) for part, td in pairs]
             return [i for i in written[0] if all(i in others for others in written)]
         found = self.schema.layout.split(data, self.lead)
         given = [i for i in columns if any(row is not MISSING for row in found[i])]
         for i in given:
             self._write_column(i, found[i])
+        for i in optional:
+            if found[i][0] is not MISSING:
+                with suppress(SpecError):
+                    self._write_column(i, found[i])
+                    given.append(i)
         return given
 
     def _write_column(self, column: int, rows: Rows) -> None:

@@ -25,7 +25,7 @@ from marlspec.specs.errors import Index, Key, SpecError, Violation, error_for, s
 
 # Steps are joined this many at a time, as a small tensor's bookkeeping outweighs its data.
 _CHUNK = 64
-_WAY_OUT = "; it can't be stacked over time, so call rollout with return_contiguous=False"
+_WAY_OUT = "; run check_env_specs, or if this is meant, call rollout with return_contiguous=False"
 
 
 @dataclass

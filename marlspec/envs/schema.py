@@ -73,11 +73,14 @@ class Schema:
 
 def merged(specs: Iterable[Any]) -> Any:
     """A new composite with the entries of all. What is lazy in one of them is lazy in it."""
-    holder = CompositeSpec()
-    for spec in specs:
-        # Not `update`, which would outdate every cached schema although only `holder` changes.
-        holder._update({"all": spec}, ())
-    return holder["all"]
+    result, *others = specs
+    result = result.clone()
+    for spec in others:
+        if isinstance(result, CompositeSpec) and not isinstance(spec, CompositeSpec):
+            result = result._as_stack(spec.stack_dim)
+        # Not `update`, which would outdate every cached schema although only `result` changes.
+        result._update(spec, ())
+    return result
 
 
 def keys_of(spec: Any) -> list[Key]:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import (
     LazyStackedTensorDict,
@@ -40,7 +41,8 @@ _STACKS = {"stack": LazyStackedTensorDict, "non_tensor_stack": NonTensorStack}
 def pack(data: Any) -> tuple[str, dict[str, Tensor]]:
     """The layout of `data`, and copies of its elements by the name of their dtype."""
     packer = _Packer()
-    layout = json.dumps(packer.layout(data, (), ()), allow_nan=False, separators=(",", ":"))
+    tree = packer.layout(data, (), ())
+    layout = json.dumps(tree, allow_nan=False, separators=(",", ":"), default=np.generic.item)
     pools = {_NAMES[dtype]: _pool(tensors) for dtype, tensors in packer.tensors.items()}
     # Changes in place can leave a tensordict in a state that its constructor refuses. That must
     # show now, before an earlier save is replaced by one that doesn't load.
@@ -123,7 +125,12 @@ def _pool(tensors: list[Tensor]) -> Tensor:
 
 
 def _not_json(value: Any, path: tuple[str | int, ...]) -> str | None:
-    """The first part of `value` that wouldn't come back from JSON equal and of the same type."""
+    """The first part of `value` that wouldn't come back from JSON equal and of the same type.
+
+    A NumPy number, which infos are full of, counts as the Python number that equals it.
+    """
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        value = value.item()
     kind = type(value)
     if kind in (list, dict):
         if len(path) >= limits.DEPTH:

@@ -50,6 +50,8 @@ def test_specs_is_a_locked_copy_and_the_parts_stay_live():
     assert set(env.specs["input_spec"].keys()) == {"full_action_spec", "full_state_spec"}
     with pytest.raises(RuntimeError, match="locked"):
         env.specs["output_spec"]["full_observation_spec"]["x"] = FLAG
+    env.full_observation_spec = {"flag": FLAG}
+    assert list(env.observation_spec.keys()) == ["flag"]
     env.rand_action()
     env.full_action_spec["extra"] = FLAG
     assert set(env.rand_action().keys()) == {"action", "extra"}
@@ -146,3 +148,17 @@ def test_an_adapted_env_rolls_out_on_cuda():
     env = ms.from_pettingzoo("classic/tictactoe-v3", device="cuda")
     for policy in (None, env.rand_action):
         assert env.rollout(5, policy)["agents", "observation"].is_cuda
+
+
+def test_the_check_finds_too_few_ids_and_an_end_without_done():
+    env = Scouts()
+    env.groups = {"agents": ["alone"]}
+    with pytest.raises(ms.SpecError, match="expected 2 ids in env.groups, found 1"):
+        ms.check_env_specs(env)
+
+    class Endless(Counting):
+        def _step(self, tensordict):
+            return self.full_done_spec.zero().update(super()._step(tensordict))
+
+    with pytest.warns(UserWarning, match="step 3, key 'terminated': set while 'done' is not"):
+        ms.check_env_specs(Endless(), steps=5)

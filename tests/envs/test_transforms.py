@@ -214,5 +214,49 @@ def test_bad_input():
         ms.TransformedEnv(Counting(), ms.RewardSum)
     with pytest.raises(TypeError, match="from_pettingzoo"):
         ms.TransformedEnv(Clock(), ms.RewardSum())
+    with pytest.raises(ms.SpecError, match=r"^key 'agents'.*\(2,\).*\(3,\)"):
+        ms.TransformedEnv(clock(), ms.TensorDictPrimer(agents=hidden(1, 2, 3)))
     with pytest.raises(ms.SpecError, match="group of 3 agents"):
         ms.TransformedEnv(clock(), ms.TensorDictPrimer(hidden(1, 2, 3)))
+
+
+def test_a_transform_around_a_vector_may_reshape_an_observation():
+    class Twice(ms.Transform):
+        def transform_observation_spec(self, spec):
+            return spec.set("count", spec["count"].expand(2, 2))
+
+        def _step(self, tensordict, result):
+            return result.set("count", result["count"][:, :1].expand(2, 2))
+
+        _reset = _step
+
+    env = ms.TransformedEnv(ms.SerialEnv(2, Counting), Twice())
+    assert env.rollout(4, break_when_any_done=False)["count"][1, :, 1].tolist() == [0, 1, 2, 0]
+
+
+def test_a_bare_reset_mask_keeps_the_counts_of_the_other_rows():
+    env = ms.TransformedEnv(Counting(9, (2,)), ms.StepCounter())
+    env.rollout(2)
+    result = env.reset(TensorDict(_reset=torch.tensor([[True], [False]]), batch_size=[2]))
+    assert result["step_count"].tolist() == result["count"].tolist() == [[0], [2]]
+
+
+def test_default_values_may_be_nested_and_must_fit():
+    def first(value):
+        primers = {"team": {"pick": ms.DiscreteTensorSpec(9, 2)}}
+        primer = ms.TensorDictPrimer(primers, default_value={"team": {"pick": value}})
+        return ms.TransformedEnv(Counting(), primer).reset()["team", "pick"].tolist()
+
+    assert (first(4), first([1, 2])) == ([4, 4], [1, 2])
+    for value, found in [(1.5, "1.5"), (lambda: torch.ones(3), r"\(3,\)"), ("x", "str")]:
+        with pytest.raises(ms.SpecError, match=f"'pick'.*found.*{found}"):
+            first(value)
+
+
+def test_a_call_method_that_would_never_run_is_refused():
+    class Habit(ms.Transform):
+        def _call(self, tensordict):
+            return tensordict
+
+    with pytest.raises(TypeError, match="Habit._call"):
+        ms.TransformedEnv(Counting(), Habit())

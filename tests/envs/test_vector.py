@@ -285,7 +285,9 @@ def test_without_an_address_a_local_ray_is_started_and_ended():
 
 
 def test_bad_input():
+    raw = Clock()
     for arguments, error, text in [
+        ((2, lambda: ms.from_pettingzoo(raw)), RuntimeError, "env 1.*the same again"),
         ((0, clock), ValueError, "at least 1 env"),
         ((2, clock()), TypeError, "function"),
         ((2, Clock), RuntimeError, "env 0.*from_pettingzoo"),

@@ -175,7 +175,7 @@ def circular():
         ({"a": {1: 2}}, "the dict key 1 at ['a']"),
         ([math.nan], "the float nan at [0]"),
         (math.inf, "the float inf"),
-        ({"x": np.float64(1)}, "a value of type numpy.float64 at ['x']"),
+        ({"x": np.float32("nan")}, "the float nan at ['x']"),
         ([np.str_("a")], "a value of type numpy.str_"),
         ([np.zeros(2)], "a value of type numpy.ndarray"),
         (OrderedDict(), "a value of type collections.OrderedDict"),
@@ -305,3 +305,10 @@ def test_foreign_files_are_refused_and_never_unpickled(tmp_path):
         load(tmp_path)
     with pytest.raises(FileExistsError):
         save(tmp_path, small())
+
+
+def test_numpy_numbers_come_back_as_equal_python_numbers(tmp_path):
+    numbers = {"won": np.True_, "at": [np.int64(2**62), np.float32(0.1), np.float64(0.1)]}
+    save(tmp_path, holding(numbers))
+    loaded = load(tmp_path)[0]["info", "other"]
+    assert loaded == {"won": True, "at": [2**62, float(np.float32(0.1)), 0.1]}

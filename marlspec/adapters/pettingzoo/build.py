@@ -23,9 +23,9 @@ def from_pettingzoo(
     """Adapts a PettingZoo env, Parallel or turn-based. It is reset once to learn its layout.
 
     Args:
-        env: An env, a module name (`"mpe2.simple_tag_v4"`), `"module:factory"`, or an id of
-            PettingZoo's registry (`"classic/tictactoe-v3"`). A name gives the Parallel form where
-            there is a true one.
+        env: An env, a module name (`"mpe2.simple_tag_v4"`), `"module:factory"`, a factory, or an
+            id of PettingZoo's registry (`"classic/tictactoe-v3"`). A name gives the Parallel form
+            where there is a true one.
         groups: `"all"` for one group `"agents"`, `"kind"` for a dense group per kind, `"name"` for
             groups by id without its trailing number, `"agent"` for a group each, or a dict from
             group name to ids.

@@ -139,11 +139,14 @@ class TurnDriver:
 
 def _dicts(result: Any, count: int, method: str) -> Any:
     if isinstance(result, tuple | list) and len(result) == count:
-        for part in result:
-            if not isinstance(part, dict | Mapping):
+        for i, part in enumerate(result):
+            if not isinstance(part, (dict, Mapping)):
+                found = f"{describe(part)} as item {i}"
                 break
         else:
             return result
+    else:
+        found = describe(result)
     raise SpecError(
-        f"expected the env's {method}() to return {count} dicts by agent, found {describe(result)}"
+        f"expected the env's {method}() to return {count} dicts by agent, found {found}"
     )

@@ -13,7 +13,7 @@ from marlspec.adapters.pettingzoo.drivers import Moment, ParallelDriver, TurnDri
 from marlspec.adapters.pettingzoo.intake import Intake, Target
 from marlspec.adapters.pettingzoo.roster import Roster, Seat
 from marlspec.adapters.spaces import Misfit, codec_for
-from marlspec.envs.findings import Finding
+from marlspec.envs.findings import Finding, show_id
 from marlspec.envs.framed import FrameEnv
 from marlspec.envs.frames import Frame
 from marlspec.envs.schema import FLAGS, Schema
@@ -153,7 +153,13 @@ class PettingZooEnv(FrameEnv):
         self._running = self._specs_follow_seed = self._closed = False
         self._roster.clear()
         self._steps, self._settled = 0, False
-        self._record(self._driver.reset(seed, options))
+        moment = self._driver.reset(seed, options)
+        if not moment.present:
+            raise SpecError(
+                "expected agents after the env's reset(), found env.agents empty: "
+                "it must be a copy of possible_agents, not the same list"
+            )
+        self._record(moment)
         self._running = True
 
     def _advance(self) -> None:
@@ -183,6 +189,8 @@ class PettingZooEnv(FrameEnv):
 
     def _reseat(self, moment: Moment) -> None:
         self._roster.release()
+        if self._intake.findings is not None:
+            self._note_returns(moment)
         left = [self._roster.seat(agent) for agent in moment.left]
         for seat in left + [self._roster.seat(agent) for agent in moment.present]:
             seat.terminated = bool(moment.terminations.get(seat.agent))
@@ -212,6 +220,12 @@ class PettingZooEnv(FrameEnv):
             problem = "undeclared: ignored the masks in the infos, as the first reset gave none"
             self._intake.warn(None, ("action_mask",), problem)
 
+    def _note_returns(self, moment: Moment) -> None:
+        for seat in self._roster.seats:
+            if seat.occupant and not seat.present and seat.agent in moment.present:
+                problem = "started afresh, as it came back after it had left"
+                self._intake.note(seat, ("present",), problem, is_fault=False)
+
     def _note_gaps(self, moment: Moment) -> None:
         """Tells of what the env should have done and didn't."""
         intake, told = self._intake, []
@@ -221,6 +235,11 @@ class PettingZooEnv(FrameEnv):
                 ("terminated", "flag", moment.terminations),
                 ("truncated", "flag", moment.truncations),
             ]
+        seated = {seat.agent for seat in self._roster.seats}
+        for agent, reward in moment.rewards.items():
+            if agent not in seated and np.any(reward):
+                problem = f"dropped a reward for {show_id(agent)}, who is not in the env"
+                intake.note(None, ("reward",), problem, is_fault=False)
         for seat in self._roster.seats:
             due = seat.leaving or seat.acts
             if due and not seat.observed:

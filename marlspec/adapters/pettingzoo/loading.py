@@ -35,9 +35,13 @@ def load(env: Any, arguments: dict[str, Any]) -> Any:
 def _factory(env: Any) -> Any:
     if isinstance(env, ModuleType):
         return _from_module(env)
+    if callable(env):
+        return env
     if not isinstance(env, str):
         raise TypeError(f"expected a PettingZoo env or a name {_FORMS}, found {type(env).__name__}")
     name, colon, attribute = env.partition(":")
+    if name.endswith(".py"):
+        raise SpecError(f"unknown env {env!r}: expected a module's name, without '.py', {_FORMS}")
     module = _imported(name) if all(part.isidentifier() for part in name.split(".")) else None
     if module is None:
         return _from_registry(env)

@@ -7,6 +7,7 @@ from typing import Any
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES
+from marlspec.envs.transitions import reset_rows, where
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.data import describe, is_lazy, is_node, lazy_stack
 
@@ -65,7 +66,7 @@ class Transform:
             spec = getattr(self, method)(env._specs[role].clone())
             if spec is None:
                 raise TypeError(f"expected {type(self).__name__}.{method} to return a spec")
-            setattr(env, "observation_spec" if role == "observation" else f"full_{role}_spec", spec)
+            setattr(env, f"full_{role}_spec", spec)
         env._spread_laziness()
 
     @property
@@ -149,6 +150,7 @@ class TransformedEnv(EnvBase):
         self.base_env, self.generator = env, env.generator
         self._specs, self._samplers = env._specs.clone(), env._samplers
         self.groups = env.groups
+        self._latest: Any = None
         self._lazy_groups: dict[str, int] = {}
         self.transform = _attached(_checked(transform), self)
         if any(name not in self.full_action_spec for name in env.groups):
@@ -177,14 +179,21 @@ class TransformedEnv(EnvBase):
         fresh = self._as_declared(self.base_env.reset(tensordict, options=self.reset_options))
         if tensordict is None:
             tensordict = CompositeSpec(shape=self.batch_size).zero()
-        return _applied(self.transform, "_reset", tensordict, fresh)
+        fresh = _applied(self.transform, "_reset", tensordict, fresh)
+        rows = reset_rows(tensordict, self.batch_size)
+        if rows is not None and self._latest is not None and not rows.all():
+            # For an input that holds nothing but "_reset", the other rows come from here.
+            fresh = where(rows, fresh, self._latest)
+        self._latest = fresh
+        return fresh
 
     def _step(self, tensordict: Any) -> Any:
         inner = tensordict
         if self.transform._changes_input:
             inner = _applied(self.transform, "_inv_call", tensordict.clone())
         following = self._as_declared(self.base_env._following(inner))
-        return _applied(self.transform, "_step", tensordict, following)
+        self._latest = _applied(self.transform, "_step", tensordict, following)
+        return self._latest
 
     def _spread_laziness(self) -> None:
         """Makes a group that is lazy in one spec lazy in all."""
@@ -233,6 +242,10 @@ def _lazy_dim(spec: Any) -> int | None:
 def _checked(transform: Any) -> Transform:
     if not isinstance(transform, Transform):
         raise TypeError(f"expected a Transform, found {transform!r}")
+    if hasattr(transform, "_call") and type(transform)._step is Transform._step:
+        raise TypeError(
+            f"{type(transform).__name__}._call would never run: define _step and _reset"
+        )
     return transform
 
 

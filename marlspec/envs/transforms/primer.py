@@ -1,18 +1,19 @@
 """The transform that adds entries of a policy's own, such as a recurrent state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
+import numpy as np
 
 from marlspec.envs.schema import keys_of, merged
 from marlspec.envs.transforms.base import Transform
 from marlspec.envs.transitions import where
+from marlspec.specs.arrays import as_numbers
 from marlspec.specs.base import Rows, TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.data import MISSING, merge
-from marlspec.specs.errors import SpecError, show_key
+from marlspec.specs.data import MISSING, describe, merge
+from marlspec.specs.errors import Key, SpecError, show_key
 from marlspec.specs.layout import Layout
 from marlspec.specs.mapping import NestedKey, as_key
 from marlspec.specs.place import Place
@@ -59,11 +60,13 @@ class TensorDictPrimer(Transform):
         self._defaults = dict.fromkeys(keys_of(self.primers), default_value)
         if isinstance(default_value, Mapping):
             self._defaults = dict.fromkeys(self._defaults)
-            for key, value in default_value.items():
-                if as_key(key) not in self._defaults:
+            for key, value in _by_key(default_value):
+                if key not in self._defaults:
                     known = ", ".join(map(show_key, self._defaults))
-                    raise KeyError(f"default_value has key {key!r}; the primers are: {known}")
-                self._defaults[as_key(key)] = value
+                    raise KeyError(
+                        f"default_value has key {show_key(key)}; the primers are: {known}"
+                    )
+                self._defaults[key] = value
         self._layout, self._prefix = Layout(self.primers), 0
 
     def transform_observation_spec(self, spec: Any) -> Any:
@@ -126,4 +129,19 @@ class TensorDictPrimer(Transform):
         values = [value() if callable(value) else value for _ in members]
         if leaf.dtype is None:
             return [leaf._wrap(each, lead) for each in values]  # type: ignore[attr-defined]
-        return [zero.copy_(torch.as_tensor(each)) for zero, each in zip(leaf._full(at, 0), values)]
+        rows = leaf._full(at, 0)
+        for i, (row, each) in enumerate(zip(rows, values)):
+            numbers = as_numbers(each)
+            pairs = zip(reversed(numbers.shape), reversed(row.shape)) if numbers is not None else ()
+            if numbers is None or numbers.ndim > row.ndim or any(a not in (1, b) for a, b in pairs):
+                expected = f"expected a default_value that broadcasts to {tuple(row.shape)}"
+                raise at.error(i, f"{expected}, found {describe(each)}")
+            full = np.broadcast_to(numbers, row.shape)
+            row.copy_(leaf._tensor(full[None], leaf.shape, leaf.dtype, at.only([i]))[0])
+        return rows
+
+
+def _by_key(values: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
+    for name, value in values.items():
+        key = above + as_key(name)
+        yield from _by_key(value, key) if isinstance(value, Mapping) else [(key, value)]

@@ -89,11 +89,12 @@ class VectorEnv(FrameEnv):
             return super()._step(tensordict)
         self._require_running()
         schema, following = self._frame.schema, tensordict.get("next", None)
-        given = self._frame.write(tensordict, schema.actions + schema.at_reset)
+        # An outer transform may have given an observation another form. The env then keeps its own.
+        given = self._frame.write(tensordict, schema.actions + schema.states, schema.at_reset)
         if schema.actions and not set(given).intersection(schema.actions):
             raise SpecError(f"expected actions under {self.action_keys}, found none")
         self._advance(
-            given, () if following is None else self._written.write(following, schema.at_reset)
+            given, () if following is None else self._written.write(following, (), schema.at_reset)
         )
         return self._frame.read(schema.at_step)
 
@@ -106,7 +107,9 @@ def split_envs(n: int, make_env: MakeEnv, workers: int | None) -> list[range]:
     if operator.index(n) < 1:
         raise ValueError(f"expected at least 1 env, found {n}")
     if not callable(make_env):
-        raise TypeError(f"expected a function that makes an env, found {type(make_env).__name__}")
+        raise TypeError(
+            f"expected a function that makes a new env, found {type(make_env).__name__}"
+        )
     if workers is None:
         workers = (
             len(os.sched_getaffinity(0))

@@ -41,10 +41,15 @@ class Shard:
     def __init__(self, make_env: Callable[[], EnvBase], first: int, count: int) -> None:
         self._first = first
         self.envs: list[EnvBase] = []
+        made: set[int] = set()
         try:
             for i in range(count):
                 with self._blaming(i):
-                    self.envs.append(_checked(make_env()))
+                    env = _checked(make_env())
+                    if id(_innermost(env)) in made:
+                        raise SpecError("expected make_env to make a new env, found the same again")
+                    made.add(id(_innermost(env)))
+                    self.envs.append(env)
         except BaseException:
             self.close()
             raise
@@ -118,6 +123,10 @@ def _checked(env: Any) -> EnvBase:
         raise SpecError(f"expected an unbatched env, found batch size {tuple(env.batch_size)}")
     env._pin_specs()
     return env
+
+
+def _innermost(env: EnvBase) -> object:
+    return getattr(env, "unwrapped", env)
 
 
 class _Adapted:

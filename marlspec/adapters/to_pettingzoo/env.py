@@ -1,0 +1,191 @@
+"""An env of ours behind PettingZoo's Parallel API."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from gymnasium import Space
+from pettingzoo import ParallelEnv
+from tensordict import TensorDict
+
+from marlspec.adapters.pettingzoo.env import PettingZooEnv
+from marlspec.adapters.to_pettingzoo.forms import Form, as_plain
+from marlspec.adapters.to_pettingzoo.places import Place, places_of, read_flag
+from marlspec.consolidation import contains_lazy_spec
+from marlspec.envs.base import EnvBase
+from marlspec.envs.findings import Finding, show_id
+from marlspec.envs.schema import keys_of
+from marlspec.envs.transforms.base import TransformedEnv
+from marlspec.specs.data import MISSING, describe, lazy_stack, merge
+from marlspec.specs.errors import SpecError, show_some
+
+
+def to_pettingzoo(env: EnvBase) -> ParallelEnv:
+    """An unbatched multi-agent env as a PettingZoo `ParallelEnv`, with its agents' own ids.
+
+    An agent of an adapted env keeps the raw env's spaces, unless a transform changed their specs.
+    Action masks are in `info["action_mask"]`, and also in the observation if the raw env has them
+    there. In a turn-based env a step is one move, by `info["active_agent"]`.
+
+    Raises:
+        SpecError: The env is batched, has no agents, or has an action that belongs to none.
+
+    >>> from marlspec import from_pettingzoo
+    >>> env = to_pettingzoo(from_pettingzoo("mpe2.simple_speaker_listener_v4"))
+    >>> {agent: env.action_space(agent) for agent in env.possible_agents}
+    {'speaker_0': Discrete(3), 'listener_0': Discrete(5)}
+    """
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"expected a marlspec env, found {describe(env)}")
+    if env.batch_size:
+        raise SpecError(f"expected an unbatched env, found batch size {tuple(env.batch_size)}")
+    if not env.groups:
+        raise SpecError("expected an env with a group of agents, found none")
+    for key in keys_of(env.full_action_spec):
+        if key[0] not in env.groups:
+            raise Finding(key, "expected an agent's action, found one outside the groups").error()
+    env._pin_specs()
+    return MarlspecParallelEnv(env)
+
+
+class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
+    """What `to_pettingzoo` returns. An env with slots has no `possible_agents`."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self._env = inner = env
+        while isinstance(inner, TransformedEnv):
+            inner = inner.base_env
+        adapter = inner if isinstance(inner, PettingZooEnv) else None
+        raw = adapter and adapter.unwrapped
+        self.metadata = {"name": type(inner).__name__, "render_modes": []}
+        self.metadata |= getattr(raw, "metadata", {})
+        self.render_mode = getattr(raw, "render_mode", None)
+        self._turn_based = adapter is not None and adapter._turn_based
+        self._has_slots = adapter is not None and adapter._roster.has_slots
+
+        self._shared = env.observation_spec.exclude(*env.groups, "state")
+        self._places = [place for group in env.groups for place in places_of(env, inner, group)]
+        names = [place.name for place in self._places]
+        if len(set(names)) < len(names):
+            for place in self._places:
+                place.name = f"{place.group}_{place.name}"
+        if adapter is not None:
+            order = {seat.name: i for i, seat in enumerate(adapter._roster.seats)}
+            self._places.sort(key=lambda place: order.get(place.name, 0))
+        self._place_of = dict(self._seated())
+        if not self._has_slots:
+            self.possible_agents = list(self._place_of)
+            self.observation_spaces = {a: self.observation_space(a) for a in self._place_of}
+            self.action_spaces = {a: self.action_space(a) for a in self._place_of}
+
+        self._state = None
+        if "state" in env.observation_spec:
+            spec = env.observation_spec["state"]
+            kept = adapter is not None and adapter.observation_spec.get("state") == spec
+            self._state = Form(spec, getattr(raw, "state_space", None) if kept else None)
+            self.state_space = self._state.space
+        self.agents: list[Any] = []
+        self._gone: set[Any] = set()
+        self._data: Any = None
+        self._running = False
+
+    def observation_space(self, agent: Any) -> Space[Any]:
+        return self._place(agent).observation_space
+
+    def action_space(self, agent: Any) -> Space[Any]:
+        return self._place(agent).action.space
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._data = self._env.reset(seed=seed, options=options)
+        self.agents, self._gone = [], set()
+        if self._has_slots:
+            self._place_of = {}
+        told = self._take(self._data)
+        told = {agent: told[agent] for agent in self.agents}
+        return self._observations(told), self._infos(told)
+
+    def step(self, actions: Mapping[Any, Any]) -> Any:
+        if not self._running:
+            raise RuntimeError("no episode is running: call reset() before step()")
+        stepped = self._env.step(merge(self._data.copy(), self._encoded(actions)))
+        following, self._data = stepped["next"], self._env.step_mdp(stepped)
+        told = self._take(following)
+        rewards, terminations, truncations = {}, {}, {}
+        for agent, own in told.items():
+            rewards[agent] = self._place_of[agent].reward(own, following)
+            terminated, truncated = read_flag(own, "terminated"), read_flag(own, "truncated")
+            if not (terminated or truncated or agent in self.agents):
+                terminated = self._running or read_flag(following, "terminated")
+                truncated = not terminated or read_flag(following, "truncated")
+            terminations[agent], truncations[agent] = terminated, truncated
+        return self._observations(told), rewards, terminations, truncations, self._infos(told)
+
+    def state(self) -> Any:
+        if self._state is None:
+            raise NotImplementedError("the env has no 'state': see from_pettingzoo(state=True)")
+        if self._data is None:
+            raise RuntimeError("no episode is running: call reset() before state()")
+        return self._state.read(self._data.get("state"))
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        self._running = False
+        self._env.close()
+
+    def _place(self, agent: Any) -> "Place":
+        if agent not in self._place_of:
+            known = show_some(list(self._place_of), 20)
+            raise KeyError(f"no agent {show_id(agent)}; the agents are: {known}")
+        return self._place_of[agent]
+
+    def _seated(self) -> list[tuple[Any, "Place"]]:
+        if not self._has_slots:
+            return [(place.name, place) for place in self._places]
+        occupants = self._env.occupants
+        pairs = [(occupants[place.group][place.position], place) for place in self._places]
+        return [(agent, place) for agent, place in pairs if agent is not None]
+
+    def _take(self, data: Any) -> dict[Any, Any]:
+        """Updates `agents`. Returns the data of those who are in the env or have just left it."""
+        members = {group: data[group].unbind(0) for group in self._env.groups if group in data}
+        self._running = self._env._finished(data) is None
+        before, told, self.agents = set(self.agents), {}, []
+        for agent, place in self._seated():
+            own = members[place.group][place.position] if place.group in members else TensorDict()
+            done = read_flag(own, "done")
+            present = not done and read_flag(own, "present", agent not in self._gone)
+            if present or agent in before or (done and agent not in self._gone):
+                told[agent], self._place_of[agent] = own, place
+                if present and self._running:
+                    self.agents.append(agent)
+                else:
+                    self._gone.add(agent)
+        self._acting = [agent for agent in self.agents if read_flag(told[agent], "mask", True)]
+        return told
+
+    def _observations(self, told: dict[Any, Any]) -> dict[Any, Any]:
+        return {a: self._place_of[a].observe(own, self._data) for a, own in told.items()}
+
+    def _infos(self, told: dict[Any, Any]) -> dict[Any, Any]:
+        shared = as_plain(self._shared, self._data)
+        if self._turn_based:
+            shared["active_agent"] = next(iter(self._acting), None)
+        return {a: shared | self._place_of[a].info(own) for a, own in told.items()}
+
+    def _encoded(self, actions: Mapping[Any, Any]) -> Any:
+        if not isinstance(actions, Mapping):
+            raise TypeError(f"expected a dict of actions by agent, found {describe(actions)}")
+        groups: dict[str, Any] = {name: [None] * len(ids) for name, ids in self._env.groups.items()}
+        for place in self._places:
+            groups[place.group][place.position] = place.idle_action
+        for agent in self._acting:
+            place = self._place_of[agent]
+            groups[place.group][place.position] = place.encode(actions.get(agent, MISSING), agent)
+        result = TensorDict(device=self._env.device)
+        for name, spec in self._env.full_action_spec.items():
+            is_dense = not contains_lazy_spec(spec)
+            stack = torch.stack(groups[name]) if is_dense else lazy_stack(groups[name], 0).clone()
+            result.set(name, stack)
+        return result

@@ -1,0 +1,73 @@
+"""Values of our specs as values of Gymnasium spaces, and back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from tensordict import TensorDict
+
+from marlspec.adapters.pettingzoo import infos
+from marlspec.adapters.spaces import Misfit, codec_for, space_from_spec
+from marlspec.specs.arrays import to_array
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.data import lazy_stack, payload, wrap_objects
+from marlspec.specs.errors import Key, SpecError
+from marlspec.specs.shapes import fits
+from marlspec.specs.stack import LazyStackedTensorSpec
+
+
+class Form:
+    """A spec with its space, and the conversion of values between them."""
+
+    def __init__(self, spec: Any, space: Space[Any] | None = None) -> None:
+        self.spec = spec
+        self.space = space_from_spec(spec) if space is None else space
+        self._codec = codec_for(self.space)
+
+    def read(self, value: Any, *, is_real: bool = True) -> Any:
+        """A value of the space. The zeros of an unobserved agent may have to be moved into it."""
+        plain = as_plain(self.spec, value if is_real else self.spec.project(value))
+        parts = [infos.lookup(plain, key) for key, _ in self._codec.leaves]
+        for i, sampler in () if is_real else self._codec.samplers.items():
+            parts[i] = sampler(0)
+        return self._codec.join(parts)
+
+    def write(self, value: Any) -> Any:
+        keys = (key for key, _ in self._codec.leaves)
+        return _built(self.spec, dict(zip(keys, self._codec.split(value))), ())
+
+
+def as_plain(spec: Any, value: Any) -> Any:
+    """Nested dicts of new NumPy values, with the keys of the codec of `space_from_spec(spec)`."""
+    if isinstance(spec, LazyStackedTensorSpec):
+        rows = value if isinstance(value, list) else value.unbind(spec.stack_dim)
+        members = spec.unbind(spec.stack_dim)
+        return {str(i): as_plain(member, rows[i]) for i, member in enumerate(members)}
+    if isinstance(spec, CompositeSpec):
+        return {name: as_plain(entry, value.get(name)) for name, entry in spec.items()}
+    if spec.dtype is None:
+        return infos.snapshot(payload(value))
+    is_one_hot = spec._raw_shape != spec.shape
+    return np.array(spec.to_numpy(value) if is_one_hot else to_array(value))[()]
+
+
+def _built(spec: Any, parts: dict[Key, Any], key: Key) -> Any:
+    """The value of `spec` that has these parts."""
+    if isinstance(spec, LazyStackedTensorSpec):
+        rows = [_built(member, parts, (*key, str(i))) for i, member in enumerate(spec.unbind(0))]
+        return torch.stack(rows) if spec._leaves_only else lazy_stack(rows, 0)
+    if isinstance(spec, CompositeSpec):
+        entries = {name: _built(entry, parts, (*key, name)) for name, entry in spec.items()}
+        return TensorDict(entries, () if -1 in spec.shape else spec.shape, spec.device)
+    if spec.dtype is None:
+        objects = np.empty(spec.shape, dtype=object)
+        objects.fill(parts[key])
+        return wrap_objects(objects)
+    try:
+        value = spec.encode(parts[key])
+    except SpecError as error:
+        raise Misfit(key, str(error)) from None
+    if not fits(value.shape, spec.shape):
+        raise Misfit(key, f"expected shape {tuple(spec._raw_shape)}, found {np.shape(parts[key])}")
+    return value
