@@ -9,6 +9,7 @@ Every network is sized from the env's specs. The output folder gets `curve.png`,
 import argparse
 import json
 import math
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ ENGINES = {"serial": "SerialEnv", "parallel": "ParallelEnv", "ray": "RayEnv"}
 BATCH_STEPS, EPOCHS, MINIBATCHES = 1000, 4, 2
 LEARNING_RATE, MAX_GRAD_NORM, CLIP = 3e-3, 0.5, 0.2
 GAMMA, LAMBDA, REWARD_SCALE = 0.95, 0.9, 0.1
-ENTROPY_BONUS, SPEAKER_BONUS = 0.01, 0.05
+ENTROPY_BONUS, VARIETY_BONUS, CLARITY_BONUS = 0.01, 0.6, 0.2
 # Evaluation episode i has seed i, and training seeds start here.
 FIRST_TRAINING_SEED = 1_000_000
 
@@ -138,7 +139,7 @@ def masked_mean(x, mask, dim=None):
 
 
 def exploration_bonus(head, spec, acting, speaks):
-    """Each agent's entropy; for a speaker, how much its message says about what it observes.
+    """Each agent's entropy; for a speaker, using all its messages and being sure of each.
 
     A message is worthless until somebody listens, so an entropy bonus would keep it noise.
     """
@@ -147,8 +148,10 @@ def exploration_bonus(head, spec, acting, speaks):
         return ENTROPY_BONUS * entropy
     probs = head.log_prob(torch.arange(spec.n).reshape(-1, 1, 1)).exp()
     usual = masked_mean(probs, acting.expand_as(probs), 1)
-    information = -(usual * (usual + 1e-8).log()).sum(0) - entropy
-    return torch.where(speaks, SPEAKER_BONUS * information, ENTROPY_BONUS * entropy)
+    # Unlike the entropy of `usual`, this keeps its gradient when a message falls out of use.
+    variety = (usual + 1e-8).log().mean(0)
+    speaking = VARIETY_BONUS * variety - CLARITY_BONUS * entropy
+    return torch.where(speaks, speaking, ENTROPY_BONUS * entropy)
 
 
 def learn(model, optimiser, data, speakers):
@@ -274,6 +277,7 @@ def parse_args():
 
 def main():
     args = parse_args()
+    sys.path.append(str(Path.cwd()))  # For an env of one's own, as the command line does.
     args.out.mkdir(parents=True, exist_ok=True)
     # The networks are too small for more threads to help.
     torch.set_num_threads(1)
