@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib
 import torch
 
-from benchmarks import envs, scaling, specs, views
+from benchmarks import envs, floors, scaling, specs, views
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "scaling.png"
 
@@ -43,4 +43,5 @@ if __name__ == "__main__":
     envs.show(env_rows)
     views.main()
     scaling.report()
+    floors.main()
     draw(spec_rows, env_rows)
