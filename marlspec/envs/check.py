@@ -15,7 +15,7 @@ from marlspec.envs.findings import Finding
 from marlspec.envs.schema import merged
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.data import MISSING, entries_of, is_lazy, is_node
-from marlspec.specs.errors import SpecError, Violation
+from marlspec.specs.errors import SpecError, Violation, show_lines
 from marlspec.specs.place import Audit, Place
 
 _FAULTS_SHOWN = 20
@@ -52,8 +52,7 @@ def check_env_specs(
     for line in report.warnings:
         warnings.warn(line, stacklevel=2)
     if report.faults:
-        lines, rest = report.faults[:_FAULTS_SHOWN], len(report.faults) - _FAULTS_SHOWN
-        raise SpecError("\n".join(lines + [f"... and {rest} more"] * (rest > 0)), report.violations)
+        raise SpecError(show_lines(report.faults, _FAULTS_SHOWN), report.violations)
     contiguous = not env._schema.is_dynamic if return_contiguous is None else return_contiguous
     env.set_seed(seed)
     env.rollout(min(steps, 3), return_contiguous=contiguous)

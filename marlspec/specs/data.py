@@ -73,19 +73,19 @@ def has_tensors(value: Any) -> bool:
     return any(map(has_tensors, value)) if isinstance(value, list) else isinstance(value, Tensor)
 
 
-def stacked(rows: Sequence[Any]) -> Tensor | None:
+def stacked(rows: Sequence[Any], dim: int = 0) -> Tensor | None:
     """The rows as one tensor, or `None` unless they share shape, dtype and device."""
     first = rows[0]
     if not is_plain(first):
         return None
     if len(rows) == 1:
-        return first.unsqueeze(0)  # type: ignore[no-any-return]
+        return first.unsqueeze(dim)  # type: ignore[no-any-return]
     dtype = first.dtype
     for row in rows:
         if not isinstance(row, Tensor) or row.dtype is not dtype:
             return None
     try:
-        return torch.stack(list(rows))
+        return torch.stack(list(rows), dim)
     except RuntimeError:
         return None
 

@@ -42,10 +42,15 @@ class SpecError(ValueError, RuntimeError):
 
 def error_for(violations: Sequence[Violation]) -> SpecError:
     """An error that shows the first few violations and counts the rest."""
-    lines = [str(violation) for violation in violations[:_LINES_SHOWN]]
-    if len(violations) > _LINES_SHOWN:
-        lines.append(f"... and {len(violations) - _LINES_SHOWN} more")
-    return SpecError("\n".join(lines), violations)
+    return SpecError(show_lines(violations, _LINES_SHOWN), violations)
+
+
+def show_lines(items: Sequence[object], most: int) -> str:
+    """The first few items, a line each, and a count of the rest."""
+    lines = [str(item) for item in items[:most]]
+    if len(items) > most:
+        lines.append(f"... and {len(items) - most} more")
+    return "\n".join(lines)
 
 
 def locate(key: Key, index: Index = ()) -> str:

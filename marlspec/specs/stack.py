@@ -288,8 +288,8 @@ class LazyStackedTensorSpec(TensorSpec):
         if self._ragged_dim is None:
             if all(map(is_non_tensor, parts)):
                 return NonTensorStack(*parts, stack_dim=axis)
-            if stacked(parts) is not None:
-                return torch.stack(list(parts), axis)
+            if (block := stacked(parts, axis)) is not None:
+                return block
         return list(parts)
 
     def _split_raw(self, raw: Any) -> Rows | str:

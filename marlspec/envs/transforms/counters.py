@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.envs.schema import keys_of, merged
+from marlspec.envs.schema import FLAGS, keys_of, merged
 from marlspec.envs.transforms.base import Transform
 from marlspec.specs.base import Rows
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import MISSING, is_lazy, is_node, merge, rows_of, stacked
+from marlspec.specs.data import is_lazy, is_node, merge, rows_of, stacked
 from marlspec.specs.discrete import DiscreteTensorSpec
 from marlspec.specs.layout import Layout
 from marlspec.specs.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
@@ -90,7 +90,7 @@ class StepCounter(_Counter):
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         if self._adds_root_flags:
-            for name in ("done", "terminated", "truncated"):
+            for name in FLAGS:
                 tensordict_reset.set(name, self._count.zero().bool())
         return tensordict_reset.set("step_count", self._count.zero())
 
@@ -126,7 +126,7 @@ def _sums_spec(spec: Any) -> Any:
 
 def _block(rows: Rows, like: Tensor) -> Tensor:
     """The rows as one tensor; zeros if the step's input lacks them."""
-    block = None if rows[0] is MISSING else stacked(rows)
+    block = stacked(rows)
     return torch.zeros_like(like) if block is None else block
 
 

@@ -13,7 +13,7 @@ from marlspec.envs.framed import FrameEnv
 from marlspec.envs.frames import Frame
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector.shard import Description
-from marlspec.specs.errors import SpecError
+from marlspec.specs.errors import SpecError, show_lines
 from marlspec.storage import diff
 
 MakeEnv = Callable[[], EnvBase]
@@ -142,9 +142,8 @@ def _agreed(descriptions: list[list[Description | None]]) -> Description:
     assert first is not None
     for i, other in enumerate(others, 1):
         if other is not None and other.specs != first.specs:
-            lines = diff(first.specs, other.specs)
-            shown = lines[:10] + [f"... and {len(lines) - 10} more"] * (len(lines) > 10)
-            raise SpecError("\n".join([f"the specs of env 0 and env {i} differ:", *shown]))
+            lines = show_lines(diff(first.specs, other.specs), 10)
+            raise SpecError(f"the specs of env 0 and env {i} differ:\n{lines}")
         if other is not None and other.groups != first.groups:
             raise SpecError(f"env 0 has the agents {first.groups}, but env {i} has {other.groups}")
     return first
