@@ -3,16 +3,28 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from marlspec.specs import shapes
+from marlspec.data import shapes
+from marlspec.data.errors import Key, SpecError, show_dtype, show_key
+from marlspec.data.layout import Found, holders
+from marlspec.data.overlay import merge
+from marlspec.data.shapes import Shape
+from marlspec.data.values import describe, is_lazy, is_node, lazy_stack
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.data import MISSING, describe, is_lazy, is_node, lazy_stack, merge
-from marlspec.specs.errors import Key, SpecError, show_dtype, show_key
-from marlspec.specs.layout import Layout
+from marlspec.specs.interface import (
+    composites_in,
+    entries_in,
+    is_composite,
+    layout_of,
+    lead_of,
+    map_parts,
+    representatives_of,
+    with_entries,
+    with_kinds,
+)
+from marlspec.specs.leaves.interface import nearest_zero, placeholder
 from marlspec.specs.mapping import SpecMapping
-from marlspec.specs.place import Place
-from marlspec.specs.shapes import Shape
 from marlspec.specs.stack import LazyStackedTensorSpec, first_leaf
 
 Spec = TypeVar("Spec", bound=TensorSpec)
@@ -53,16 +65,20 @@ def consolidate_spec(
         return consolidate_spec(inner, recurse_through_entries, recurse_through_stack)
 
     if isinstance(spec, CompositeSpec):
-        return spec._each(lambda entry: entry if entry._leaves_only else consolidated(entry))
+        return map_parts(
+            spec, lambda entry: entry if not is_composite(entry) else consolidated(entry)
+        )
     if not isinstance(spec, TensorSpec):
         raise TypeError(f"expected a spec, found {type(spec).__name__}")
     if not isinstance(spec, LazyStackedCompositeSpec):
         return spec.clone()
-    models = spec._models()
+    representatives = representatives_of(spec)
     if recurse_through_stack:
-        models = [consolidated(model) for model in models]
+        representatives = [consolidated(representative) for representative in representatives]
     members = [kind[0] for kind in spec.kinds]
-    return spec._of_kinds(_shared(models, members, (), recurse_through_entries), spec.stack_dim)
+    return with_kinds(
+        spec, _shared(representatives, members, (), recurse_through_entries), spec.stack_dim
+    )
 
 
 def consolidate_data(data: Any, spec: TensorSpec) -> Any:
@@ -70,36 +86,36 @@ def consolidate_data(data: Any, spec: TensorSpec) -> Any:
 
     The result shares its tensors with `data`, which is left as it is.
     """
-    if spec._leaves_only:
+    if not is_composite(spec):
         return data
-    lead = spec._lead(data) or ()
+    lead = lead_of(spec, data) or ()
     if not is_node(data):
         raise SpecError(f"expected a tensordict, found {describe(data)}")
     if is_lazy(data) and data.stack_dim < len(lead):
         result = lazy_stack([consolidate_data(td, spec) for td in data.tensordicts], data.stack_dim)
         result.names = data.names
         return result
-    return fill_placeholders(data.copy(), Layout(consolidate_spec(spec)), lead)
+    return fill_placeholders(data.copy(), consolidate_spec(spec), lead)
 
 
-def fill_placeholders(data: Any, layout: Layout, lead: Shape) -> Any:
+def fill_placeholders(data: Any, spec: TensorSpec, lead: Shape) -> Any:
     """Adds to `data`, in place, what the placeholders of a consolidated spec stand for."""
+    layout = layout_of(spec)
     found = layout.split(data, lead)
-    given = {c.key for c, rows in zip(layout.columns, found) if any(r is not MISSING for r in rows)}
-    additions = []
-    for (key, leaf, members), rows in zip(layout.columns, found):
+    given = {layout.columns[i].key for i in found}
+    additions: Found = {}
+    for i, column in enumerate(layout.columns):
+        key, leaf, members = column
+        missing = key in given and len(holders(found.get(i, []))) < len(members)
         # A placeholder without elements, or without a dim to make 0. Real entries stay missing.
-        wanted = key in given and (0 in leaf.shape or _is_scalar(layout.spec, key, leaf))
-        at = Place(key, lead, members)
-        missing = wanted and any(row is MISSING for row in rows)
-        additions.append(leaf._project(leaf._full(at, 0), at) if missing else None)
-    placeholders = layout.join(additions, lead)
-    return data if placeholders is None else merge(data, placeholders, overwrite=False)
+        if missing and (0 in leaf.shape or _is_scalar(spec, key, leaf)):
+            additions[i] = nearest_zero(leaf, column.at(lead))
+    return merge(data, layout.join(additions, lead), overwrite=False)
 
 
 def check_no_exclusive_keys(spec: TensorSpec, recurse: bool = True) -> bool:
     """Whether all members of a stack have the same keys; with `recurse`, at every level."""
-    return not isinstance(spec, SpecMapping) or _have_same_keys(spec._parts(), recurse)
+    return not isinstance(spec, SpecMapping) or _have_same_keys(composites_in(spec), recurse)
 
 
 def contains_lazy_spec(spec: TensorSpec) -> bool:
@@ -110,11 +126,11 @@ def contains_lazy_spec(spec: TensorSpec) -> bool:
 
 
 def _have_same_keys(parts: Sequence[CompositeSpec], recurse: bool) -> bool:
-    if len({frozenset(part._entries) for part in parts}) > 1:
+    if len({frozenset(entries_in(part)) for part in parts}) > 1:
         return False
-    for name in parts[0]._entries if recurse else ():
-        nodes = [entry for part in parts if not (entry := part._entries[name])._leaves_only]
-        inner = [part for node in nodes for part in node._parts()]
+    for name in entries_in(parts[0]) if recurse else ():
+        nodes = [entry for part in parts if is_composite(entry := entries_in(part)[name])]
+        inner = [part for node in nodes for part in composites_in(node)]
         if nodes and (len(nodes) < len(parts) or not _have_same_keys(inner, recurse)):
             return False
     return True
@@ -122,21 +138,21 @@ def _have_same_keys(parts: Sequence[CompositeSpec], recurse: bool) -> bool:
 
 def _is_scalar(spec: Any, key: Key, leaf: Any) -> bool:
     """Whether `leaf` has no dim beyond those of the composite that holds it."""
-    parts = spec._parts()
+    parts = composites_in(spec)
     if len(key) == 1:
-        return any(key[0] in part._entries and part.ndim >= leaf.ndim for part in parts)
-    nested = (part._entries.get(key[0]) for part in parts)
+        return any(key[0] in entries_in(part) and part.ndim >= leaf.ndim for part in parts)
+    nested = (entries_in(part).get(key[0]) for part in parts)
     return any(isinstance(node, SpecMapping) and _is_scalar(node, key[1:], leaf) for node in nested)
 
 
 def _shared(nodes: list[Any], members: list[int], above: Key, deep: bool) -> list[Any]:
     """`nodes`, composites or stacks that stand side by side, each with the keys of all."""
-    parts = [(member, part) for member, node in zip(members, nodes) for part in node._parts()]
-    tables = [dict(part._entries) for _, part in parts]
+    parts = [(member, part) for member, node in zip(members, nodes) for part in composites_in(node)]
+    tables = [dict(entries_in(part)) for _, part in parts]
     for name in dict.fromkeys(name for node in nodes for name in node.keys()):
         key = (*above, name)
-        owned = [_Owned(m, p._entries[name], p.ndim) for m, p in parts if name in p._entries]
-        nested = [not owner.entry._leaves_only for owner in owned]
+        owned = [_Owned(m, entries_in(p)[name], p.ndim) for m, p in parts if name in entries_in(p)]
+        nested = [is_composite(owner.entry) for owner in owned]
         if len(owned) < len(parts) or (deep and any(nested)):
             _require_alike(owned, key)
         placeholders: dict[Shape, Any] = {}
@@ -149,10 +165,10 @@ def _shared(nodes: list[Any], members: list[int], above: Key, deep: bool) -> lis
             inner = _shared([table[name] for table in tables], [m for m, _ in parts], key, deep)
             for table, entry in zip(tables, inner):
                 table[name] = entry
-    filled = iter([part._like(table) for (_, part), table in zip(parts, tables)])
+    filled = iter([with_entries(part, table) for (_, part), table in zip(parts, tables)])
 
     def rebuilt(node: Any) -> Any:
-        return next(filled) if isinstance(node, CompositeSpec) else node._each(rebuilt)
+        return next(filled) if isinstance(node, CompositeSpec) else map_parts(node, rebuilt)
 
     return [rebuilt(node) for node in nodes]
 
@@ -160,7 +176,7 @@ def _shared(nodes: list[Any], members: list[int], above: Key, deep: bool) -> lis
 def _require_alike(owned: list[_Owned], key: Key) -> None:
     def form(owner: _Owned) -> str:
         entry, rank = owner.entry, owner.entry.ndim - owner.batch_ndim
-        if not entry._leaves_only:
+        if is_composite(entry):
             return "a composite"
         return f"a {type(first_leaf(entry)).__name__} of rank {rank} and {show_dtype(entry.dtype)}"
 
@@ -177,7 +193,7 @@ def _placeholder(owned: list[_Owned], batch: Shape, key: Key) -> Any:
     """What stands for the owners' entry in a composite of shape `batch`."""
     first = owned[0].entry
     tails = [tuple(owner.entry.shape[owner.batch_ndim :]) for owner in owned]
-    if not first._leaves_only:
+    if is_composite(first):
         return CompositeSpec(shape=(*batch, *shapes.common(tails, 0)), device=first.device)
     stacks = [owner.entry for owner in owned if isinstance(owner.entry, LazyStackedTensorSpec)]
     if stacks and all(owner.batch_ndim == len(batch) for owner in owned):
@@ -192,4 +208,4 @@ def _placeholder(owned: list[_Owned], batch: Shape, key: Key) -> Any:
             return LazyStackedTensorSpec(*parts, dim=dim)
     alike = len(set(tails)) == 1
     tail = (0,) * len(tails[0]) if alike or stacks else shapes.common(tails, 0)
-    return first_leaf(first)._placeholder((*batch, *tail))
+    return placeholder(first_leaf(first), (*batch, *tail))

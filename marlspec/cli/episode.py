@@ -2,16 +2,14 @@
 
 from collections.abc import Hashable
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from marlspec import storage
 from marlspec.envs.base import EnvBase
-from marlspec.envs.recorder import Recorder
+from marlspec.envs.rollout import Recording
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import lazy_stack
 
 
 class Episode:
@@ -27,8 +25,7 @@ class Episode:
         self.ending: str | None = None
         self._env, self._keep_data = env, keep_data
         self._returns: dict[str, dict[Hashable, float]] = {}
-        self._recorder = Recorder(0)
-        self._dynamic_steps: list[Any] = []
+        self._recording = Recording(0, contiguous=not env.specs.is_dynamic)
 
     @property
     def returns(self) -> list[tuple[str, Hashable, float]]:
@@ -39,7 +36,6 @@ class Episode:
         """Takes at most `steps` steps, with a progress bar if stderr is a terminal."""
         env, console = self._env, Console(stderr=True)
         current = env.reset(seed=seed)
-        is_dynamic = env.specs.is_dynamic
         self._credit({group: [0.0] * len(places) for group, places in env.groups.items()})
         columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
         with Progress(
@@ -52,10 +48,9 @@ class Episode:
                 self._credit(
                     {group: following[group, "reward"][:, 0].tolist() for group in env.groups}
                 )
-                if self._keep_data and is_dynamic:
-                    self._dynamic_steps.append(step.clone())
-                elif self._keep_data:
-                    self._recorder.add(step)
+                if self._keep_data:
+                    self._recording.add_input(step)
+                    self._recording.add_result(following)
                 if following["done"]:
                     self.ending = "terminated" if following["terminated"] else "truncated"
                     break
@@ -63,9 +58,7 @@ class Episode:
 
     def save(self, folder: Path) -> None:
         """Saves the data, laid out as by `env.rollout`, with the spec of one step."""
-        dynamic, env = self._dynamic_steps, self._env
-        data = lazy_stack(dynamic, 0) if dynamic else self._recorder.finish()
-        data.names = ["time"]
+        data, env = self._recording.finish(), self._env
         shown = CompositeSpec().update(env.observation_spec).update(env.full_done_spec)
         following = shown.clone().update(env.full_reward_spec)
         storage.save(folder, data, shown.update(env.full_action_spec).set("next", following))

@@ -9,13 +9,14 @@ from rich.table import Column, Table
 
 from marlspec.cli.episode import Episode
 from marlspec.cli.output import count, printable, say
+from marlspec.data.arrays import to_array
+from marlspec.data.errors import Key, show_dtype, show_key, show_some
 from marlspec.envs.base import EnvBase
-from marlspec.specs.arrays import to_array
-from marlspec.specs.discrete import DiscreteTensorSpec, IndexLeaf, MultiDiscreteTensorSpec
-from marlspec.specs.errors import Key, show_dtype, show_key, show_some
-from marlspec.specs.leaf import Leaf
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec, IndexLeaf, MultiDiscreteTensorSpec
+from marlspec.specs.leaves.interface import interval_of
+from marlspec.specs.leaves.ranges import BoundedTensorSpec
 from marlspec.specs.mapping import leaves_of
-from marlspec.specs.ranges import BoundedTensorSpec
 
 # The adapter gives these to every agent alike, so they get one line and not a row per kind.
 _COMMON = ("reward", "mask", "present", "observed", "occupant", "done", "terminated", "truncated")
@@ -91,7 +92,7 @@ def _values(leaf: Leaf) -> str:
     if isinstance(leaf, IndexLeaf):
         return "0 or 1"
     if isinstance(leaf, BoundedTensorSpec):
-        low, high = to_array(leaf._interval.low), to_array(leaf._interval.high)
+        low, high = to_array(interval_of(leaf).low), to_array(interval_of(leaf).high)
         # Adding 0 shows bools as numbers.
         ends = (str(end + 0).removesuffix(".0") for end in (low.min(), high.max()))
         return f"{'within ' if low.ndim or high.ndim else ''}[{', '.join(ends)}]"

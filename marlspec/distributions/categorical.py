@@ -8,10 +8,18 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical, Distribution
 
+from marlspec.data.errors import Place
 from marlspec.distributions.events import batch_of
-from marlspec.specs.choices import Choices
-from marlspec.specs.discrete import BinaryDiscreteTensorSpec, OneHotLeaf
-from marlspec.specs.place import Place
+from marlspec.specs.interface import free_ndim
+from marlspec.specs.leaves.choices import Choices
+from marlspec.specs.leaves.discrete import BinaryDiscreteTensorSpec, OneHotLeaf
+from marlspec.specs.leaves.interface import (
+    choices_ndim,
+    choices_of,
+    interval_of,
+    read_mask,
+    takes_mask,
+)
 
 # The log-probability of what can't happen. Its exp is 0, and sums and products stay finite.
 _IMPOSSIBLE = -1e9
@@ -74,7 +82,7 @@ class MultiCategorical(Distribution):
         return -(self._log_probs.exp() * self._log_probs).sum((-2, -1))
 
     def _low(self, like: Tensor) -> Tensor:
-        return self._leaf._interval.low.to(like.device, torch.int64)  # type: ignore[no-any-return]
+        return interval_of(self._leaf).low.to(like.device, torch.int64)
 
     def _value(self, picks: Tensor) -> Tensor:
         shape = (*picks.shape[:-1], *self.event_shape)
@@ -86,16 +94,16 @@ class MultiCategorical(Distribution):
         """A mask as the leaf takes it, with all options of an action along one dim."""
         leaf, total = self._leaf, self._choices.total
         rows, width = self.event_shape[:0], total
-        if leaf._choices is not None and leaf._choices_ndim <= len(self.event_shape):
-            rows = self.event_shape[: len(self.event_shape) - leaf._choices_ndim]
-            width = leaf._choices.total
+        if takes_mask(leaf) and choices_ndim(leaf) <= len(self.event_shape):
+            rows = self.event_shape[: len(self.event_shape) - choices_ndim(leaf)]
+            width = choices_of(leaf).total
         shape = (*self.batch_shape, *rows, width)
-        options: Tensor = leaf._read_mask(mask, shape, at)
+        options: Tensor = read_mask(leaf, mask, shape, at)
         return options.expand(shape).reshape(*self.batch_shape, total)
 
 
 def _plan(leaf: Any, batch_ndim: int, at: Place) -> _Plan:
-    if batch_ndim > leaf._free_ndim:
+    if batch_ndim > free_ndim(leaf):
         raise at.error(0, f"expected options behind the batch dims, found {leaf!r}")
     plan = _cached_plan(leaf, batch_ndim)
     if plan is None:
@@ -110,10 +118,10 @@ def _plan(leaf: Any, batch_ndim: int, at: Place) -> _Plan:
 def _cached_plan(leaf: Any, batch_ndim: int) -> _Plan | None:
     batch, event = leaf.shape[:batch_ndim], leaf.shape[batch_ndim:]
     if isinstance(leaf, OneHotLeaf):
-        return _Plan(Choices(leaf._choices.sizes * math.prod(event[:-1])), None)
+        return _Plan(Choices(choices_of(leaf).sizes * math.prod(event[:-1])), None)
     # A difference that overflows comes out negative.
-    spans = leaf._interval.high.long() - leaf._interval.low.long()
-    if leaf._choices is None and ((spans < 0) | (spans >= _MOST_INTEGERS)).any():
+    spans = interval_of(leaf).high.long() - interval_of(leaf).low.long()
+    if not takes_mask(leaf) and ((spans < 0) | (spans >= _MOST_INTEGERS)).any():
         return None
     if spans.ndim <= len(event):
         return _Plan(Choices(tuple((spans + 1).expand(event).flatten().tolist())), None)

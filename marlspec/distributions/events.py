@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from marlspec.specs.data import describe, is_plain
-from marlspec.specs.errors import SpecError
-from marlspec.specs.shapes import Shape, leading
+from marlspec.data.errors import SpecError
+from marlspec.data.shapes import Shape, leading
+from marlspec.data.values import describe, is_plain
 
 
 def batch_of(value: Tensor, event: Shape) -> Shape:

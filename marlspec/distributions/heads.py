@@ -8,15 +8,17 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.distributions import Distribution
 
+from marlspec.data.errors import Key, Place, SpecError, show_some
+from marlspec.data.teams import entries_of
+from marlspec.data.values import describe, is_plain
 from marlspec.distributions.categorical import MultiCategorical
 from marlspec.distributions.normal import SquashedNormal
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import describe, entries_of, is_plain
-from marlspec.specs.errors import Key, SpecError, show_some
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.place import Place
-from marlspec.specs.ranges import BoundedTensorSpec, UnboundedContinuousTensorSpec
+from marlspec.specs.interface import free_ndim, representatives_of
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import takes_mask
+from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedContinuousTensorSpec
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.specs.stacking import stack_specs
 
@@ -105,7 +107,9 @@ class Joint(Distribution):
 
 def _dense(spec: Any, key: Key) -> Leaf | CompositeSpec:
     if isinstance(spec, LazyStackedTensorSpec) and len(spec.kinds) == 1:
-        spec = stack_specs([_dense(spec._members[0], key)] * len(spec._members), spec.dim)
+        spec = stack_specs(
+            [_dense(representatives_of(spec)[0], key)] * spec.shape[spec.dim], spec.dim
+        )
     if isinstance(spec, Leaf | CompositeSpec):
         return spec
     if isinstance(spec, LazyStackedTensorSpec):
@@ -121,7 +125,7 @@ def _head(leaf: Leaf, key: Key) -> type[MultiCategorical] | type[SquashedNormal]
         raise Place(key).error(0, problem)
     if ranged and leaf.dtype is not None and leaf.dtype.is_floating_point:
         return SquashedNormal
-    if ranged or leaf._choices is not None:
+    if ranged or takes_mask(leaf):
         return MultiCategorical
     raise Place(key).error(0, f"expected real numbers or a finite set of options, found {leaf!r}")
 
@@ -138,7 +142,7 @@ def _batch_ndim(spec: Leaf | CompositeSpec, params: Tensor) -> int:
     *batch, width = params.shape
     least = spec.ndim if isinstance(spec, CompositeSpec) else 0
     # A leaf doesn't know which of its dims are agents, but params with a row for each show it.
-    for ndim in range(least, spec._free_ndim + 1):
+    for ndim in range(least, free_ndim(spec) + 1):
         ending = tuple(batch[max(len(batch) - ndim, 0) :])
         if ending == spec.shape[:ndim] and width == _count(spec, ndim, ()):
             return ndim

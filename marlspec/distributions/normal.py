@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal
 from torch.nn.functional import logsigmoid, softplus
 
+from marlspec.data.errors import Place
 from marlspec.distributions.events import batch_of
-from marlspec.specs.interval import Interval
-from marlspec.specs.place import Place
+from marlspec.specs.leaves.interface import interval_of
+from marlspec.specs.leaves.interval import Interval
 
 _LEAST_SCALE = 1e-4
 # Environments write float32's largest number to mean "no bound".
@@ -41,7 +42,7 @@ class SquashedNormal(Distribution):
         scale = softplus(raw) * ((1 - _LEAST_SCALE) / math.log(2)) + _LEAST_SCALE
         self._normal = Normal(loc, scale, validate_args=False)
 
-        interval: Interval = leaf._interval
+        interval: Interval = interval_of(leaf)
         low, high = interval.low.to(params), interval.high.to(params)
         largest = torch.finfo(leaf.dtype).max
         self._ends = low.clamp(min=-largest), high.clamp(max=largest)

@@ -9,21 +9,25 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from marlspec.data.errors import show_some
+from marlspec.data.overlay import merge, overlay, where
+from marlspec.data.shapes import ShapeLike, as_shape
+from marlspec.data.teams import in_kinds
+from marlspec.data.values import describe, is_lazy, is_node
 from marlspec.envs import rollout
 from marlspec.envs.findings import Finding
+from marlspec.envs.flags import complete_flags, reset_mask
 from marlspec.envs.rollout import Policy
 from marlspec.envs.sampling import Samplers, random_actions
-from marlspec.envs.schema import ROLES, Schema, completed_flags, merged
-from marlspec.envs.transitions import carried, complete_flags, reset_rows, where
+from marlspec.envs.schema import ROLES, Schema, completed_flags
 from marlspec.specs.base import Device, TensorSpec, as_device
+from marlspec.specs.cache import Cached
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.data import MISSING, describe, is_node, merge
-from marlspec.specs.discrete import DiscreteTensorSpec
-from marlspec.specs.errors import show_some
-from marlspec.specs.mapping import Cached, NestedKey, SpecMapping, short_key
-from marlspec.specs.ranges import UnboundedContinuousTensorSpec
-from marlspec.specs.shapes import ShapeLike, as_shape
+from marlspec.specs.interface import fitted, is_composite, merged, take
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec
+from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
+from marlspec.specs.mapping import NestedKey, SpecMapping, short_key
 
 
 def _full_spec(role: str, doc: str) -> Any:
@@ -35,7 +39,7 @@ def _full_spec(role: str, doc: str) -> Any:
     def put(env: "EnvBase", spec: Any) -> None:
         if not isinstance(spec, SpecMapping | Mapping):
             raise TypeError(f"expected a composite as the {role} spec, found {describe(spec)}")
-        spec = env._specs._fitted(spec, ()).clone()
+        spec = fitted(env._specs, spec, ()).clone()
         env._specs.set(role, completed_flags(spec) if role == "done" else spec)
 
     return property(get, put, doc=doc)
@@ -47,10 +51,10 @@ def _short_spec(role: str) -> Any:
     def get(env: "EnvBase") -> Any:
         spec = env._specs[role]
         entries = spec.values() if isinstance(spec, CompositeSpec) else []
-        return entries[0] if len(entries) == 1 and entries[0]._leaves_only else spec
+        return entries[0] if len(entries) == 1 and not is_composite(entries[0]) else spec
 
     def put(env: "EnvBase", spec: Any) -> None:
-        is_leaf = isinstance(spec, TensorSpec) and spec._leaves_only
+        is_leaf = isinstance(spec, TensorSpec) and not is_composite(spec)
         setattr(env, f"full_{role}_spec", {role: spec} if is_leaf else spec)
 
     doc = f"`full_{role}_spec`, or its only entry if that is a leaf. A leaf is set as `{role!r}`."
@@ -68,6 +72,21 @@ class EnvBase(ABC):
         device: Where the data lies.
         generator: The source of random actions and random primers.
         reset_options: The `options` of the latest `reset`, for `_reset` to read.
+
+    >>> class Countdown(EnvBase):
+    ...     def __init__(self):
+    ...         super().__init__()
+    ...         self.observation_spec = {"left": DiscreteTensorSpec(4)}
+    ...         self.action_spec = DiscreteTensorSpec(2)
+    ...     def _reset(self, tensordict=None):
+    ...         return {"left": 3}
+    ...     def _step(self, tensordict):
+    ...         left = tensordict["left"] - 1
+    ...         return {"left": left, "reward": torch.ones(1), "done": (left == 0).reshape(1)}
+    ...     def _set_seed(self, seed):
+    ...         pass
+    >>> Countdown().rollout(10)["next", "left"]
+    tensor([2, 1, 0])
     """
 
     observation_spec = _full_spec("observation", "What `reset` and `step` show, as a composite.")
@@ -81,6 +100,8 @@ class EnvBase(ABC):
     done_spec = _short_spec("done")
 
     _gives_all_flags = False
+    _latest_data: Any = None
+    """What the latest `reset` returned, or the latest `step` put under `"next"`."""
 
     def __init__(self, batch_size: ShapeLike = (), device: Device | None = None) -> None:
         self.batch_size = as_shape(batch_size)
@@ -92,6 +113,7 @@ class EnvBase(ABC):
         self._groups: dict[str, list[Hashable]] | None = None
         self._samplers: Samplers = {}
         self._cached_schema: Cached[Schema] = Cached()
+        self._last_schema: Schema | None = None
         column = (*self.batch_size, 1)
         specs: dict[str, Any] = {role: {} for role in ROLES}
         specs["reward"] = {"reward": UnboundedContinuousTensorSpec(column)}
@@ -165,7 +187,7 @@ class EnvBase(ABC):
         return {
             name: list(range(entry.shape[-1]))
             for name, entry in self._specs["action"].items()
-            if not entry._leaves_only and entry.ndim == len(self.batch_size) + 1
+            if is_composite(entry) and entry.ndim == len(self.batch_size) + 1
         }
 
     @groups.setter
@@ -182,9 +204,9 @@ class EnvBase(ABC):
         if group not in self.groups:
             known = show_some(list(self.groups), 20) or "none"
             raise KeyError(f"no group {group!r}; the groups are: {known}")
-        spec = merged(self._specs[role] for role in ROLES if role != "state")[group]
+        spec = merged(self._only(role, group) for role in ROLES if role != "state")[group]
         for _ in self.batch_size:
-            spec = spec._take(0, 0)
+            spec = take(spec, 0, 0)
         return LazyStackedCompositeSpec(*spec.unbind(0))
 
     def fake_tensordict(self) -> TensorDictBase:
@@ -208,7 +230,7 @@ class EnvBase(ABC):
         *,
         seed: int | None = None,
         options: dict[str, Any] | None = None,
-    ) -> Any:
+    ) -> TensorDictBase:
         """Starts an episode and returns its first observations and flags.
 
         Args:
@@ -222,41 +244,58 @@ class EnvBase(ABC):
             self.set_seed(seed)
         self.reset_options = options
         if tensordict is None:
-            return self._completed(self._reset(None), "_reset")
-        rows = reset_rows(tensordict, self.batch_size)
-        kept = carried(tensordict, None, {"_reset": True, "next": True}, {})
-        if rows is not None and not rows.any():
+            self._latest_data = fresh = self._completed(self._reset(None), "_reset")
+            return fresh
+        chosen = reset_mask(tensordict, self.batch_size)
+        kept: TensorDictBase = overlay(tensordict, None, {"_reset": True, "next": True})
+        if chosen is not None and not chosen.any():
             return kept
         fresh = self._completed(self._reset(tensordict), "_reset")
-        fresh = fresh if rows is None or rows.all() else where(rows, fresh, kept)
-        return carried(kept, fresh, {}, {"_reset": True})
+        fresh = fresh if chosen is None or chosen.all() else where(chosen, fresh, kept)
+        self._latest_data = kept = overlay(kept, fresh, not_new={"_reset": True})
+        return kept
 
-    def step(self, tensordict: TensorDictBase) -> Any:
-        """Takes the actions in `tensordict`, writes what follows under `"next"`, and returns it."""
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Takes the actions in `tensordict`, and writes what follows under `"next"`.
+
+        Returns:
+            `tensordict` itself. What a policy wrote under `"next"` stays, unless the env gives it.
+        """
         if not is_node(tensordict):
             raise TypeError(f"expected a tensordict with the actions, found {describe(tensordict)}")
-        return tensordict.set("next", self._following(tensordict))
+        written = tensordict.get("next", None)
+        result = self._step(tensordict)
+        if result is tensordict:
+            result = overlay(result, None, {"next": True})
+        result = self._completed(result, "_step")
+        self._latest_data = result if written is None else overlay(written, result)
+        return tensordict.set("next", self._latest_data)
 
-    def step_mdp(self, tensordict: TensorDictBase) -> Any:
+    def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The input of the following step: `"next"` moved to the root, less actions and rewards."""
         following = tensordict.get("next", None)
         if following is None:
             raise KeyError("expected a tensordict with the key 'next': call step first")
         schema = self._schema
-        return carried(tensordict, following, schema.spent, schema.rewards)
+        current: TensorDictBase = overlay(tensordict, following, schema.spent, schema.rewards)
+        return current
 
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> Any:
+    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Writes random actions that obey the `"action_mask"` entries of `tensordict`.
 
-        Without a tensordict the actions come in a new one.
+        Returns:
+            `tensordict`. Without one, a new one with just actions, which obey the latest masks.
         """
-        masks = self._last_masks() if tensordict is None else tensordict
+        masks = self._latest_data if tensordict is None else tensordict
         actions = random_actions(self._schema, masks, self._samplers, self.generator)
         return actions if tensordict is None else merge(tensordict, actions)
 
-    def rand_step(self, tensordict: TensorDictBase | None = None) -> Any:
-        """`rand_action`, then `step`."""
-        return self.step(self.rand_action(tensordict))
+    def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """`rand_action`, then `step`. Without a tensordict it goes on from the latest step."""
+        actions = self.rand_action(tensordict)
+        if tensordict is not None or self._latest_data is None:
+            return self.step(actions)
+        return actions.set("next", self.step(overlay(self._current(), actions)).get("next"))
 
     def rollout(
         self,
@@ -267,7 +306,7 @@ class EnvBase(ABC):
         return_contiguous: bool = True,
         auto_reset: bool = True,
         tensordict: TensorDictBase | None = None,
-    ) -> Any:
+    ) -> TensorDictBase:
         """Runs up to `max_steps` steps, and stacks them along a last batch dim named `"time"`.
 
         Args:
@@ -278,7 +317,11 @@ class EnvBase(ABC):
             return_contiguous: Whether each agent's entries are single tensors over time. If not,
                 the result is a lazy stack of steps, which dynamic specs need.
             auto_reset: Whether to reset first. If not, `tensordict` is where to go on from.
-            tensordict: The input of the first reset, or of the first step.
+            tensordict: The input of the first reset, or of the first step. A whole step, such as
+                the last of another rollout, is gone on from at its `"next"`.
+
+        Returns:
+            The steps, with batch size `(*env.batch_size, time)`.
         """
         if operator.index(max_steps) < 1:
             raise ValueError(f"expected max_steps of at least 1, found {max_steps}")
@@ -287,16 +330,15 @@ class EnvBase(ABC):
                 "The environment specs are dynamic. Call rollout with return_contiguous=False."
             )
         restart = not break_when_any_done
-        result = None
-        if policy is None and return_contiguous and auto_reset and tensordict is None:
-            result = self._random_rollout(max_steps, restart)
-        if result is None:
-            first = self.reset(tensordict) if auto_reset else self._resumed(tensordict, restart)
-            act = self.rand_action if policy is None else policy
-            result = rollout.run(self, first, max_steps, act, restart, return_contiguous)
-        if return_contiguous:
-            result.names = [*[None] * len(self.batch_size), "time"]
-        return result
+        first = self.reset(tensordict) if auto_reset else self._resumed(tensordict, restart)
+        act = self.rand_action if policy is None else policy
+        return rollout.run(self, first, max_steps, act, restart, return_contiguous)
+
+    def __repr__(self) -> str:
+        if "_specs" not in vars(self):
+            return super().__repr__()
+        groups = {name: len(ids) for name, ids in self.groups.items()}
+        return f"{type(self).__name__}(batch_size={tuple(self.batch_size)}, groups={groups})"
 
     def __enter__(self) -> Self:
         return self
@@ -308,41 +350,56 @@ class EnvBase(ABC):
 
     @property
     def _schema(self) -> Schema:
-        return self._cached_schema.get(lambda: Schema(self._specs))
+        return self._cached_schema.get(self._make_schema)
 
-    def _following(self, tensordict: Any) -> Any:
-        """What `step` puts under `"next"`: the env's results, over what the policy wrote there."""
-        written = tensordict.get("next", None)
-        result = self._step(tensordict)
-        if result is tensordict:
-            result = carried(result, None, {"next": True}, {})
-        result = self._completed(result, "_step")
-        return result if written is None else carried(written, result, {}, {})
+    def _make_schema(self) -> Schema:
+        """The same object for as long as this env's own specs stay as they are."""
+        if self._last_schema is None or self._last_schema.specs != self._specs:
+            self._last_schema = Schema(self._specs)
+        return self._last_schema
 
-    def _completed(self, result: Any, method: str) -> Any:
+    def _only(self, role: str, name: str) -> CompositeSpec:
+        spec = self._specs[role]
+        return CompositeSpec({name: spec[name]} if name in spec else {}, shape=spec.shape)
+
+    def _current(self) -> TensorDictBase:
+        """The input of the coming step, as the latest reset or step left it."""
+        current: TensorDictBase = overlay(self._latest_data, None, self._schema.spent)
+        return current
+
+    def _completed(self, result: Any, method: str) -> TensorDictBase:
         if self._gives_all_flags:
-            return result
+            return result  # type: ignore[no-any-return]
         if isinstance(result, dict):
             result = TensorDict(result, self.batch_size, self.device)
         if not is_node(result):
             raise TypeError(f"expected {method} to return a tensordict, found {describe(result)}")
         # A copy, as the env may keep the tensordict and write into it again.
-        result = result.copy()
-        if result.batch_dims < len(self.batch_size):
-            result.batch_size = self.batch_size
-        if not all([complete_flags(result, path) for path in self._schema.flag_nodes]):  # noqa: C419
-            result = merge(result, self._specs["done"].zero(), overwrite=False)
-        return result
+        data: TensorDictBase = result.copy()
+        if data.batch_dims < len(self.batch_size):
+            data.batch_size = self.batch_size
+        data = self._in_kinds(data, only_lazy=True)
+        if not all([complete_flags(data, path) for path in self._schema.flag_nodes]):  # noqa: C419
+            data = merge(data, self._specs["done"].zero(), overwrite=False)
+        return data
 
-    def _finished(self, data: Any) -> Tensor | None:
+    def _in_kinds(self, data: TensorDictBase, *, only_lazy: bool = False) -> TensorDictBase:
+        """Puts each group of `data` that the specs have as a stack into the blocks of its kinds."""
+        for name, form in () if is_lazy(data) else self._schema.lazy_groups.items():
+            group, dim = data.get(name, None), form.dim
+            fits = group.stack_dim == dim if is_lazy(group) else is_node(group) and not only_lazy
+            fits = fits and group.batch_size[dim : dim + 1] == (form.kinds.count,)
+            if fits and (regrouped := in_kinds(group, form.kinds, dim)) is not group:
+                data.set(name, regrouped)
+        return data
+
+    def _finished(self, data: TensorDictBase) -> Tensor | None:
         """Which envs of the batch have ended their episode, or `None` if none has."""
-        flags = [data.get("done", None)]
-        if flags[0] is None:
-            found = self._schema.layout.split(data)
-            flags = [row for i in self._schema.ends for row in found[i] if row is not MISSING]
-        if not any(flag.any() for flag in flags):
-            return None
-        return torch.cat([flag.reshape(*self.batch_size, -1) for flag in flags], -1).bool().any(-1)
+        root = data.get("done", None)
+        if root is None:
+            ended = self._schema.any_flag(data, self._schema.ends)
+            return ended if ended.any() else None
+        return root.reshape(*self.batch_size, -1).bool().any(-1) if root.any() else None
 
     def _agent_at(self, group: str, position: int, env: tuple[int, ...]) -> Any:
         """The id to call the agent at `position` by, in env `env` of the batch."""
@@ -355,22 +412,23 @@ class EnvBase(ABC):
     def _resumed(self, tensordict: Any, restart: bool) -> Any:
         if tensordict is None:
             raise ValueError("with auto_reset=False, pass the tensordict to go on from")
-        current = carried(tensordict, None, {"next": True}, {})
+        if self._schema.is_a_step(tensordict.get("next", None)):
+            current = self.step_mdp(tensordict)
+        else:
+            current = overlay(tensordict, None, {"next": True})
         finished = self._finished(current) if restart else None
         if finished is None:
             return current
         return self.reset(current.set("_reset", finished.unsqueeze(-1)))
-
-    def _random_rollout(self, steps: int, restart: bool) -> Any:
-        """The rollout of a random policy, if this env has a faster way to it; else `None`."""
-        return None
-
-    def _last_masks(self) -> Any:
-        """Data with the action masks that hold now, if this env keeps them; else `None`."""
-        return None
 
     def _report_to(self, findings: list[Finding] | None) -> None:  # noqa: B027
         """Makes an adapter list what it would put right or refuse, until it is given `None`."""
 
     def _pin_specs(self) -> None:  # noqa: B027
         """Says that a wrapper has copied the specs, so they must stay as they are."""
+
+
+def overrides(instance: object, base: type, *names: str) -> bool:
+    """Whether a subclass, or the instance itself, has a method of its own for any of these."""
+    own = (getattr(getattr(instance, name), "__func__", None) for name in names)
+    return any(method is not getattr(base, name) for method, name in zip(own, names))

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values
+from marlspec.data.layout import Column, Found
+from marlspec.data.shapes import concrete
+from marlspec.data.values import MISSING, wrap_objects
 from marlspec.envs.schema import Schema
-from marlspec.specs.base import Rows
-from marlspec.specs.data import MISSING, rows_of, wrap_objects
-from marlspec.specs.layout import Column
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.place import Audit, Place
-from marlspec.specs.shapes import concrete
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import choices_ndim, drawn
 
 Sampler = Callable[[int], Any]
 """From a seed to a legal action that a spec can't describe, such as a text."""
@@ -22,41 +24,44 @@ Samplers = dict[Hashable, Sampler]
 
 
 def random_actions(
-    schema: Schema, data: Any, samplers: Samplers, generator: torch.Generator
-) -> Any:
+    schema: Schema, data: TensorDictBase | None, samplers: Samplers, generator: torch.Generator
+) -> TensorDictBase:
     """Data with a random action for every agent. A mask with nothing legal is ignored."""
-    found = schema.layout.split(data) if schema.mask_of and data is not None else None
-    drawn = {}
+    has_masks = schema.mask_of and data is not None
+    found = schema.layout.split(data, wanted=set(schema.mask_of.values())) if has_masks else {}
+    chosen: Found = {}
     for i in schema.actions:
-        column = key, leaf, members = schema.columns[i]
-        at = Place(key, (), members)
+        column = key, leaf, _ = schema.columns[i]
         if samplers and any((key, position) in samplers for position in _positions(column)):
-            drawn[i] = _from_samplers(column, samplers, generator)
-        elif found is not None and i in schema.mask_of:
-            masks = [_fitted(row, leaf) for row in found[schema.mask_of[i]]]
-            drawn[i] = leaf._rand(at, leaf._read_masks(masks, at, Audit()), generator)
-        else:
-            drawn[i] = leaf._rand(at, None, generator)
-    return schema.join(drawn)
+            chosen[i] = _from_samplers(column, samplers, generator)
+            continue
+        masks = found.get(schema.mask_of.get(i, -1))
+        if isinstance(masks, Tensor) and not leaf.is_dynamic:
+            masks = masks.bool()
+        elif masks is not None:
+            masks = [_fitted(mask, leaf) for mask in members_of(masks)]
+        chosen[i] = drawn(leaf, column.at(), masks, generator)
+    actions: TensorDictBase = schema.layout.join(chosen)
+    return actions
 
 
 def _fitted(mask: Any, leaf: Leaf) -> Any:
     """A mask as `rand` takes it. One mask serves all the items of a dynamic dim."""
     if not isinstance(mask, Tensor):
         return MISSING
-    if leaf.is_dynamic and mask.ndim <= leaf.ndim - leaf._choices_ndim:
+    if leaf.is_dynamic and mask.ndim <= leaf.ndim - choices_ndim(leaf):
         mask = mask.unsqueeze(leaf.shape.index(-1))
     return mask.bool()
 
 
-def _positions(column: Column) -> list[int]:
-    """The agents of a column: its rows in a lazy group, and its last dim in a dense one."""
-    if column.rows[0]:
-        return [row[-1] for row in column.rows]
+def _positions(column: Column[Leaf]) -> list[int]:
+    """The agents of a column: its members in a lazy group, and its last dim in a dense one."""
+    if column.members[0]:
+        return [index[-1] for index in column.members]
     return list(range(column.leaf.shape[-1])) if column.leaf.shape else []
 
 
-def _from_samplers(column: Column, samplers: Samplers, generator: torch.Generator) -> Rows:
+def _from_samplers(column: Column[Leaf], samplers: Samplers, generator: torch.Generator) -> Values:
     key, leaf, members = column
 
     def draw(position: int) -> Any:
@@ -64,8 +69,8 @@ def _from_samplers(column: Column, samplers: Samplers, generator: torch.Generato
         return samplers[key, position](int(seed))
 
     if leaf.dtype is not None:
-        values = [torch.as_tensor(draw(row[-1])).expand(concrete(leaf.shape)) for row in members]
-        return rows_of(torch.stack(values).to(leaf.device, leaf.dtype))
+        values = [torch.as_tensor(draw(i[-1])).expand(concrete(leaf.shape)) for i in members]
+        return torch.stack(values).to(leaf.device, leaf.dtype)
     objects = np.empty((len(members), *leaf.shape), dtype=object)
     for index in np.ndindex(objects.shape):
         objects[index] = draw(members[index[0]][-1] if members[0] else index[-1])

@@ -1,41 +1,50 @@
 """What follows from an env's five specs, worked out once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from marlspec.specs.base import Rows
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.data.block_stack import members_of
+from marlspec.data.overlay import key_tree
+from marlspec.data.values import MISSING
+from marlspec.envs.flags import FLAGS
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.errors import Key
-from marlspec.specs.layout import Layout
-from marlspec.specs.mapping import leaves_of
-from marlspec.specs.shapes import Shape
+from marlspec.specs.interface import (
+    entries_in,
+    is_composite,
+    keys_of,
+    layout_of,
+    map_parts,
+    merged,
+    with_entries,
+)
+from marlspec.specs.leaves.interface import takes_mask
 
 ROLES = ("observation", "state", "action", "reward", "done")
-FLAGS = ("done", "terminated", "truncated")
-
-KeyTree = dict[str, Any]
-"""A set of keys as nested dicts, with `True` at the leaves."""
 
 
 class Schema:
     """One layout for all of an env's data, and the columns that play each role.
 
-    In one layout an agent's action, mask and flags have the same row in their columns.
+    In one layout an agent's action, mask and flags have the same position in their columns.
     """
 
     def __init__(self, specs: CompositeSpec) -> None:
         self.specs = specs.clone()
-        self.layout = Layout(merged(specs[role] for role in ROLES))
+        whole = merged(specs[role] for role in ROLES)
+        self.layout, self.is_dynamic = layout_of(whole), whole.is_dynamic
         self.columns = self.layout.columns
-        self.is_dynamic = self.layout.spec.is_dynamic
         self.keys = {role: keys_of(specs[role]) for role in ROLES}
-        self._numbers = {(c.key, c.rows[0]): i for i, c in enumerate(self.columns)}
+        self.lazy_groups = {key[0]: form for key, form in self.layout.stacks() if len(key) == 1}
 
-        self.actions = self._playing("action")
-        self.states = self._playing("state")
-        self.dones = self._playing("done")
-        self.at_reset = self._playing("observation", "state", "done")
-        self.at_step = self._playing("observation", "state", "done", "reward")
+        self.actions = self.playing("action")
+        self.states = self.playing("state")
+        self.dones = self.playing("done")
+        self.at_reset = self.playing("observation", "state", "done")
+        self.at_step = self.playing("observation", "state", "done", "reward")
         self.mask_of = {i: m for i in self.actions if (m := self._mask_column(i)) is not None}
 
         flags = [key for key in self.keys["done"] if key[-1] in FLAGS]
@@ -45,69 +54,43 @@ class Schema:
         ]
         """The columns that end an episode: the root `done`, or without one, any other."""
 
+        self.shown = {key[0] for role in ("observation", "done") for key in self.keys[role]}
+        """The names at the root of what a reset gives."""
         self.spent = key_tree([("next",), *self.keys["action"], *self.keys["reward"]])
         self.rewards = key_tree(self.keys["reward"])
 
-    def beside(self, column: int, key: Key) -> int | None:
-        """The column under `key` for the same members."""
-        found = self._numbers.get((key, self.columns[column].rows[0]))
-        same = found is not None and self.columns[found].rows == self.columns[column].rows
-        return found if same else None
+    def playing(self, *roles: str) -> list[int]:
+        """The columns of these roles."""
+        return self.layout.under([key for role in roles for key in self.keys[role]])
 
-    def join(self, columns: dict[int, Rows], lead: Shape = ()) -> Any:
-        """Data with just these columns."""
-        data = self.layout.join([columns.get(i) for i in range(len(self.columns))], lead)
-        return self.layout.spec.empty().zero(lead) if data is None else data  # type: ignore[attr-defined]
+    def any_flag(self, data: TensorDictBase, columns: Sequence[int]) -> Tensor:
+        """For each env of the batch, whether any flag in these columns is set."""
+        batch = self.specs.shape
+        found = self.layout.split(data, wanted=columns).values()
+        flags = [x for values in found for x in members_of(values) if x is not MISSING]
+        if not flags:
+            return torch.zeros(batch, dtype=torch.bool, device=self.specs.device)
+        return torch.cat([flag.reshape(*batch, -1) for flag in flags], -1).bool().any(-1)
 
-    def _playing(self, *roles: str) -> list[int]:
-        keys = {key for role in roles for key in self.keys[role]}
-        return [i for i, column in enumerate(self.columns) if column.key in keys]
+    def is_a_step(self, following: Any) -> bool:
+        """Whether a `"next"` entry is what `step` gave, and not just what a policy wrote there."""
+        return following is not None and bool(self.layout.split(following, wanted=self.dones))
 
     def _mask_column(self, action: int) -> int | None:
         key, leaf, _ = self.columns[action]
-        if "action" not in key or leaf._choices is None:
+        if "action" not in key or not takes_mask(leaf):
             return None
         at = key.index("action")
-        return self.beside(action, (*key[:at], "action_mask", *key[at + 1 :]))
-
-
-def merged(specs: Iterable[Any]) -> Any:
-    """A new composite with the entries of all. What is lazy in one of them is lazy in it."""
-    result, *others = specs
-    result = result.clone()
-    for spec in others:
-        if isinstance(result, CompositeSpec) and not isinstance(spec, CompositeSpec):
-            result = result._as_stack(spec.stack_dim)
-        # Not `update`, which would outdate every cached schema although only `result` changes.
-        result._update(spec, ())
-    return result
-
-
-def keys_of(spec: Any) -> list[Key]:
-    """The key of every leaf, exclusive ones too."""
-    return list(dict.fromkeys(key for key, _ in leaves_of(spec)))
-
-
-def key_tree(keys: Sequence[Key]) -> KeyTree:
-    tree: KeyTree = {}
-    for *path, name in keys:
-        node = tree
-        for part in path:
-            if node.get(part) is True:
-                break
-            node = node.setdefault(part, {})
-        else:
-            node[name] = True
-    return tree
+        return self.layout.beside(action, (*key[:at], "action_mask", *key[at + 1 :]))
 
 
 def completed_flags(spec: Any) -> Any:
     """A done spec with all three flags wherever it has one of them."""
-    if spec._leaves_only:
+    if not is_composite(spec):
         return spec
-    spec = spec._each(completed_flags)
+    spec = map_parts(spec, completed_flags)
     if isinstance(spec, CompositeSpec):
         given = next((spec[name] for name in FLAGS if name in spec), None)
         if given is not None:
-            return spec._like({**dict.fromkeys(FLAGS, given), **spec._entries})
+            return with_entries(spec, {**dict.fromkeys(FLAGS, given), **entries_in(spec)})
     return spec

@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 
-from marlspec.specs import indexing, shapes
-from marlspec.specs.data import MISSING, has_tensors
-from marlspec.specs.errors import SpecError, Violation
+from marlspec.data import shapes
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values
+from marlspec.data.errors import Place, SpecError, Violation, show_some
+from marlspec.data.layout import Column, Found, Layout, Node, holders
+from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.data.values import has_tensors
+from marlspec.specs import indexing
+from marlspec.specs.audit import Audit, FormAudit
+from marlspec.specs.cache import Cached
 from marlspec.specs.indexing import Selection
-from marlspec.specs.place import Audit, FormAudit, Place
-from marlspec.specs.shapes import Shape, ShapeLike
 
 if TYPE_CHECKING:
-    from marlspec.specs.leaf import Leaf
+    from marlspec.specs.leaves.base import Leaf
 
 Device = torch.device | str | int
-Rows = Sequence[Any]
-Maker = Callable[["Leaf", Place], Rows | None]
-"""Gives a leaf's value for each row, or `None` to leave the leaf out."""
-Gathered = Iterator[tuple["Leaf", Place, Rows]]
+Columns = list[Column["Leaf"]]
 
 
 def as_device(device: Device) -> torch.device:
@@ -72,25 +74,27 @@ class TensorSpec(ABC):
                 composite a tensordict of them. Entries that it lacks are drawn freely.
             generator: The source of randomness, instead of torch's global one.
 
+        Returns:
+            A tensor for a leaf, a tensordict for a composite, and a lazy one for a stack of them.
+
         Raises:
             SpecError: If the mask has the wrong form, or leaves a row nothing legal.
         """
-        at = _batch(shape)
-        if mask is None:
-            return self._value(lambda leaf, at: leaf._rand(at, None, generator), at)
-        audit = Audit()
-        gathered = self._gather_masks(mask, at)
-        masks = iter([leaf._read_masks(rows, at, audit) for leaf, at, rows in gathered])
-        audit.raise_any()
-        return self._value(lambda leaf, at: leaf._rand(at, next(masks), generator), at)
+        lead, layout = _lead(shape), self._columns()
+        masks = {} if mask is None else self._masks(mask, lead)
+        drawn = {
+            i: column.leaf._rand(column.at(lead), masks.get(i), generator)
+            for i, column in enumerate(layout.columns)
+        }
+        return layout.join(drawn, lead)
 
     def zero(self, shape: ShapeLike = ()) -> Any:
         """A value filled with 0, with `shape` in front. It need not be in the spec."""
-        return self._value(lambda leaf, at: leaf._full(at, 0), _batch(shape))
+        return self._filled(_lead(shape), 0)
 
     def one(self, shape: ShapeLike = ()) -> Any:
         """A value filled with 1, with `shape` in front. It need not be in the spec."""
-        return self._value(lambda leaf, at: leaf._full(at, 1), _batch(shape))
+        return self._filled(_lead(shape), 1)
 
     # Checking values
 
@@ -120,7 +124,7 @@ class TensorSpec(ABC):
 
     def project(self, x: Any) -> Any:
         """The nearest value in the spec, from any dtype. NaN goes to the value nearest 0."""
-        return self._project([x], Place(lead=self._lead(x) or ()))[0]
+        return members_of(self._project([x], Place(lead=self._lead(x) or ())))[0]
 
     def encode(self, raw: Any) -> Any:
         """Copies arrays, lists, numbers and dicts into tensors of the spec's dtype and device.
@@ -132,7 +136,7 @@ class TensorSpec(ABC):
             SpecError: For a wrong shape, or a cast that would change an integer's value.
             KeyError: For a key that the spec lacks.
         """
-        return self._encode([raw], Place())[0]
+        return members_of(self._encode([raw], Place()))[0]
 
     def to_numpy(self, x: Any) -> Any:
         """The inverse of `encode`. A ragged stack gives a list with one item per member."""
@@ -246,19 +250,44 @@ class TensorSpec(ABC):
 
     # Shared steps
 
-    def _value(self, make: Maker, at: Place) -> Any:
-        rows = self._build(make, at)
-        return None if rows is None else rows[0]
+    def _columns(self) -> "Layout[Leaf]":
+        """The layout of this spec's values, with a column for each leaf of each kind."""
 
-    def _gather_masks(self, mask: Any, at: Place) -> list[tuple["Leaf", Place, Rows]]:
-        """Each leaf's masks. To be split among members, they have all leading dims or none."""
-        if at.lead:
-            with suppress(SpecError):
-                found = list(self._gather([mask], at, strict=True))
-                if all(leaf._masks_have_lead(rows, place) for leaf, place, rows in found):
-                    return found
-        gathered = self._gather([mask], Place(), strict=True)
-        return [(leaf, place._replace(lead=at.lead), rows) for leaf, place, rows in gathered]
+        def lay_out() -> "Layout[Leaf]":
+            columns: Columns = []
+            return Layout(self._node(Place(), columns), columns)
+
+        if "_cached_columns" not in self.__dict__:
+            self._cached_columns: Cached[Layout[Leaf]] = Cached()
+        return self._cached_columns.get(lay_out)
+
+    def _filled(self, lead: Shape, value: float) -> Any:
+        layout = self._columns()
+        filled = {i: c.leaf._full(c.at(lead), value) for i, c in enumerate(layout.columns)}
+        return layout.join(filled, lead)
+
+    def _masks(self, mask: Any, lead: Shape) -> dict[int, torch.Tensor | None]:
+        """Each column's masks. To be split among members, they have all leading dims or none."""
+        layout, audit = self._columns(), Audit()
+        strays: list[Place] = []
+        found: Found | None = None
+        with suppress(SpecError):
+            found = layout.split(mask, lead, strays=strays) if lead else None
+        if found is None or not all(
+            layout.columns[i].leaf._masks_have_lead(masks, layout.columns[i].at(lead))
+            for i, masks in found.items()
+        ):
+            found = layout.split(mask, strays=(strays := []))
+        for at in strays:
+            depth = len(at.key) - 1
+            beside = [c.key[depth] for c in layout.columns if c.key[:depth] == at.key[:-1]]
+            raise unknown_key(at, 0, list(dict.fromkeys(beside)))
+        masks = {
+            i: layout.columns[i].leaf._read_masks(values, layout.columns[i].at(lead), audit)
+            for i, values in found.items()
+        }
+        audit.raise_any()
+        return masks
 
     def _audited(self, x: Any, audit: Audit) -> Audit:
         self._audit([x], Place(lead=self._lead(x) or ()), audit)
@@ -278,8 +307,8 @@ class TensorSpec(ABC):
         flat = self._regroup(0, span, (-1,))._take(0, picked.flatten().tolist())
         return flat._regroup(0, 1, tuple(picked.shape))
 
-    # The steps that leaves, composites and stacks each define. Those on data take one value for
-    # each row of a `Place`, so that a stack can pass a whole kind down in one call.
+    # The steps that leaves, composites and stacks each define. Those on data take a value for
+    # each member of a `Place`, so that a stack can pass a whole kind down in one call.
 
     _leaves_only = True
     """Whether values are tensors, not tensordicts."""
@@ -323,42 +352,42 @@ class TensorSpec(ABC):
         """The dims that `x` has in front of this spec's, if `x` tells."""
 
     @abstractmethod
-    def _build(self, make: Maker, at: Place) -> Rows | None:
-        """Assembles values from what `make` gives for each leaf of each kind."""
+    def _node(self, at: Place, columns: Columns) -> Node:
+        """This spec as a part of a layout. Its leaves are added to `columns`."""
 
     @abstractmethod
-    def _gather(self, rows: Rows, at: Place, *, strict: bool = False) -> Gathered:
-        """The inverse of `_build`: each leaf's rows, in that order, `MISSING` where absent.
-
-        If `strict`, a key that the spec lacks is an error.
-        """
+    def _audit(self, values: Values, at: Place, audit: Audit) -> None: ...
 
     @abstractmethod
-    def _audit(self, rows: Rows, at: Place, audit: Audit) -> None: ...
+    def _project(self, values: Values, at: Place) -> Values: ...
 
     @abstractmethod
-    def _project(self, rows: Rows, at: Place) -> Rows: ...
+    def _encode(self, values: Values, at: Place) -> Values: ...
 
     @abstractmethod
-    def _encode(self, rows: Rows, at: Place) -> Rows: ...
-
-    @abstractmethod
-    def _to_numpy(self, rows: Rows, at: Place) -> Rows: ...
+    def _to_numpy(self, values: Values, at: Place) -> list[Any]: ...
 
 
-def on_present(step: Callable[[Rows, Place], Rows], rows: Rows, at: Place) -> Rows:
-    """Applies `step` to the rows that aren't `MISSING`."""
-    present = [i for i, row in enumerate(rows) if row is not MISSING]
-    if len(present) == len(rows):
-        return step(rows, at)
-    results = list(rows)
-    if present:
-        for i, result in zip(present, step([rows[i] for i in present], at.only(present))):
-            results[i] = result
+def on_present(step: Callable[[Values, Place], Values], values: Values, at: Place) -> list[Any]:
+    """Each member's result of `step`, which is applied to the values that aren't `MISSING`."""
+    present = holders(values)
+    if len(present) == len(values):
+        return list(members_of(step(values, at)))
+    results = list(members_of(values))
+    for i, result in zip(
+        present, members_of(step([results[i] for i in present], at.only(present)))
+    ):
+        results[i] = result
     return results
 
 
-def _batch(shape: ShapeLike | None) -> Place:
+def unknown_key(at: Place, member: int, known: Sequence[str]) -> KeyError:
+    return KeyError(
+        str(at.violation(member, f"unknown; the keys are: {show_some(known, 20) or 'none'}"))
+    )
+
+
+def _lead(shape: ShapeLike | None) -> Shape:
     if shape is None or (isinstance(shape, tuple) and not shape):
-        return Place()
-    return Place(lead=tuple(shapes.concrete(shapes.as_shape(shape))))
+        return ()
+    return tuple(shapes.concrete(shapes.as_shape(shape)))

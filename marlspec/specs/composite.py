@@ -6,13 +6,16 @@ from typing import Any, Self
 
 import torch
 
-from marlspec.specs import records, shapes
-from marlspec.specs.base import Device, Gathered, Maker, Rows, TensorSpec, as_device
-from marlspec.specs.errors import Key, SpecError, Violation, error_for
+from marlspec.data import shapes
+from marlspec.data.blocks import Values
+from marlspec.data.errors import Key, Place, SpecError, Violation, error_for
+from marlspec.data.layout import Node, Record
+from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.specs import records
+from marlspec.specs.audit import Audit
+from marlspec.specs.base import Columns, Device, TensorSpec, as_device
 from marlspec.specs.indexing import Selection
 from marlspec.specs.mapping import SpecMapping, as_key
-from marlspec.specs.place import Audit, Place
-from marlspec.specs.shapes import Shape, ShapeLike
 
 
 class CompositeSpec(SpecMapping):
@@ -144,8 +147,9 @@ class CompositeSpec(SpecMapping):
         return spec
 
     def _set(self, path: Key, spec: Any, above: Key) -> None:
-        self._require_unlocked()
         name, key = path[0], (*above, path[0])
+        if len(path) == 1 or name not in self._entries:
+            self._require_unlocked()
         if self._is_inside(spec):
             raise error_for([Violation(key, (), "a composite can't hold itself")])
         if len(path) == 1:
@@ -190,8 +194,8 @@ class CompositeSpec(SpecMapping):
                 self._entries[name] = self._fitted(new, key)._fork()
 
     def _delete(self, path: Key) -> None:
-        self._require_unlocked()
         if len(path) == 1:
+            self._require_unlocked()
             self._entries.pop(path[0], None)
         elif isinstance(nested := self._entries.get(path[0]), SpecMapping):
             nested._delete(path[1:])
@@ -270,20 +274,20 @@ class CompositeSpec(SpecMapping):
     def _lead(self, x: Any) -> Shape | None:
         return records.lead(self, x)
 
-    def _build(self, make: Maker, at: Place) -> Rows | None:
-        return records.build(self, make, at)
+    def _node(self, at: Place, columns: Columns) -> Node:
+        if (stack := records.ragged_form(self)) is not None:
+            return stack._node(at, columns)
+        entries = {name: e._node(at.child(name), columns) for name, e in self._entries.items()}
+        return Record(entries, at, self._shape, self._device)
 
-    def _gather(self, rows: Rows, at: Place, *, strict: bool = False) -> Gathered:
-        return records.gather(self, rows, at, strict)
+    def _audit(self, values: Values, at: Place, audit: Audit) -> None:
+        records.check(self, values, at, audit)
 
-    def _audit(self, rows: Rows, at: Place, audit: Audit) -> None:
-        records.check(self, rows, at, audit)
+    def _project(self, values: Values, at: Place) -> Values:
+        return records.project(self, values, at)
 
-    def _project(self, rows: Rows, at: Place) -> Rows:
-        return records.project(self, rows, at)
+    def _encode(self, values: Values, at: Place) -> Values:
+        return records.encode(self, values, at)
 
-    def _encode(self, rows: Rows, at: Place) -> Rows:
-        return records.encode(self, rows, at)
-
-    def _to_numpy(self, rows: Rows, at: Place) -> Rows:
-        return records.to_numpy(self, rows, at)
+    def _to_numpy(self, values: Values, at: Place) -> list[Any]:
+        return records.to_numpy(self, values, at)

@@ -1,15 +1,16 @@
 """The lazy stack of composites: a team of unlike agents."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
-from tensordict import is_non_tensor, is_tensor_collection
-
-from marlspec.specs.base import Rows, TensorSpec
+from marlspec.data.errors import Key, SpecError, error_for, show_key, show_some
+from marlspec.data.stacks import Split, StackForm, by_position
+from marlspec.data.values import is_node
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.cache import Cached
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import describe, entries_of, is_lazy, is_node, is_plain, lazy_stack
-from marlspec.specs.errors import Key, SpecError, Violation, error_for, show_key, show_some
-from marlspec.specs.mapping import Cached, SpecMapping, is_key
+from marlspec.specs.mapping import SpecMapping, is_key, leaves_of
 from marlspec.specs.stack import LazyStackedTensorSpec
 
 
@@ -28,6 +29,13 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
     (((0, 2), (1,)), ['action'], True)
     """
 
+    def __init__(self, *specs: TensorSpec, dim: int = 0) -> None:
+        devices = {spec.device for spec in specs if isinstance(spec, SpecMapping)}
+        if None in devices and len(devices) == 2:
+            (device,) = devices - {None}
+            specs = tuple(_on(spec, device) for spec in specs)
+        super().__init__(*specs, dim=dim)
+
     def __getitem__(self, key: Any) -> Any:
         if is_key(key):
             return super().__getitem__(key)
@@ -39,7 +47,9 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
     # Entries
 
     def _parts(self) -> Sequence[CompositeSpec]:
-        return [part for model in self._models() for part in model._parts()]
+        return [
+            part for representative in self._representatives() for part in representative._parts()
+        ]
 
     def _own_nodes(self) -> Iterator[SpecMapping]:
         yield self
@@ -87,7 +97,6 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
 
     def _hand_out(self, spec: Any, key: Key, give: Callable[[Any, Any], None]) -> None:
         """Calls `give` with each member and its part of `spec`."""
-        self._require_unlocked()
         parts = self._holder()._fitted(spec, key).unbind(self._dim)
         # One object in two positions can't take two different parts.
         nodes = [id(node) for node in self._nodes()]
@@ -104,20 +113,24 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
             except SpecError as error:
                 if not error.violations:
                     raise
-                found = [Violation(v.key, (i, *v.index), v.problem) for v in error.violations]
+                found = [replace(v, index=(i, *v.index)) for v in error.violations]
                 raise error_for(found) from None
         self._cache = Cached()
 
     def _set(self, path: Key, spec: Any, above: Key) -> None:
+        if len(path) == 1:
+            self._require_unlocked()
         self._hand_out(spec, above + path, lambda member, part: member._set(path, part, above))
 
     def _update(self, other: Any, above: Key) -> None:
         if isinstance(other, TensorSpec) and other._leaves_only:
             raise TypeError(f"expected a composite or a dict, found {type(other).__name__}")
+        self._require_unlocked()
         self._hand_out(other, above, lambda member, part: member._update(part, above))
 
     def _delete(self, path: Key) -> None:
-        self._require_unlocked()
+        if len(path) == 1:
+            self._require_unlocked()
         for member in self._members:
             member._delete(path)
 
@@ -129,55 +142,27 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
 
     # Values
 
-    def _split(self, value: Any, lead_ndim: int) -> Rows | str:
-        count, axis = len(self._members), lead_ndim + self._dim
-        parts: Rows | None = None
-        if is_lazy(value) and value.stack_dim == axis:
-            parts = value.tensordicts
-        elif is_node(value) and value.batch_dims > axis:
-            parts = _unbound(value, count, axis)
-        elif isinstance(value, list | tuple):
-            parts = value
-        elif isinstance(value, dict) or (is_node(value) and not is_lazy(value)):
-            parts = self._split_entries(value, count, axis)
-        if parts is None or len(parts) != count:
-            return f"expected {count} members along dim {axis}, found {describe(value)}"
-        return parts
+    def _make_form(self) -> StackForm:
+        names = frozenset(name for part in self._parts() for name in part._entries)
+        return StackForm(self._plan().kinds, self._dim, "tensordicts", names)
 
-    def _split_entries(self, value: Any, count: int, axis: int) -> Rows | None:
-        """Splits a dict, or a tensordict without the stack dim, as `td["a", "b"] = x` makes one."""
-        parts: list[dict[str, Any]] = [{} for _ in range(count)]
-        for name, entry in value.items():
-            shares = _unbound(entry, count, axis)
-            if shares is None and any(name in part._entries for part in self._parts()):
-                return None
-            for part, share in zip(parts, shares or ()):
-                part[name] = share
-        return parts
-
-    def _join(self, parts: Rows, lead_ndim: int) -> Any:
-        return lazy_stack(parts, lead_ndim + self._dim)
-
-    def _split_raw(self, raw: Any) -> Rows | str:
+    def _split_raw(self, raw: Any) -> Split:
+        form, count = self._form(), len(self._members)
         if isinstance(raw, dict) and self._dim == 0:
-            count = len(self._members)
-            parts = _transposed(raw, count)
-            return parts or f"expected {count} members, or a dict with {count} items per key"
-        return self._split(raw, len(self._lead(raw) or ()) if is_node(raw) else 0)
+            if (members := _transposed(raw, count)) is None:
+                return f"expected {count} members, or a dict with {count} items per key"
+            return form.kinds.by_kind(members)
+        return form.split(raw, len(self._lead(raw) or ()) if is_node(raw) else 0)
 
-    def _join_raw(self, parts: Rows, lead_ndim: int) -> Any:
-        return list(parts)
+    def _join_raw(self, members: list[Any], lead_ndim: int) -> Any:
+        return members
 
 
-def _unbound(value: Any, count: int, axis: int) -> Rows | None:
-    """Each member's share of a tensor or of nested entries, or `None` if a size is off."""
-    if (is_plain(value) or is_tensor_collection(value)) and len(value.shape) > axis:
-        return value.unbind(axis) if value.shape[axis] == count else None
-    if is_non_tensor(value):
-        return [value] * count
-    if is_lazy(value) or (entries := entries_of(value)) is None:
-        return None
-    return _by_position({name: _unbound(e, count, axis) for name, e in entries.items()}, count)
+def _on(spec: Any, device: Any) -> Any:
+    """A composite that names no device, as one that names the device where its leaves are."""
+    if isinstance(spec, SpecMapping) and spec.device is None:
+        return spec._to(device) if all(x.device == device for _, x in leaves_of(spec)) else spec
+    return spec
 
 
 def _transposed(raw: Any, count: int) -> list[Any] | None:
@@ -185,10 +170,4 @@ def _transposed(raw: Any, count: int) -> list[Any] | None:
     if not isinstance(raw, Mapping):
         sized = isinstance(raw, list | tuple) or getattr(raw, "ndim", 0) > 0
         return list(raw) if sized and len(raw) == count else None
-    return _by_position({name: _transposed(value, count) for name, value in raw.items()}, count)
-
-
-def _by_position(columns: dict[Any, Any], count: int) -> list[Any] | None:
-    if any(column is None for column in columns.values()):
-        return None
-    return [{name: column[i] for name, column in columns.items()} for i in range(count)]
+    return by_position({name: _transposed(value, count) for name, value in raw.items()}, count)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from marlspec.specs.shapes import Shape
+from marlspec.data.shapes import Shape
 
 Selection = int | list[int]
 """What is kept of one dim: a position, which drops the dim, or a list of positions."""

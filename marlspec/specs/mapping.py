@@ -1,54 +1,20 @@
 """The mapping API that a composite and a stack of composites share."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, KeysView, Mapping, MutableSet, Sequence
+from collections.abc import Iterator, KeysView, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
+from marlspec.data.errors import Key, Place, show_key, show_some
+from marlspec.data.teams import entries_of
+from marlspec.specs.audit import FormAudit
 from marlspec.specs.base import TensorSpec
-from marlspec.specs.data import entries_of
-from marlspec.specs.errors import Key, show_key, show_some
-from marlspec.specs.place import FormAudit, Place
+from marlspec.specs.cache import note_change
 
 if TYPE_CHECKING:
     from marlspec.specs.composite import CompositeSpec
 
 NestedKey = str | tuple[Any, ...]
-T = TypeVar("T")
-
-_edition = object()
-
-
-def note_change() -> None:
-    """Outdates every `Cached` value. Each change to a spec that already exists calls this."""
-    global _edition
-    _edition = object()
-
-
-class Cached(Generic[T]):
-    """Something worked out from specs, kept until any spec is changed.
-
-    A composite doesn't know which stacks and envs hold it, so one mark for the whole process
-    stands in for that. Reading costs one comparison, and nothing can go stale.
-    """
-
-    __slots__ = ("_edition", "_value")
-
-    def __init__(self) -> None:
-        self._edition: object = None
-
-    def get(self, compute: Callable[[], T]) -> T:
-        if self._edition is not _edition:
-            edition = _edition
-            self._value = compute()
-            self._edition = edition
-        return self._value
-
-    def put(self, value: T) -> None:
-        self._value, self._edition = value, _edition
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Cached, ()
 
 
 def is_key(key: Any) -> bool:
@@ -67,6 +33,18 @@ def as_key(key: Any) -> Key:
 def short_key(key: Key) -> NestedKey:
     """A key as tensordict lists it: a string at the root, else a tuple."""
     return key[0] if len(key) == 1 else key
+
+
+class _Keys(KeysView[Any]):
+    """Keys among which `("a",)` is found as `"a"` is."""
+
+    _mapping: dict[NestedKey, None]
+
+    def __contains__(self, key: object) -> bool:
+        return is_key(key) and short_key(as_key(key)) in self._mapping
+
+    def __repr__(self) -> str:
+        return repr(self._mapping.keys())
 
 
 class SpecMapping(TensorSpec):
@@ -90,7 +68,7 @@ class SpecMapping(TensorSpec):
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> KeysView[Any]:
         """The keys, in order. A stack lists those that all of its members have."""
         found = _shared_keys(self._parts(), (), include_nested, leaves_only)
-        return dict.fromkeys(map(short_key, found)).keys()
+        return _Keys(dict.fromkeys(map(short_key, found)))
 
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
         """The entry for each of `keys`."""

@@ -1,22 +1,25 @@
 """The verbs of a dense composite on its values: tensordicts, or dicts that stand for them."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict
+from tensordict import TensorDict
 
-from marlspec.specs import shapes
-from marlspec.specs.base import Gathered, Maker, Rows, on_present
-from marlspec.specs.data import MISSING, describe, entries_of, is_lazy, is_node, lazy_stack
-from marlspec.specs.errors import show_some
-from marlspec.specs.non_tensor import NonTensorSpec
-from marlspec.specs.place import Audit, Place
-from marlspec.specs.shapes import Shape
+from marlspec.data import shapes
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Block, Values
+from marlspec.data.errors import Code, Place
+from marlspec.data.layout import holders
+from marlspec.data.shapes import Shape
+from marlspec.data.stacks import as_entries
+from marlspec.data.teams import by_name, entries_of
+from marlspec.data.values import MISSING, MISSING_ENTRY, describe, is_lazy, is_node, lazy_stack
+from marlspec.specs.audit import Audit
+from marlspec.specs.base import TensorSpec, on_present, unknown_key
+from marlspec.specs.leaves.non_tensor import NonTensorSpec
 
 if TYPE_CHECKING:
     from marlspec.specs.composite import CompositeSpec
-
-
-_MISSING_ENTRY = "expected an entry, found it missing"
 
 
 def lead(spec: "CompositeSpec", x: Any) -> Shape | None:
@@ -31,156 +34,139 @@ def lead(spec: "CompositeSpec", x: Any) -> Shape | None:
     return leads.pop() if len(leads) == 1 else () if leads else None
 
 
-def build(spec: "CompositeSpec", make: Maker, at: Place) -> Rows | None:
-    if (stack := _ragged_form(spec)) is not None:
-        return stack._build(make, at)  # type: ignore[no-any-return]
-    tables: list[dict[str, Any]] = [{} for _ in at.rows]
+def check(spec: "CompositeSpec", values: Values, at: Place, audit: Audit) -> None:
+    if not spec._entries or type(values) is not Block:
+        members = members_of(values)
+        if not spec._entries or set(map(type, members)) != {TensorDict}:
+            kept = [i for i, x in enumerate(members) if _is_dense(spec, x, at.only([i]), audit)]
+            values, at = [members[i] for i in kept], at.only(kept)
+    table = by_name(values, at, spec._entries)
     for name, entry in spec._entries.items():
-        rows = entry._build(make, at.child(name))
-        if rows is not None:
-            _store(tables, name, entry, rows)
-    if spec._entries and not tables[0]:
-        return None
-    return _tensordicts(spec, tables, _batch_size(spec, {}, at.lead))
+        own, place = table.get(name, []), at.child(name)
+        present = holders(own)
+        if len(present) < len(values):
+            for i in sorted(set(range(len(values))).difference(present)):
+                audit.add(place.violation(i, MISSING_ENTRY, Code.MISSING))
+            own, place = [members_of(own)[i] for i in present], place.only(present)
+        if present:
+            entry._audit(own, place, audit)
 
 
-def gather(spec: "CompositeSpec", rows: Rows, at: Place, strict: bool) -> Gathered:
-    if (stack := _ragged_form(spec)) is not None:
-        yield from stack._gather(rows, at, strict=strict)
-        return
-    tables = _tables([{} if row is MISSING else row for row in rows], at)
-    if strict:
-        _require_known(spec, tables, at)
-    for name, entry in spec._entries.items():
-        yield from entry._gather(_column(tables, name, entry), at.child(name), strict=strict)
-
-
-def check(spec: "CompositeSpec", rows: Rows, at: Place, audit: Audit) -> None:
-    if set(map(type, rows)) != {TensorDict} or not spec._entries:
-        kept = [i for i, row in enumerate(rows) if _is_dense(spec, row, at.only([i]), audit)]
-        rows, at = [rows[i] for i in kept], at.only(kept)
-    tables = [dict(row.items()) for row in rows]
-    for name, entry in spec._entries.items():
-        column, place = _column(tables, name, entry), at.child(name)
-        if absent := [i for i, value in enumerate(column) if value is MISSING]:
-            for i in absent:
-                audit.add(place.violation(i, _MISSING_ENTRY))
-            present = [i for i, value in enumerate(column) if value is not MISSING]
-            column, place = [column[i] for i in present], place.only(present)
-        if column:
-            entry._audit(column, place, audit)
-
-
-def _is_dense(spec: "CompositeSpec", row: Any, at: Place, audit: Audit) -> bool:
-    """Whether `row` can be checked key by key. Any other value is checked here and now."""
-    if is_node(row) and not _batch_fits(spec, row, at):
-        problem = f"expected batch size {(*at.lead, *spec._shape)}, found {tuple(row.batch_size)}"
-        audit.add(at.violation(0, problem))
-    elif is_lazy(row):
-        if row.stack_dim < len(at.lead):
-            check(spec, row.tensordicts, _inside(at, row), audit)
+def _is_dense(spec: "CompositeSpec", value: Any, at: Place, audit: Audit) -> bool:
+    """Whether `value` can be checked key by key. Any other value is checked here and now."""
+    if is_node(value) and not _batch_fits(spec, value, at):
+        problem = f"expected batch size {(*at.lead, *spec._shape)}, found {tuple(value.batch_size)}"
+        audit.add(at.violation(0, problem, Code.SHAPE))
+    elif is_lazy(value):
+        if value.stack_dim < len(at.lead):
+            check(spec, value.tensordicts, _inside(at, value), audit)
         else:
-            _form_for(spec, row, at)._audit([row], at, audit)
-    elif entries_of(row) is None:
-        audit.add(at.violation(0, f"expected a tensordict, found {describe(row)}"))
+            _form_for(spec, value, at)._audit([value], at, audit)
+    elif entries_of(value) is None:
+        audit.add(at.violation(0, f"expected a tensordict, found {describe(value)}", Code.TYPE))
     else:
         return True
     return False
 
 
-def _batch_fits(spec: "CompositeSpec", row: Any, at: Place) -> bool:
+def _batch_fits(spec: "CompositeSpec", value: Any, at: Place) -> bool:
     """Whether the batch size is right, where no entry's shape will tell."""
     expected = (*at.lead, *spec._shape)
-    if is_lazy(row) and row.stack_dim >= len(expected):
+    if is_lazy(value) and value.stack_dim >= len(expected):
         return False
-    pairs = zip(row.batch_size, expected)
+    pairs = zip(value.batch_size, expected)
     return bool(spec._entries) or all(-1 in pair or pair[0] == pair[1] for pair in pairs)
 
 
-def project(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
-    if (stack := _ragged_form(spec)) is not None:
-        return stack._project(rows, at)  # type: ignore[no-any-return]
-    if LazyStackedTensorDict in map(type, rows):
-        return [_project_lazy(spec, row, at.only([i])) for i, row in enumerate(rows)]
-    tables = _tables(rows, at)
+def project(spec: "CompositeSpec", values: Values, at: Place) -> Values:
+    if (stack := ragged_form(spec)) is not None:
+        return stack._project(values, at)
+    if isinstance(values, list) and any(map(is_lazy, values)):
+        return [_project_lazy(spec, value, at.only([i])) for i, value in enumerate(values)]
+    table = dict(by_name(values, at))
     for name, entry in spec._entries.items():
-        column, place = _column(tables, name, entry), at.child(name)
-        if absent := [i for i, value in enumerate(column) if value is MISSING]:
-            raise place.error(absent[0], _MISSING_ENTRY)
-        _store(tables, name, entry, entry._project(column, place))
-    if not at.lead and -1 not in spec._shape:
-        return _tensordicts(spec, tables, spec._shape)
+        own, place = table.get(name, [MISSING] * len(values)), at.child(name)
+        if absent := set(range(len(values))).difference(holders(own)):
+            raise place.error(min(absent), MISSING_ENTRY, Code.MISSING)
+        result = entry._project(own, place)
+        table[name] = as_entries(result) if entry._is_stack and type(result) is list else result
+    if type(values) is Block and values.shape == (*at.lead, *spec._shape):
+        block = values.like(table)
+        if block.is_whole() and block.device == spec._device:
+            return block
     results = []
-    for row, table in zip(rows, tables):
-        batch = _batch_size(spec, table, at.lead)
-        names = row.names if is_node(row) and row.batch_dims == len(batch) else None
-        results.append(TensorDict(table, batch, spec._device, names))
+    for value, entries in zip(members_of(values), _tables(table, len(values))):
+        batch = _batch_size(spec, entries, at.lead)
+        names = value.names if is_node(value) and value.batch_dims == len(batch) else None
+        results.append(TensorDict(entries, batch, spec._device, names))
     return results
 
 
-def _project_lazy(spec: "CompositeSpec", row: Any, at: Place) -> Any:
-    if not is_lazy(row):
-        return project(spec, [row], at)[0]
-    if row.stack_dim >= len(at.lead):
-        return _form_for(spec, row, at)._project([row], at)[0]
-    result = lazy_stack(project(spec, row.tensordicts, _inside(at, row)), row.stack_dim)
-    result.names = row.names
+def _project_lazy(spec: "CompositeSpec", value: Any, at: Place) -> Any:
+    if not is_lazy(value):
+        return members_of(project(spec, [value], at))[0]
+    if value.stack_dim >= len(at.lead):
+        return _form_for(spec, value, at)._project([value], at)[0]
+    steps = members_of(project(spec, value.tensordicts, _inside(at, value)))
+    result = lazy_stack(steps, value.stack_dim)
+    result.names = value.names
     return result
 
 
-def encode(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
-    if (stack := _ragged_form(spec)) is not None:
-        return stack._encode(rows, at)  # type: ignore[no-any-return]
-    tables = _tables(rows, at)
-    _require_known(spec, tables, at)
-    columns = {
-        name: on_present(entry._encode, _column(tables, name, entry), at.child(name))
+def encode(spec: "CompositeSpec", values: Values, at: Place) -> Values:
+    if (stack := ragged_form(spec)) is not None:
+        return stack._encode(values, at)
+    given = by_name(values, at)
+    for name in (name for name in given if name not in spec._entries):
+        raise unknown_key(at.child(name), holders(given[name])[0], list(spec._entries))
+    encoded = {
+        name: on_present(entry._encode, given[name], at.child(name))
         for name, entry in spec._entries.items()
+        if name in given
     }
     results = []
-    for i, raw in enumerate(tables):
-        table = {name: column[i] for name, column in columns.items() if column[i] is not MISSING}
+    for i, table in enumerate(_tables(encoded, len(values))):
         found = _agreed_lead(spec, table, at.only([i]))
         for name, value in table.items():
             entry = spec._entries[name]
             if isinstance(entry, NonTensorSpec):
-                value = entry._wrap(raw.get(name, None), found)
+                value = entry._wrap(members_of(given[name])[i], found)
             elif is_node(value) and entry._encoded_lead(value) is None:
                 value = value.expand(*found, *value.batch_size) if found else value
-            _store([table], name, entry, [value])
+            table[name] = as_entries([value])[0]
         results.append(TensorDict(table, _batch_size(spec, table, found), spec._device))
     return results
 
 
-def to_numpy(spec: "CompositeSpec", rows: Rows, at: Place) -> Rows:
-    if (stack := _ragged_form(spec)) is not None:
-        return stack._to_numpy(rows, at)  # type: ignore[no-any-return]
-    if spec.is_dynamic and any(map(is_lazy, rows)):
-        return [_lazy_to_numpy(spec, row, at.only([i])) for i, row in enumerate(rows)]
-    tables = _tables(rows, at)
-    results: list[dict[str, Any]] = [{} for _ in rows]
-    for name, entry in spec._entries.items():
-        column = on_present(entry._to_numpy, _column(tables, name, entry), at.child(name))
-        for result, value in zip(results, column):
-            if value is not MISSING:
-                result[name] = value
-    return results
+def to_numpy(spec: "CompositeSpec", values: Values, at: Place) -> list[Any]:
+    if (stack := ragged_form(spec)) is not None:
+        return stack._to_numpy(values, at)
+    if spec.is_dynamic and isinstance(values, list) and any(map(is_lazy, values)):
+        return [_lazy_to_numpy(spec, value, at.only([i])) for i, value in enumerate(values)]
+    given = by_name(values, at, spec._entries)
+    arrays = {
+        name: on_present(entry._to_numpy, given[name], at.child(name))
+        for name, entry in spec._entries.items()
+        if name in given
+    }
+    return _tables(arrays, len(values))
 
 
-def _lazy_to_numpy(spec: "CompositeSpec", row: Any, at: Place) -> Any:
-    if not is_lazy(row):
-        return to_numpy(spec, [row], at)[0]
-    if row.stack_dim >= len(at.lead):
-        return _form_for(spec, row, at)._to_numpy([row], at)[0]
-    return to_numpy(spec, row.tensordicts, _inside(at, row))
+def _lazy_to_numpy(spec: "CompositeSpec", value: Any, at: Place) -> Any:
+    if not is_lazy(value):
+        return to_numpy(spec, [value], at)[0]
+    if value.stack_dim >= len(at.lead):
+        return _form_for(spec, value, at)._to_numpy([value], at)[0]
+    return to_numpy(spec, value.tensordicts, _inside(at, value))
 
 
-def _ragged_form(spec: "CompositeSpec") -> Any:
+def ragged_form(spec: "CompositeSpec") -> TensorSpec | None:
     """The composite as a stack, if it has a ragged leaf that no dense tensordict could hold."""
     for entry in spec._entries.values() if spec._shape else ():
         dim = entry._ragged_dim
         if dim is not None and dim < len(spec._shape):
-            return spec._as_stack(dim)
+            stack: TensorSpec = spec._as_stack(dim)
+            return stack
     return None
 
 
@@ -191,55 +177,20 @@ def _form_for(spec: "CompositeSpec", lazy: Any, at: Place) -> Any:
         expected, found = (*at.lead, *spec._shape), tuple(lazy.batch_size)
         raise at.error(0, f"expected batch size {expected}, found {found}")
     if spec._shape[dim] == -1:
-        spec = spec._expand(dim + 1, (*spec._shape[:dim], len(lazy.tensordicts)))
+        spec = spec._expand(dim + 1, (*spec._shape[:dim], lazy.batch_size[lazy.stack_dim]))
     return spec._as_stack(dim)
 
 
 def _inside(at: Place, lazy: Any) -> Place:
     """The place of the members of data that is lazy along a leading dim."""
     rest = shapes.spliced(at.lead, lazy.stack_dim, lazy.stack_dim + 1)
-    return Place(at.key, rest, [at.rows[0]] * len(lazy.tensordicts))
+    return Place(at.key, rest, [at.members[0]] * len(lazy.tensordicts))
 
 
-def _tables(rows: Rows, at: Place) -> list[Any]:
-    """The entries of each row, by name."""
-    tables = [dict(row.items()) if type(row) is TensorDict else entries_of(row) for row in rows]
-    if None in tables:
-        i = tables.index(None)
-        raise at.error(i, f"expected a tensordict or a dict, found {describe(rows[i])}")
-    return tables
-
-
-def _column(tables: Rows, name: str, entry: Any) -> list[Any]:
-    column = [table.get(name, MISSING) for table in tables]
-    if not entry._is_stack or entry.dtype is None:
-        return column
-    return [value.data if isinstance(value, NonTensorData) else value for value in column]
-
-
-def _store(tables: Rows, name: str, entry: Any, column: Rows) -> None:
-    """The inverse of `_column`."""
-    if entry._is_stack:
-        # A ragged leaf beyond the batch dims is a list, which a tensordict holds as one object.
-        column = [NonTensorData(value) if type(value) is list else value for value in column]
-    for table, value in zip(tables, column):
-        table[name] = value
-
-
-def _tensordicts(spec: "CompositeSpec", tables: Rows, batch: Shape) -> Rows:
-    device = spec._device
-    if device is None:
-        return [TensorDict(table, batch) for table in tables]
-    # Saying `non_blocking` spares tensordict a look for transfers, of which there are none.
-    return [TensorDict(table, batch, device, non_blocking=False) for table in tables]
-
-
-def _require_known(spec: "CompositeSpec", tables: Rows, at: Place) -> None:
-    for i, table in enumerate(tables):
-        for name in table.keys():
-            if name not in spec._entries:
-                known = show_some(list(spec._entries), 20) or "none"
-                raise KeyError(str(at.child(name).violation(i, f"unknown; the keys are: {known}")))
+def _tables(entries: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    """The inverse of `by_name`: a dict for each member."""
+    listed: dict[str, Sequence[Any]] = {name: members_of(own) for name, own in entries.items()}
+    return [{n: own[i] for n, own in listed.items() if own[i] is not MISSING} for i in range(count)]
 
 
 def _agreed_lead(spec: "CompositeSpec", table: dict[str, Any], at: Place) -> Shape:

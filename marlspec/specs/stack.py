@@ -3,44 +3,34 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
 from textwrap import indent
 from typing import Any, Self
 
 import numpy as np
 import torch
-from tensordict import NonTensorStack, is_non_tensor
 from torch import Tensor
 
-from marlspec.specs import indexing, shapes
-from marlspec.specs.arrays import is_object_array
-from marlspec.specs.base import Gathered, Maker, Rows, TensorSpec
-from marlspec.specs.data import MISSING, describe, is_plain, stacked
-from marlspec.specs.errors import Index, SpecError, show_dtype, show_some
+from marlspec.data import shapes
+from marlspec.data.arrays import is_object_array
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values
+from marlspec.data.errors import Code, Place, SpecError, show_dtype, show_some
+from marlspec.data.kinds import Kinds, Partition, kinds_of
+from marlspec.data.layout import Node, Stack
+from marlspec.data.shapes import Shape
+from marlspec.data.stacks import Split, StackForm, pooled
+from marlspec.specs import indexing
+from marlspec.specs.audit import Audit
+from marlspec.specs.base import Columns, TensorSpec
+from marlspec.specs.cache import Cached
 from marlspec.specs.indexing import Selection
-from marlspec.specs.mapping import Cached
-from marlspec.specs.place import Audit, Place
-from marlspec.specs.shapes import Shape
-
-Kinds = tuple[tuple[int, ...], ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Plan:
     kinds: Kinds
     shape: torch.Size
-
-    @cached_property
-    def rows(self) -> list[list[Index]]:
-        """For each kind, the `Place.rows` of its members, if no other stack is on the way."""
-        return [[(i,) for i in kind] for kind in self.kinds]
-
-    @cached_property
-    def order(self) -> list[int]:
-        """Where each member comes if they are sorted by kind."""
-        by_kind = list(chain.from_iterable(self.kinds))
-        return sorted(range(len(by_kind)), key=by_kind.__getitem__)
+    form: StackForm | None = None
 
 
 class LazyStackedTensorSpec(TensorSpec):
@@ -84,13 +74,13 @@ class LazyStackedTensorSpec(TensorSpec):
         return self._dim
 
     @property
-    def kinds(self) -> Kinds:
+    def kinds(self) -> Partition:
         """The positions of equal members, in order of first appearance. Always up to date."""
-        return self._cache.get(self._make_plan).kinds
+        return self._plan().kinds.members
 
     @property
     def shape(self) -> torch.Size:
-        return self._cache.get(self._make_plan).shape
+        return self._plan().shape
 
     @property
     def ndim(self) -> int:
@@ -107,7 +97,7 @@ class LazyStackedTensorSpec(TensorSpec):
 
     @property
     def is_dynamic(self) -> bool:
-        return any(model.is_dynamic for model in self._models())
+        return any(representative.is_dynamic for representative in self._representatives())
 
     def unbind(self, dim: int = 0) -> tuple[Any, ...]:
         if shapes.as_dim(dim, self.ndim) == self._dim:
@@ -130,15 +120,18 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def __repr__(self) -> str:
         lines = [f"shape={tuple(self.shape)}, stack_dim={self._dim},"]
-        for kind, model in zip(self.kinds, self._models()):
-            lines.append(f"member{'s' * (len(kind) > 1)} {show_some(kind, 4)}: {model!r},")
+        for kind, representative in zip(self.kinds, self._representatives()):
+            lines.append(f"member{'s' * (len(kind) > 1)} {show_some(kind, 4)}: {representative!r},")
         return f"{type(self).__name__}(\n{indent(chr(10).join(lines), '    ')}\n)"
 
     # Kinds
 
-    def _models(self) -> list[Any]:
+    def _representatives(self) -> list[Any]:
         """The first member of each kind, which does the work for all of them."""
         return [self._members[kind[0]] for kind in self.kinds]
+
+    def _plan(self) -> _Plan:
+        return self._cache.get(self._make_plan)
 
     def _make_plan(self, alike: Iterable[Sequence[int]] | None = None) -> _Plan:
         """Sorts the members into kinds, starting from sets that are known to be equal."""
@@ -156,7 +149,7 @@ class LazyStackedTensorSpec(TensorSpec):
                     )
         shape = shapes.common((self._members[kind[0]].shape for kind in kinds), -1)
         size = (len(self._members),)
-        return _Plan(kinds, torch.Size(shapes.spliced(shape, self._dim, self._dim, size)))
+        return _Plan(kinds_of(kinds), torch.Size(shapes.spliced(shape, self._dim, self._dim, size)))
 
     def _traits(self, member: Any) -> dict[str, Any]:
         """What all members must share."""
@@ -167,34 +160,38 @@ class LazyStackedTensorSpec(TensorSpec):
             "device": member.device,
         }
 
-    def _of_kinds(self, models: Sequence[Any], dim: int) -> Self:
+    def _of_kinds(self, representatives: Sequence[Any], dim: int) -> Self:
         """A stack with these members in place of each kind's."""
         members: list[Any] = [None] * len(self._members)
-        for kind, model in zip(self.kinds, models):
+        for kind, representative in zip(self.kinds, representatives):
             for i in kind:
-                members[i] = model._fork()
+                members[i] = representative._fork()
         return self._of(members, dim, self.kinds)
 
-    def _of(self, members: list[Any], dim: int, alike: Kinds) -> Self:
+    def _of(self, members: list[Any], dim: int, alike: Partition) -> Self:
         stack = object.__new__(type(self))
         stack._members, stack._dim, stack._cache = members, dim, Cached()
         stack._cache.put(stack._make_plan(alike))
         return stack
 
     def _each(self, change: Callable[[Any], Any], dim: int | None = None) -> Self:
-        models = [change(model) for model in self._models()]
-        return self._of_kinds(models, self._dim if dim is None else dim)
+        representatives = [change(representative) for representative in self._representatives()]
+        return self._of_kinds(representatives, self._dim if dim is None else dim)
 
     # Copies and shapes
 
     def _signature(self) -> Hashable:
-        return self._dim, self.kinds, tuple(model._signature() for model in self._models())
+        return (
+            self._dim,
+            self.kinds,
+            tuple(representative._signature() for representative in self._representatives()),
+        )
 
     def _fork(self) -> Self:
         stack = object.__new__(type(self))
         stack._members = [member._fork() for member in self._members]
         stack._dim, stack._cache = self._dim, Cached()
-        stack._cache.put(self._cache.get(self._make_plan))
+        stack._cache.put(self._plan())
         return stack
 
     def _to(self, dest: torch.device | torch.dtype) -> Self:
@@ -263,51 +260,39 @@ class LazyStackedTensorSpec(TensorSpec):
     def _ragged_dim(self) -> int | None:
         if not self._leaves_only:
             return None
-        models = self._models()
-        ragged = len({model.shape for model in models}) > 1
-        nested = any(model._ragged_dim is not None for model in models)
+        representatives = self._representatives()
+        ragged = len({representative.shape for representative in representatives}) > 1
+        nested = any(representative._ragged_dim is not None for representative in representatives)
         return self._dim if ragged or nested else None
 
-    def _split(self, value: Any, lead_ndim: int) -> Rows | str:
-        """The members' values, or what is wrong with `value`."""
-        count, axis = len(self._members), lead_ndim + self._dim
-        if isinstance(value, list | tuple):
-            if len(value) == count:
-                return value
-        elif is_plain(value) or is_non_tensor(value):
-            if value.shape[axis : axis + 1] == (count,):
-                return value.unbind(axis)  # type: ignore[no-any-return]
-        elif isinstance(value, Tensor) and value.is_nested and axis == 0:
-            return self._split(value.unbind(), lead_ndim)
-        if self.dtype is None and not isinstance(value, list | tuple):
-            return [value] * count
-        return f"expected {count} members along dim {axis}, found {describe(value)}"
+    def _form(self) -> StackForm:
+        plan = self._plan()
+        plan.form = plan.form or self._make_form()
+        return plan.form
 
-    def _join(self, parts: Rows, lead_ndim: int) -> Any:
-        axis = lead_ndim + self._dim
-        if self._ragged_dim is None:
-            if all(map(is_non_tensor, parts)):
-                return NonTensorStack(*parts, stack_dim=axis)
-            if (block := stacked(parts, axis)) is not None:
-                return block
-        return list(parts)
+    def _make_form(self) -> StackForm:
+        kinds = self._plan().kinds
+        if self.dtype is None:
+            return StackForm(kinds, self._dim, "objects")
+        return StackForm(kinds, self._dim, "tensors" if self._ragged_dim is None else "ragged")
 
-    def _split_raw(self, raw: Any) -> Rows | str:
+    def _split_raw(self, raw: Any) -> Split:
+        form = self._form()
         if isinstance(raw, np.ndarray | Tensor) and self.dtype is not None:
             leaf = first_leaf(self)
             axis = raw.ndim - self.ndim + leaf.ndim - len(leaf._raw_shape) + self._dim
             if 0 <= axis < raw.ndim and raw.shape[axis] == len(self._members):
                 front: Any = (slice(None),) * axis
-                return [raw[(*front, i)] for i in range(len(self._members))]
+                return form.kinds.by_kind([raw[(*front, i)] for i in range(len(self._members))])
             return f"expected shape {tuple(self.shape)}, found {tuple(raw.shape)}"
-        return self._split(raw, len(self._lead(raw) or ()))
+        return form.split(raw, len(self._lead(raw) or ()))
 
-    def _join_raw(self, parts: Rows, lead_ndim: int) -> Any:
-        forms = {part.shape if isinstance(part, np.ndarray) else None for part in parts}
+    def _join_raw(self, members: list[Any], lead_ndim: int) -> Any:
+        forms = {part.shape if isinstance(part, np.ndarray) else None for part in members}
         dense = self._ragged_dim is None and len(forms) == 1 and None not in forms
         if dense and self.dtype is not None and self._dim < self._free_ndim:
-            return np.stack(parts, lead_ndim + self._dim)
-        return list(parts)
+            return np.stack(members, lead_ndim + self._dim)
+        return members
 
     def _lead(self, x: Any) -> Shape | None:
         if isinstance(x, list | tuple):
@@ -315,91 +300,53 @@ class LazyStackedTensorSpec(TensorSpec):
         shape = None if isinstance(x, Tensor) and x.is_nested else getattr(x, "shape", None)
         return shapes.leading(shape, self.ndim) if isinstance(shape, tuple) else None
 
-    def _splits(self, rows: Rows, at: Place, split: Callable[[Any], Rows | str]) -> list[Rows]:
-        splits = [[MISSING] * len(self._members) if row is MISSING else split(row) for row in rows]
-        for i, parts in enumerate(splits):
+    def _node(self, at: Place, columns: Columns) -> Node:
+        pairs = zip(self._representatives(), self._form().places(at))
+        return Stack(self._form(), [spec._node(place, columns) for spec, place in pairs], at)
+
+    def _audit(self, values: Values, at: Place, audit: Audit) -> None:
+        form, splits, kept = self._form(), [], []
+        for i, value in enumerate(members_of(values)):
+            parts = form.split(value, len(at.lead))
             if isinstance(parts, str):
-                raise at.error(i, parts)
-        return splits
-
-    def _by_kind(self, splits: list[Rows], at: Place) -> Iterable[tuple[Any, Rows, Place]]:
-        """For each kind: its model, the values of all its members, and their place."""
-        for kind, place in zip(self.kinds, self._places(at)):
-            yield self._members[kind[0]], [parts[i] for parts in splits for i in kind], place
-
-    def _places(self, at: Place) -> list[Place]:
-        """For each kind, the place of its members."""
-        plan = self._cache.get(self._make_plan)
-        if at.rows == ((),):
-            return [Place(at.key, at.lead, rows) for rows in plan.rows]
-        return [at.members(kind) for kind in plan.kinds]
-
-    def _by_member(self, results: Iterable[Rows], count: int) -> list[Rows]:
-        """The inverse of `_by_kind`, for `count` values."""
-        if count == 1:
-            by_kind = list(chain.from_iterable(results))
-            return [[by_kind[i] for i in self._cache.get(self._make_plan).order]]
-        splits: list[Any] = [[None] * len(self._members) for _ in range(count)]
-        for kind, rows in zip(self.kinds, results):
-            values = iter(rows)
-            for parts in splits:
-                for i, value in zip(kind, values):
-                    parts[i] = value
-        return splits
-
-    def _build(self, make: Maker, at: Place) -> Rows | None:
-        kinds = list(zip(self._models(), self._places(at)))
-        built = [model._build(make, place) for model, place in kinds]
-        if None in built:
-            if self._leaves_only or not any(built):
-                return None
-            built = [rows or m.empty()._build(make, p) for rows, (m, p) in zip(built, kinds)]
-        return [self._join(parts, len(at.lead)) for parts in self._by_member(built, len(at.rows))]
-
-    def _gather(self, rows: Rows, at: Place, *, strict: bool = False) -> Gathered:
-        splits = self._splits(rows, at, lambda row: self._split(row, len(at.lead)))
-        for model, values, place in self._by_kind(splits, at):
-            yield from model._gather(values, place, strict=strict)
-
-    def _audit(self, rows: Rows, at: Place, audit: Audit) -> None:
-        splits, kept = [], []
-        for i, row in enumerate(rows):
-            parts = self._split(row, len(at.lead))
-            if isinstance(parts, str):
-                audit.add(at.violation(i, parts))
+                audit.add(at.violation(i, parts, Code.SHAPE))
             else:
                 splits.append(parts)
                 kept.append(i)
-        at = at if len(kept) == len(rows) else at.only(kept)
-        for model, values, place in self._by_kind(splits, at) if kept else ():
-            model._audit(values, place, audit)
+        places = form.places(at if len(kept) == len(values) else at.only(kept))
+        for spec, part, place in zip(self._representatives(), pooled(splits), places):
+            spec._audit(part, place, audit)
 
-    def _converted(self, step: str, splits: list[Rows], at: Place) -> list[Rows]:
-        results = [getattr(model, step)(rows, p) for model, rows, p in self._by_kind(splits, at)]
-        return self._by_member(results, len(splits))
+    def _converted(
+        self, step: str, values: Values, at: Place, split: Callable[[Any], Split] | None = None
+    ) -> Iterable[Sequence[Values]]:
+        """For each value, what a step makes of each kind's part of it."""
+        form = self._form()
+        kinds = zip(self._representatives(), form.split_each(values, at, split), form.places(at))
+        return form.unpooled([getattr(spec, step)(part, place) for spec, part, place in kinds])
 
-    def _project(self, rows: Rows, at: Place) -> Rows:
-        splits = self._splits(rows, at, lambda row: self._split(row, len(at.lead)))
-        return [self._join(p, len(at.lead)) for p in self._converted("_project", splits, at)]
+    def _project(self, values: Values, at: Place) -> Values:
+        results = self._converted("_project", values, at)
+        return [self._form().join(parts, len(at.lead)) for parts in results]
 
-    def _to_numpy(self, rows: Rows, at: Place) -> Rows:
-        splits = self._splits(rows, at, lambda row: self._split(row, len(at.lead)))
-        return [self._join_raw(p, len(at.lead)) for p in self._converted("_to_numpy", splits, at)]
+    def _to_numpy(self, values: Values, at: Place) -> list[Any]:
+        results, kinds = self._converted("_to_numpy", values, at), self._plan().kinds
+        return [self._join_raw(kinds.by_member(map(members_of, p)), len(at.lead)) for p in results]
 
-    def _encode(self, rows: Rows, at: Place) -> Rows:
-        results = []
-        rows = [list(row) if is_object_array(row) else row for row in rows]
-        splits = self._splits(rows, at, self._split_raw)
-        for row, parts in enumerate(self._converted("_encode", splits, at)):
-            leads = [member._encoded_lead(part) for member, part in zip(self._members, parts)]
+    def _encode(self, values: Values, at: Place) -> Values:
+        form, results = self._form(), []
+        raws = [list(raw) if is_object_array(raw) else raw for raw in members_of(values)]
+        for outer, parts in enumerate(self._converted("_encode", raws, at, self._split_raw)):
+            members = form.kinds.by_member(map(members_of, parts))
+            leads = [spec._encoded_lead(member) for spec, member in zip(self._members, members)]
             agreed = min((lead for lead in leads if lead is not None), key=len, default=())
             for i, lead in enumerate(leads):
                 if lead is None and agreed and not self._leaves_only:
-                    parts[i] = parts[i].expand(*agreed, *parts[i].shape)  # type: ignore[index]
+                    members[i] = members[i].expand(*agreed, *members[i].shape)
                 elif lead not in (None, agreed):
                     problem = f"expected leading dims {agreed} like other members, found {lead}"
-                    raise at.only([row]).members([i]).error(0, problem)
-            results.append(self._join(parts, len(agreed)))
+                    raise at.only([outer]).inside([i]).error(0, problem, Code.SHAPE)
+            results.append(form.join(form.kinds.by_kind(members), len(agreed)))
         return results
 
 

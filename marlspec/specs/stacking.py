@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from marlspec.specs import shapes
+from marlspec.data import shapes
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 from marlspec.specs.stack import LazyStackedTensorSpec

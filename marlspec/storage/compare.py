@@ -6,11 +6,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from marlspec.specs.arrays import to_array
+from marlspec.data.arrays import to_array
+from marlspec.data.errors import Key, locate, show_dtype, show_some
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.errors import Key, locate, show_dtype, show_some
-from marlspec.specs.leaf import Leaf
+from marlspec.specs.interface import (
+    entries_in,
+    free_ndim,
+    is_composite,
+    representatives_of,
+    signature_of,
+    take,
+)
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import arguments_of
 from marlspec.specs.stack import LazyStackedTensorSpec
 
 
@@ -51,7 +60,7 @@ def _compare(a: Any, b: Any, at: _Spot) -> Iterator[str]:
         yield at.line("; ".join(_leaf_fields(a, b)))
     elif isinstance(a, CompositeSpec) and isinstance(b, CompositeSpec):
         yield from _composites(a, b, at)
-    elif a._leaves_only == b._leaves_only and (_is_stack(a) or _is_stack(b)):
+    elif is_composite(a) == is_composite(b) and (_is_stack(a) or _is_stack(b)):
         yield from _stacks(a, b, at)
     else:
         yield at.line(f"{_brief(a)} != {_brief(b)}")
@@ -60,14 +69,14 @@ def _compare(a: Any, b: Any, at: _Spot) -> Iterator[str]:
 def _composites(a: CompositeSpec, b: CompositeSpec, at: _Spot) -> Iterator[str]:
     if fields := list(_common_fields(a, b)):
         yield at.line("; ".join(fields))
-    for name in {**a._entries, **b._entries}:
+    for name in {**entries_in(a), **entries_in(b)}:
         inner = _Spot((*at.key, name), at.members)
-        if name not in b._entries:
-            yield inner.line(f"only in the first: {_brief(a._entries[name])}")
-        elif name not in a._entries:
-            yield inner.line(f"only in the second: {_brief(b._entries[name])}")
+        if name not in entries_in(b):
+            yield inner.line(f"only in the first: {_brief(entries_in(a)[name])}")
+        elif name not in entries_in(a):
+            yield inner.line(f"only in the second: {_brief(entries_in(b)[name])}")
         else:
-            yield from _compare(a._entries[name], b._entries[name], inner)
+            yield from _compare(entries_in(a)[name], entries_in(b)[name], inner)
 
 
 def _stacks(a: Any, b: Any, at: _Spot) -> Iterator[str]:
@@ -77,7 +86,7 @@ def _stacks(a: Any, b: Any, at: _Spot) -> Iterator[str]:
     if dims != [dim, dim]:
         yield at.line(f"{_brief(a)} != {_brief(b)}")
         dense = b if _is_stack(a) else a
-        if len(dims) == 2 or dim >= dense._free_ndim or -1 in dense.shape[: dim + 1]:
+        if len(dims) == 2 or dim >= free_ndim(dense) or -1 in dense.shape[: dim + 1]:
             return
     elif a.shape[dim] != b.shape[dim]:
         yield at.line(f"number of members {a.shape[dim]} != {b.shape[dim]}")
@@ -94,10 +103,14 @@ def _stacks(a: Any, b: Any, at: _Spot) -> Iterator[str]:
 def _members(spec: Any, dim: int, count: int) -> dict[int, Any]:
     """The members by position, with one object for all that are equal."""
     if _is_stack(spec):
-        return {i: model for kind, model in zip(spec.kinds, spec._models()) for i in kind}
+        return {
+            i: representative
+            for kind, representative in zip(spec.kinds, representatives_of(spec))
+            for i in kind
+        }
     seen: dict[Any, Any] = {}
-    parts = (spec._take(dim, i) for i in range(count))
-    return {i: seen.setdefault(part._signature(), part) for i, part in enumerate(parts)}
+    parts = (take(spec, dim, i) for i in range(count))
+    return {i: seen.setdefault(signature_of(part), part) for i, part in enumerate(parts)}
 
 
 def _common_fields(a: TensorSpec, b: TensorSpec) -> Iterator[str]:
@@ -111,7 +124,7 @@ def _common_fields(a: TensorSpec, b: TensorSpec) -> Iterator[str]:
 
 def _leaf_fields(a: Leaf, b: Leaf) -> Iterator[str]:
     yield from _common_fields(a, b)
-    for (name, first), second in zip(a._arguments().items(), b._arguments().values()):
+    for (name, first), second in zip(arguments_of(a).items(), arguments_of(b).values()):
         if not isinstance(first, Tensor):
             if first != second:
                 yield f"{name} {first} != {second}"

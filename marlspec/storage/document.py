@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from marlspec.specs.errors import SpecError
+from marlspec.data.errors import SpecError
 from marlspec.storage import limits
 
 VERSION = 1

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.specs.arrays import NUMPY_DTYPES
-from marlspec.specs.discrete import (
+from marlspec.data.arrays import NUMPY_DTYPES
+from marlspec.data.errors import show_dtype
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.discrete import (
     BinaryDiscreteTensorSpec,
     DiscreteTensorSpec,
     MultiDiscreteTensorSpec,
     MultiOneHotDiscreteTensorSpec,
     OneHotDiscreteTensorSpec,
 )
-from marlspec.specs.errors import show_dtype
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.non_tensor import NonTensorSpec
-from marlspec.specs.ranges import (
+from marlspec.specs.leaves.interface import arguments_of
+from marlspec.specs.leaves.non_tensor import NonTensorSpec
+from marlspec.specs.leaves.ranges import (
     BoundedTensorSpec,
     UnboundedContinuousTensorSpec,
     UnboundedDiscreteTensorSpec,
@@ -46,7 +47,7 @@ _DTYPES = {show_dtype(dtype): dtype for dtype in NUMPY_DTYPES}
 
 def write_leaf(leaf: Leaf) -> dict[str, Any]:
     fields: dict[str, Any] = {"type": TYPE_NAMES[type(leaf)]}
-    fields |= {name: _write_array(value) for name, value in leaf._arguments().items()}
+    fields |= {name: _write_array(value) for name, value in arguments_of(leaf).items()}
     fields["shape"] = list(leaf.shape)
     if leaf.dtype is not None:
         fields["dtype"] = show_dtype(leaf.dtype)

@@ -21,9 +21,9 @@ from tensordict import (
 )
 from torch import Tensor
 
-from marlspec.specs.arrays import NUMPY_DTYPES
-from marlspec.specs.data import is_plain
-from marlspec.specs.errors import Index, Key, SpecError, Violation, error_for, show_dtype
+from marlspec.data.arrays import NUMPY_DTYPES
+from marlspec.data.errors import Index, Key, SpecError, Violation, error_for, show_dtype
+from marlspec.data.values import is_plain
 from marlspec.storage import limits
 from marlspec.storage.document import Node, inside
 

@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from marlspec.data.errors import SpecError, show_dtype
 from marlspec.specs.base import TensorSpec
-from marlspec.specs.errors import SpecError, show_dtype
 from marlspec.storage.atomic import is_vacant, replacing
 from marlspec.storage.document import VERSION, Node, inside, require_format
 from marlspec.storage.packing import pack, unpack

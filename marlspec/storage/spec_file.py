@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
+from marlspec.data.errors import SpecError
 from marlspec.specs.base import TensorSpec
-from marlspec.specs.errors import SpecError
 from marlspec.storage import limits
 from marlspec.storage.document import VERSION, Node, inside, require_format
 from marlspec.storage.spec_reader import measure, read_tree

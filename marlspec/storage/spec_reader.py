@@ -6,8 +6,7 @@ import torch
 
 from marlspec.specs.base import TensorSpec, as_device
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.stack import LazyStackedTensorSpec
+from marlspec.specs.interface import is_composite, stack_of_kinds, with_entries
 from marlspec.storage import limits
 from marlspec.storage.document import Node
 from marlspec.storage.leaf_json import LEAVES, count_bounds, read_leaf
@@ -98,28 +97,25 @@ class _Builder:
                 )
             if device is not None and entry.device != device:
                 raise child.error(f"expected device {device} like its parent, found {entry.device}")
-        return CompositeSpec(shape=shape, device=device)._like(entries)
+        return with_entries(CompositeSpec(shape=shape, device=device), entries)
 
     def _stack(self, node: Node) -> Any:
         node.only("type", "dim", "members", "kinds")
         kinds = list(node["kinds"].items())
-        models = [self.build(kind) for kind in kinds]
-        for kind, model in zip(kinds, models):
-            if model._leaves_only != models[0]._leaves_only:
+        representatives = [self.build(kind) for kind in kinds]
+        for kind, representative in zip(kinds, representatives):
+            if is_composite(representative) != is_composite(representatives[0]):
                 raise kind.error("expected only leaves or only composites in a stack, found both")
-        dim = node["dim"].integer(0, min(model.ndim for model in models))
-        members: list[Any] = []
+        dim = node["dim"].integer(0, min(representative.ndim for representative in representatives))
         positions: dict[int, list[int]] = {}
+        start = 0
         for number, count in _runs(node):
-            model, start = models[number], len(members)
-            if number not in positions:
-                members.append(model)
-            members.extend(model._fork() for _ in range(start + count - len(members)))
-            positions.setdefault(number, []).extend(range(start, len(members)))
-        cls = LazyStackedTensorSpec if models[0]._leaves_only else LazyStackedCompositeSpec
+            positions.setdefault(number, []).extend(range(start, start + count))
+            start += count
+        used = [representatives[number] for number in positions]
         with node.blamed():
             # The constructor would compare every member, to find the kinds that are known here.
-            return cls(models[0])._of(members, dim, tuple(map(tuple, positions.values())))
+            return stack_of_kinds(used, tuple(map(tuple, positions.values())), dim)
 
     def _device(self, node: Node) -> torch.device:
         if not isinstance(node.value, str):

@@ -5,10 +5,11 @@ from collections.abc import Hashable
 from itertools import groupby
 from typing import Any
 
+from marlspec.data.errors import Index, Key, SpecError, Violation, error_for
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.errors import Index, Key, SpecError, Violation, error_for
-from marlspec.specs.leaf import Leaf
+from marlspec.specs.interface import entries_in, is_composite
+from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.storage import limits
 from marlspec.storage.leaf_json import TYPE_NAMES, write_leaf
@@ -23,7 +24,7 @@ def write_tree(spec: TensorSpec, key: Key = (), index: Index = ()) -> dict[str, 
             "type": "composite",
             "shape": list(spec.shape),
             "device": None if spec.device is None else str(spec.device),
-            "entries": {n: write_tree(e, (*key, n), index) for n, e in spec._entries.items()},
+            "entries": {n: write_tree(e, (*key, n), index) for n, e in entries_in(spec).items()},
         }
     if isinstance(spec, LazyStackedTensorSpec):
         return _write_stack(spec, key, index)
@@ -47,7 +48,7 @@ def _write_stack(stack: LazyStackedTensorSpec, key: Key, index: Index) -> dict[s
     numbers: dict[Hashable, int] = {}
     kinds: list[dict[str, Any]] = []
     order = []
-    for i, member in enumerate(stack._members):
+    for i, member in enumerate(stack.unbind(stack.stack_dim)):
         # Equal members may list their keys in different orders, and each must get its own back.
         variant = kind_of[i], _key_order(member, len(key) + len(index) + 2)
         if variant not in numbers:
@@ -60,12 +61,12 @@ def _write_stack(stack: LazyStackedTensorSpec, key: Key, index: Index) -> dict[s
 
 
 def _key_order(spec: Any, depth: int) -> Hashable:
-    if spec._leaves_only:
+    if not is_composite(spec):
         return None
     _require_depth(depth)
     if hasattr(spec, "_members"):
-        return tuple([_key_order(member, depth + 1) for member in spec._members])
-    return tuple([(name, _key_order(entry, depth + 1)) for name, entry in spec._entries.items()])
+        return tuple([_key_order(member, depth + 1) for member in spec.unbind(spec.stack_dim)])
+    return tuple([(name, _key_order(entry, depth + 1)) for name, entry in entries_in(spec).items()])
 
 
 def _require_depth(depth: int) -> None:

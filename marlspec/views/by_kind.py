@@ -5,12 +5,15 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
+from marlspec.data.block_stack import tensordict_of
+from marlspec.data.errors import Code, SpecError, show_some
+from marlspec.data.teams import dense_form, entries_of
+from marlspec.data.values import describe, is_node
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import describe, entries_of, is_node
-from marlspec.specs.errors import SpecError, show_some
-from marlspec.views.entries import Entries, Frame
-from marlspec.views.team import Team, fault, require_batch
+from marlspec.specs.interface import take
+from marlspec.views.team import Team
+from marlspec.views.template import Leading, as_tensordict, fault
 
 
 class ByKind:
@@ -25,6 +28,8 @@ class ByKind:
 
     Attributes:
         spec: The spec of the dense form.
+        specs: By kind's name, one agent's spec.
+        members: By kind's name, the agents' positions.
 
     Raises:
         SpecError: If the spec has a dynamic dim, or a stack of unlike members inside a member.
@@ -43,43 +48,42 @@ class ByKind:
         self._shape = team.shape[: team.dim]
         entries = {name: kind.spec.clone() for name, kind in self._kinds.items()}
         self.spec = CompositeSpec(entries, shape=self._shape, device=team.device)
+        self.specs: dict[str, CompositeSpec] = {
+            name: take(spec, team.dim, 0) for name, spec in entries.items()
+        }
+        self.members = {name: list(kind.members) for name, kind in self._kinds.items()}
 
     def __call__(self, data: TensorDictBase) -> TensorDict:
         """The dense form of `data`, with which it may share memory."""
-        entries, frame = self._team.read(data)
-        dense = {}
-        for name, kind in self._kinds.items():
-            blocks = {
-                key: block
-                for key, value in entries.leaves.items()
-                if (block := kind.block(key, value, frame.lead)) is not None
-            }
-            dense[name] = kind.form.build(blocks, frame, entries.nodes)
-        return frame.holding(dense, self._shape)
+        blocks, lead = self._team.split(data)
+        axis, batch = len(lead.shape) + self._team.dim, (*lead.shape, *self._shape)
+        dense = {name: dense_form(block, axis) for name, block in zip(self._kinds, blocks)}
+        return tensordict_of(dense, batch, lead.device, lead.names_for(len(batch)))
 
     def inverse(self, dense: TensorDictBase | Mapping[str, Any]) -> TensorDictBase:
         """The team's data from a tensordict or a dict of kinds: lazy unless there is one kind.
 
         The members of a kind that `dense` lacks get no entries.
         """
-        if entries_of(dense) is None:
+        given = entries_of(dense)
+        if given is None:
             raise SpecError(f"expected a tensordict or a dict of kinds, found {describe(dense)}")
-        parts = {name: dense[name] for name in dense.keys()}
-        for name in parts.keys() - self._kinds.keys():
-            raise fault((str(name),), f"expected only the kinds {show_some(list(self._kinds))}")
-        read = {name: Entries(parts.get(name, {})) for name in self._kinds}
-        frame = self._frame(dense, parts, read)
-        for name, kind in self._kinds.items():
-            for key, block in read[name].leaves.items():
-                kind.check(key, block, frame.lead, (name,))
-                require_batch((name, *key), block, (*frame.lead, *kind.spec.shape))
-        tables = [entries.leaves for entries in read.values()]
-        data: TensorDictBase = self._team.join(tables, frame, [e.nodes for e in read.values()])
-        return data
+        for name in given.keys() - self._kinds.keys():
+            problem = f"expected only the kinds {show_some(list(self._kinds))}"
+            raise fault((str(name),), problem, code=Code.UNDECLARED)
+        parts = {name: as_tensordict(part) for name, part in given.items()}
+        lead = self._leading(dense, parts)
+        blocks = [
+            k.template.read(parts.get(name), lead, (name,)) for name, k in self._kinds.items()
+        ]
+        return self._team.join(blocks, lead)
 
-    def _frame(self, dense: Any, parts: dict[str, Any], read: dict[str, Entries]) -> Frame:
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._team!r})"
+
+    def _leading(self, dense: Any, parts: dict[str, Any]) -> Leading:
         for name, part in parts.items():
-            if read[name].leaves:
-                return Frame.of(part, self._kinds[name].form.lead_of(part, read[name].leaves))
+            if list(part.keys()):
+                return Leading.of(part, self._kinds[name].template.lead_of(part))
         batch = tuple(dense.batch_size) if is_node(dense) else ()
-        return Frame.of(dense, batch[: len(batch) - len(self._shape)])
+        return Leading.of(dense, batch[: len(batch) - len(self._shape)])

@@ -9,19 +9,29 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.specs.base import Rows, TensorSpec
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values, stacked
+from marlspec.data.errors import SpecError, error_for
+from marlspec.data.layout import Column
+from marlspec.data.shapes import Shape, leading, spliced
+from marlspec.data.values import MISSING, describe, form_problem, is_plain
+from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import describe, is_plain
-from marlspec.specs.discrete import DiscreteTensorSpec, MultiDiscreteTensorSpec, OneHotLeaf
-from marlspec.specs.errors import SpecError, Violation, error_for
-from marlspec.specs.interval import Interval
-from marlspec.specs.layout import Column, Layout
+from marlspec.specs.interface import as_stack, layout_of, lead_of, representatives_of
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec, MultiDiscreteTensorSpec, OneHotLeaf
+from marlspec.specs.leaves.interface import (
+    choices_ndim,
+    choices_of,
+    from_picks,
+    nearest,
+    require_inside,
+)
+from marlspec.specs.leaves.interval import Interval
+from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.specs.mapping import leaves_of
-from marlspec.specs.place import Audit, Place
-from marlspec.specs.ranges import UnboundedContinuousTensorSpec
-from marlspec.specs.shapes import Shape, leading, spliced
-from marlspec.views.entries import shape_problem, stack_alike
-from marlspec.views.team import Seats, fault, simplified, stacks_in
+from marlspec.views.team import Positions, simplified, stacks_in
+from marlspec.views.template import fault
 
 
 class Flat:
@@ -45,19 +55,19 @@ class Flat:
 
     def __init__(self, spec: TensorSpec) -> None:
         team = _prepared(spec)
-        self._layout = Layout(team)
+        self._team, self._layout = team, layout_of(team)
         self._shape = tuple(team.shape)
         self._dim: int | None = getattr(team, "dim", None)
         self._batch = self._shape
         kinds = ((0,),)
         if self._dim is not None:
             self._batch, kinds = spliced(self._shape, self._dim, self._dim + 1), team.kinds
-        self._seats = [Seats(kind) for kind in kinds]
+        self._kinds = [Positions(kind) for kind in kinds]
         firsts = {kind[0]: i for i, kind in enumerate(kinds)}
         self._segments: list[_Segment] = []
         self._widths = [0] * len(kinds)
         for column in self._layout.columns:
-            i = 0 if self._dim is None else firsts[column.rows[0][0]]
+            i = 0 if self._dim is None else firsts[column.members[0][0]]
             self._segments.append(_Segment(column, len(self._batch), i, len(kinds[i])))
             self._widths[i] += self._segments[-1].width
 
@@ -75,17 +85,18 @@ class Flat:
 
     def __call__(self, data: TensorDictBase) -> Tensor:
         """The vectors of `data`, behind its leading dims."""
-        lead = tuple(self._layout.spec._lead(data) or ())
+        lead = tuple(lead_of(self._team, data) or ())
         batch = (*lead, *self._batch)
-        parts: list[list[Tensor]] = [[] for _ in self._seats]
-        for segment, rows in zip(self._segments, self._layout.split(data, lead)):
-            parts[segment.kind].append(segment.encode(rows, lead, self._dtype))
+        parts: list[list[Tensor]] = [[] for _ in self._kinds]
+        found = self._layout.split(data, lead)
+        for i, segment in enumerate(self._segments):
+            parts[segment.kind].append(segment.encode(found.get(i), lead, self._dtype))
         device = next((own[0].device for own in parts if own), self.spec.device)
         blocks = [
             (own[0] if len(own) == 1 else torch.cat(own, -1))
             if own
-            else torch.zeros((*batch, len(seats.members), 0), dtype=self._dtype, device=device)
-            for own, seats in zip(parts, self._seats)
+            else torch.zeros((*batch, len(kind.members), 0), dtype=self._dtype, device=device)
+            for own, kind in zip(parts, self._kinds)
         ]
         return self._assemble(blocks, len(lead))
 
@@ -100,22 +111,27 @@ class Flat:
         )
         batch = table.shape[:-2]
         pieces: list[Tensor] = []
-        for i, (seats, width) in enumerate(zip(self._seats, self._widths)):
-            block = seats.take(table, len(batch), (*batch, len(seats.members), width))
+        for i, (kind, width) in enumerate(zip(self._kinds, self._widths)):
+            block = kind.take(table, len(batch), (*batch, len(kind.members), width))
             widths = [segment.width for segment in self._segments if segment.kind == i]
             pieces.extend(block.split(widths, -1) if widths else ())
-        columns = [segment.decode(piece, lead) for segment, piece in zip(self._segments, pieces)]
+        columns = {i: self._segments[i].decode(piece, lead) for i, piece in enumerate(pieces)}
+        if self._team.device is not None:
+            columns = {i: block.to(self._team.device) for i, block in columns.items()}
         data: TensorDictBase = self._layout.join(columns, lead)
-        return self._layout.spec.zero(lead) if data is None else data
+        return data
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={tuple(self.spec.shape)})"
 
     def _assemble(self, blocks: list[Tensor], lead_ndim: int) -> Tensor:
         """Blocks of shape `(..., members, width)` as one tensor in the spec's layout."""
         if self._dim is None:
-            return blocks[0].squeeze(-2)
+            return blocks[0].squeeze(-2).contiguous()
         batch = blocks[0].shape[:-2]
         table = blocks[0].new_zeros((*batch, self._shape[self._dim], self.spec.shape[-1]))
-        for seats, block in zip(self._seats, blocks):
-            seats.put(table, len(batch), block)
+        for kind, block in zip(self._kinds, blocks):
+            kind.put(table, len(batch), block)
         return table.movedim(-2, lead_ndim + self._dim)
 
 
@@ -127,20 +143,20 @@ def _prepared(given: TensorSpec) -> Any:
     """The spec as a dense composite or one stack, in which each member has a single width."""
     spec = simplified(given)
     if isinstance(spec, CompositeSpec) and any(
-        _is_index(leaf) and leaf.ndim - leaf._choices_ndim < spec.ndim
+        _is_index(leaf) and leaf.ndim - choices_ndim(leaf) < spec.ndim
         for _, leaf in leaves_of(spec)
     ):
-        spec = spec._as_stack(spec.ndim - 1)
-    for model in [spec] if isinstance(spec, CompositeSpec) else spec._models():
-        for key, stack in stacks_in(model):
-            if stack.dim < model.ndim:
+        spec = as_stack(spec, spec.ndim - 1)
+    for representative in [spec] if isinstance(spec, CompositeSpec) else representatives_of(spec):
+        for key, stack in stacks_in(representative):
+            if stack.dim < representative.ndim:
                 problem = "expected members that differ along one batch dim, found two"
                 raise fault(key, f"{problem}: build a view of the inner stack")
-        for key, leaf in leaves_of(model):
+        for key, leaf in leaves_of(representative):
             if leaf.dtype is None:
                 problem = "expected tensors, found non-tensor data"
                 raise fault(key, f"{problem}: leave it out with spec.exclude(key)")
-            if _is_index(leaf) and leaf.ndim - leaf._choices_ndim < model.ndim:
+            if _is_index(leaf) and leaf.ndim - choices_ndim(leaf) < representative.ndim:
                 problem = "expected one nvec for the whole batch, found one that runs across it"
                 raise fault(key, f"{problem}: build a view of one position")
     return spec
@@ -149,48 +165,47 @@ def _prepared(given: TensorSpec) -> Any:
 class _Segment:
     """The stretch of a kind's vectors that holds one column."""
 
-    def __init__(self, column: Column, batch_ndim: int, kind: int, members: int) -> None:
+    def __init__(self, column: Column[Leaf], batch_ndim: int, kind: int, members: int) -> None:
         self.kind, self._members, self._batch_ndim = kind, members, batch_ndim
         self._column = column
         leaf: Any = column.leaf
         self._leaf = leaf
         self._encoded: Shape = tuple(self._leaf.shape[batch_ndim:])
         if _is_index(self._leaf):
-            choices = leading(self._encoded, self._leaf._choices_ndim)
-            self._encoded = (*choices, leaf._choices.total)
-        self.width = len(column.rows) // members * math.prod(self._encoded)
+            choices = leading(self._encoded, choices_ndim(self._leaf))
+            self._encoded = (*choices, choices_of(leaf).total)
+        self.width = len(column.members) // members * math.prod(self._encoded)
         self._whole_dtype = Interval.between(-np.inf, np.inf, leaf.dtype)
 
-    def encode(self, rows: Rows, lead: Shape, dtype: torch.dtype) -> Tensor:
+    def encode(self, values: Values | None, lead: Shape, dtype: torch.dtype) -> Tensor:
         """The column's values as `(..., members, width)`."""
-        key, leaf, places = self._column.key, self._leaf, self._column.rows
+        leaf, at = self._leaf, self._column.at(lead)
         shape, axis = (*lead, *leaf.shape), len(lead) + self._batch_ndim
-        block = stack_alike(rows, axis)
-        if not is_plain(block) or rows[0].shape != shape:
-            problems = [(at, shape_problem(row, shape)) for at, row in zip(places, rows)]
-            if violations := [Violation(key, at, why) for at, why in problems if why]:
+        values = [MISSING] * len(at.members) if values is None else values
+        block = stacked(values)
+        if block is None or block.shape[1:] != shape:
+            problems = enumerate(form_problem(value, shape) for value in members_of(values))
+            if violations := [at.violation(i, *problem) for i, problem in problems if problem]:
                 raise error_for(violations)
-            block = torch.stack([row.to(dtype) for row in rows], axis)
+            block = torch.stack([value.to(dtype) for value in members_of(values)])
+        block = block.movedim(0, axis)
         if _is_index(leaf):
-            if not leaf._contains(block.double()).all():
-                audit = Audit()
-                leaf._audit_values(block.double().movedim(axis, 0), Place(key, lead, places), audit)
-                audit.raise_any()
-            picks = (*block.shape[: block.ndim - leaf._choices_ndim], len(leaf._choices.sizes))
-            block = leaf._choices.one_hot(block.long().reshape(picks))
-        return block.to(dtype).reshape(*shape[:axis], self._members, self.width)  # type: ignore[no-any-return]
+            require_inside(leaf, block.double().movedim(axis, 0), at)
+            picks = (*block.shape[: block.ndim - choices_ndim(leaf)], len(choices_of(leaf).sizes))
+            block = choices_of(leaf).one_hot(block.long().reshape(picks))
+        return block.to(dtype).reshape(*shape[:axis], self._members, self.width)
 
-    def decode(self, piece: Tensor, lead: Shape) -> Rows:
+    def decode(self, piece: Tensor, lead: Shape) -> Tensor:
         """The inverse of `encode`."""
         leaf, axis = self._leaf, len(lead) + self._batch_ndim
-        block = piece.reshape(*piece.shape[:axis], len(self._column.rows), *self._encoded)
+        block = piece.reshape(*piece.shape[:axis], len(self._column.members), *self._encoded)
         if _is_index(leaf):
-            block = leaf._from_picks(leaf._choices.best(block))
+            block = from_picks(leaf, choices_of(leaf).best(block))
         elif leaf.dtype.is_floating_point:
             block = block.to(leaf.dtype)
         elif isinstance(leaf, OneHotLeaf):
             # An unobserved agent's one-hots are all zeros, and stay so.
-            block = (leaf._nearest(block).bool() & block.any(-1, keepdim=True)).to(leaf.dtype)
+            block = (nearest(leaf, block).bool() & block.any(-1, keepdim=True)).to(leaf.dtype)
         else:
             block = self._whole_dtype.nearest(block)
-        return block.unbind(axis)
+        return block.movedim(axis, 0).contiguous()

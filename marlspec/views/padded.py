@@ -1,6 +1,6 @@
 """The view with every key at its largest size."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +8,17 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor
 
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Block, Values
+from marlspec.data.errors import Code, Key, SpecError, show_dtype
+from marlspec.data.shapes import Shape, spliced
+from marlspec.data.teams import dense_form
+from marlspec.data.values import MISSING_ENTRY
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import MISSING, is_plain
-from marlspec.specs.errors import Key, SpecError, show_dtype
-from marlspec.specs.shapes import Shape, spliced
-from marlspec.views.entries import Entries, Form, Frame, Table, shape_problem, stack_alike
 from marlspec.views.padding import WAY_OUT, Padding
-from marlspec.views.team import Team, fault, require_batch
+from marlspec.views.team import Kind, Team
+from marlspec.views.template import Leading, Template, as_tensordict, fault
 
 
 class Padded:
@@ -53,13 +56,13 @@ class Padded:
         if not isinstance(value, int | float | np.number) or np.isnan(float(value)):
             raise SpecError(f"expected a number other than NaN to pad with, found {value!r}")
         self._team = team = Team(stack)
-        keys = dict.fromkeys(key for kind in team.kinds for key in kind.form.leaves)
+        keys = dict.fromkeys(key for kind in team.kinds for key in kind.leaves)
         self.spec = self._nested_composites(keys)
         self._paddings = {key: Padding(team, key, value) for key in keys}
         for key, padding in self._paddings.items():
             self.spec[key] = padding.spec
-        self._form, frame = Form(self.spec), Frame((), device=team.device)
-        self.mask = self._form.build({key: p.mask for key, p in self._paddings.items()}, frame)
+        self._template = Template(self.spec, team.dim)
+        self.mask = _holding(self.spec, {key: p.mask for key, p in self._paddings.items()})
         options = {key: padding.options() for key, padding in self._paddings.items()}
         # Options may run across batch dims, so these nest without the composites' own.
         per_agent = {
@@ -67,54 +70,34 @@ class Padded:
             for key, mask in options.items()
             if mask is not None and mask.shape[:-1][: len(team.shape)] == team.shape
         }
-        self.action_mask = Form(self.spec.empty()).build(per_agent, frame)
+        self.action_mask = _holding(self.spec.empty(), per_agent)
 
     def __call__(self, data: TensorDictBase) -> TensorDict:
         """The dense form of `data`, with which it may share memory."""
-        entries, frame = self._team.read(data)
-        axis, table = len(frame.lead) + self._team.dim, {}
-        for key, value in entries.leaves.items():
-            if key in self._paddings:
-                value = self._pad(key, value, frame.lead)
-            elif isinstance(value, list):
-                value = stack_alike(value, axis)
-            if value is not None:
-                table[key] = value
-        return self._form.build(table, frame, entries.nodes)
+        blocks, lead = self._team.split(data)
+        padded = self._padded(blocks, self._template, lead, ())
+        return dense_form(padded, len(lead.shape) + self._team.dim)
 
     def inverse(self, dense: TensorDictBase | Mapping[Any, Any]) -> TensorDictBase:
         """The team's data without the padding: lazy unless there is one kind."""
-        entries, team = Entries(dense), self._team
-        frame = Frame.of(dense, self._form.lead_of(dense, entries.leaves))
-        blocks: list[Table] = [{} for _ in team.kinds]
-        for key, value in entries.leaves.items():
-            padding = self._paddings.get(key)
-            cropped = padding is not None and padding.dtype is not None
-            if padding and cropped and (why := shape_problem(value, (*frame.lead, *padding.shape))):
-                raise fault(key, why)
-            require_batch(key, value, (*frame.lead, *team.shape))
-            for kind, table in zip(team.kinds, blocks):
-                leaf = kind.form.leaves.get(key)
-                if padding and leaf is None:
-                    continue
-                if padding and leaf and cropped:
-                    shape = (*frame.lead, *leaf.shape)
-                    block = kind.seats.take(value, len(frame.lead) + team.dim, shape)
-                    table[key] = block.to(leaf.dtype) if padding.widened else block
-                else:
-                    table[key] = kind.block(key, value, frame.lead)
-        data: TensorDictBase = team.join(blocks, frame, [entries.nodes] * len(blocks))
-        return data
+        dense = as_tensordict(dense)
+        lead = Leading.of(dense, self._template.lead_of(dense))
+        whole = self._template.read(dense, lead)
+        blocks = [self._cropped(whole, kind, kind.template, lead, ()) for kind in self._team.kinds]
+        return self._team.join(blocks, lead)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._team!r})"
 
     def _nested_composites(self, leaves: Mapping[Key, Any]) -> CompositeSpec:
         """The spec without leaves. A nested composite keeps the shape that its owners agree on."""
         team, dim = self._team, self._team.dim
         found: dict[Key, set[Shape]] = {}
         for kind in team.kinds:
-            for key, shape in kind.form.shapes.items():
+            for key, shape in _shapes_in(kind.spec, ()):
                 if key in leaves:
                     problem = f"expected a leaf like other members, found a composite: {WAY_OUT}"
-                    raise fault(key, problem, kind.seats.members[:1])
+                    raise fault(key, problem, kind.members[:1])
                 found.setdefault(key, set()).add(spliced(shape, dim, dim + 1, (team.shape[dim],)))
         nodes: dict[Key, CompositeSpec] = {}
         for key, shapes in found.items():
@@ -124,44 +107,85 @@ class Padded:
                 nodes[key[:-1]][key[-1]] = nodes[key]
         return nodes[()]
 
-    def _pad(self, key: Key, value: Any, lead: Shape) -> Any:
+    def _padded(
+        self, blocks: Sequence[Any], template: Template, lead: Leading, above: Key
+    ) -> Block:
+        """All kinds' blocks as one. A kind that has nothing here has `None`."""
+        entries: dict[str, Any] = {}
+        for name in dict.fromkeys(name for block in blocks if block for name in block.entries):
+            key, parts = (*above, name), [block and block.get(name) for block in blocks]
+            if key in self._paddings:
+                entries[name] = self._pad(key, parts, lead.shape)
+            elif Block in map(type, parts):
+                inner, nested = (
+                    template.inside(name),
+                    [p if type(p) is Block else None for p in parts],
+                )
+                block = self._padded(nested, inner, lead, key)
+                entries[name] = block if block.entries or inner.is_empty else None
+            else:
+                entries[name] = self._team.joined(parts)
+        kept = {name: values for name, values in entries.items() if values is not None}
+        return lead.block(kept, template.count, template.shape)
+
+    def _pad(self, key: Key, parts: Sequence[Any], lead: Shape) -> Values | None:
         padding, axis = self._paddings[key], len(lead) + self._team.dim
-        shape = (*lead, *padding.shape)
-        if padding.is_full and not isinstance(value, list) and value.shape == shape:
-            return value
-        if padding.is_full and isinstance(value, list):
-            whole = stack_alike(value, axis)
-            if whole is not None and whole.shape == shape:
-                return whole
-        blocks = [kind.block(key, value, lead) for kind, _ in padding.owners]
-        if all(block is None for block in blocks):
-            return None
-        first = next(block for block in blocks if block is not None)
-        for (kind, _), block in zip(padding.owners, blocks):
-            if block is None:
-                raise fault(key, str(shape_problem(MISSING, shape)), kind.seats.members[:1])
-            if is_plain(block) and block.dtype is not first.dtype:
-                expected, found = show_dtype(first.dtype), show_dtype(block.dtype)
+        owned = [(kind, part) for kind, part in zip(self._team.kinds, parts) if key in kind.leaves]
+        first = next((part for _, part in owned if part is not None), None)
+        if first is None or len(parts) == 1:
+            return first
+        for kind, part in owned:
+            if part is None:
+                raise fault(key, MISSING_ENTRY, kind.members[:1], Code.MISSING)
+            if padding.dtype is not None and part.dtype is not first.dtype:
+                expected, found = show_dtype(first.dtype), show_dtype(part.dtype)
                 problem = f"expected dtype {expected} like other members, found {found}"
-                raise fault(key, problem, kind.seats.members[:1])
-        if not isinstance(first, Tensor):
-            return _pad_objects(padding, blocks, axis, shape[axis])
+                raise fault(key, problem, kind.members[:1], Code.DTYPE)
+        if padding.dtype is None:
+            held = {i: x for kind, part in owned for i, x in zip(kind.members, members_of(part))}
+            nothing = NonTensorData(None, batch_size=members_of(first)[0].shape)
+            return [held[i] if i in held else nothing.clone() for i in range(self._template.count)]
         dtype = padding.dtype if padding.widened else first.dtype
-        whole = torch.full(shape, padding.fill, dtype=dtype, device=first.device)
-        for (kind, _), block in zip(padding.owners, blocks):
-            kind.seats.put(whole, axis, block.to(dtype))
+        whole = torch.full((*lead, *padding.shape), padding.fill, dtype=dtype, device=first.device)
+        whole = whole.movedim(axis, 0)
+        for kind, part in owned:
+            kind.put(whole, 0, part.to(dtype))
         return whole
 
+    def _cropped(self, whole: Block, kind: Kind, own: Template, lead: Leading, above: Key) -> Block:
+        entries: dict[str, Any] = {}
+        for name, values in whole.items():
+            padding = self._paddings.get(key := (*above, name))
+            if type(values) is Block:
+                inner = own.inside(name)
+                block = self._cropped(values, kind, inner, lead, key)
+                entries |= {name: block} if block.entries or inner.is_empty else {}
+            elif padding is not None and name not in own.leaves:
+                continue
+            elif type(values) is list:
+                entries[name] = [values[i] for i in kind.members]
+            elif padding is None or (shape := own.leaves[name]) is None:
+                entries[name] = kind.take(values, 0, values.shape)
+            else:
+                part = kind.take(values, 0, (0, *lead.shape, *shape))
+                entries[name] = part.to(kind.leaves[key].dtype) if padding.widened else part
+        return lead.block(entries, own.count, own.shape)
 
-def _pad_objects(padding: Padding, blocks: list[Any], axis: int, count: int) -> Any:
-    """Non-tensor data for all members, with `None` for those that lack the key."""
-    rows = {
-        member: row
-        for (kind, _), block in zip(padding.owners, blocks)
-        for member, row in zip(kind.seats.members, block.unbind(axis))
-    }
-    shape = spliced(blocks[0].shape, axis, axis + 1)
-    return stack_alike(
-        [rows[i] if i in rows else NonTensorData(None, batch_size=shape) for i in range(count)],
-        axis,
-    )
+
+def _shapes_in(spec: CompositeSpec, key: Key) -> Iterator[tuple[Key, Shape]]:
+    """The shape of each composite, outermost first."""
+    yield key, tuple(spec.shape)
+    for name, entry in spec.items():
+        if isinstance(entry, CompositeSpec):
+            yield from _shapes_in(entry, (*key, name))
+
+
+def _holding(spec: CompositeSpec, masks: dict[Key, Tensor]) -> TensorDict:
+    """A tensordict of masks, whose nested ones have the shapes that they have in `spec`."""
+    shapes, data = dict(_shapes_in(spec, ())), TensorDict({}, spec.shape, spec.device)
+    for key, mask in masks.items():
+        for path in (key[:depth] for depth in range(1, len(key))):
+            if path in shapes and data.get(path, None) is None:
+                data.set(path, TensorDict({}, shapes[path], spec.device))
+        data.set(key, mask)
+    return data

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.specs.discrete import (
+from marlspec.data.errors import Key, show_dtype
+from marlspec.data.shapes import Shape, spliced
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.discrete import (
     BinaryDiscreteTensorSpec,
     DiscreteTensorSpec,
     IndexLeaf,
@@ -14,12 +17,11 @@ from marlspec.specs.discrete import (
     OneHotDiscreteTensorSpec,
     OneHotLeaf,
 )
-from marlspec.specs.errors import Key, show_dtype
-from marlspec.specs.interval import limits
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.ranges import BoundedTensorSpec, UnboundedDiscreteTensorSpec
-from marlspec.specs.shapes import Shape, spliced
-from marlspec.views.team import Kind, Team, fault
+from marlspec.specs.leaves.interface import choices_ndim, choices_of, interval_of, placeholder
+from marlspec.specs.leaves.interval import limits
+from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedDiscreteTensorSpec
+from marlspec.views.team import Kind, Team
+from marlspec.views.template import fault
 
 WAY_OUT = "use ByKind or Flat, or leave it out with spec.exclude(key)"
 
@@ -36,7 +38,7 @@ class Padding:
 
     def __init__(self, team: Team, key: Key, value: float) -> None:
         self.owners: list[tuple[Kind, Any]] = [
-            (kind, kind.form.leaves[key]) for kind in team.kinds if key in kind.form.leaves
+            (kind, kind.leaves[key]) for kind in team.kinds if key in kind.leaves
         ]
         self._key, self._dim, self._first = key, team.dim, self.owners[0][1]
         self._require_alike()
@@ -76,12 +78,12 @@ class Padding:
                 "shape": member_shape if leaf.dtype is None else None,
             }
 
-        expected, like = traits(self._first), self.owners[0][0].seats.members[0]
+        expected, like = traits(self._first), self.owners[0][0].members[0]
         for kind, leaf in self.owners[1:]:
             for name, found in traits(leaf).items():
                 if found != expected[name]:
                     problem = f"expected {name} {expected[name]} like member {like}, found {found}"
-                    raise fault(self._key, f"{problem}: {WAY_OUT}", kind.seats.members[:1])
+                    raise fault(self._key, f"{problem}: {WAY_OUT}", kind.members[:1])
 
     def _choose_dtype(self) -> Any:
         own = self._first.dtype
@@ -112,7 +114,7 @@ class Padding:
         elif not isinstance(first, BoundedTensorSpec):
             whole = self.fill % 1 == 0 or not isinstance(first, UnboundedDiscreteTensorSpec)
             if whole:
-                return first._placeholder(shape).to(dtype or device)
+                return placeholder(first, shape).to(dtype or device)
         bounds = [[bound.to(dtype) for bound in _bounds(leaf)] for _, leaf in self.owners]
         low, high = (self._spread(ends, self.fill) for ends in zip(*bounds))
         if self.fill in (torch.inf, -torch.inf):
@@ -129,8 +131,8 @@ class Padding:
         if isinstance(first, OneHotDiscreteTensorSpec):
             if self.fill == 0 and shape[-1] and self.mask[..., 0].all():
                 return OneHotDiscreteTensorSpec(shape[-1], shape, first.device, self.dtype)
-        elif self.is_full and all(leaf._choices == first._choices for _, leaf in self.owners):
-            return first._placeholder(shape)  # type: ignore[no-any-return]
+        elif self.is_full and all(choices_of(leaf) == choices_of(first) for _, leaf in self.owners):
+            return placeholder(first, shape)  # type: ignore[no-any-return]
         return BinaryDiscreteTensorSpec(shape[-1], shape, first.device, self.dtype)
 
     def _fill_is_index(self) -> bool:
@@ -140,9 +142,9 @@ class Padding:
 
     def _counts(self) -> tuple[Tensor, Tensor]:
         """The number of options of each entry, 0 for padding; and the `nvec` that covers all."""
-        counts = self._spread([leaf._interval.high.long() + 1 for _, leaf in self.owners], 0)
+        counts = self._spread([interval_of(leaf).high.long() + 1 for _, leaf in self.owners], 0)
         needed = counts.masked_fill(~self.mask, int(self.fill) + 1 if self._fill_is_index() else 1)
-        rank = max(leaf._choices_ndim for _, leaf in self.owners)
+        rank = max(choices_ndim(leaf) for _, leaf in self.owners)
         ending = self.shape[len(self.shape) - rank :]
         if not needed.numel():
             most = max(getattr(leaf, "n", 1) for _, leaf in self.owners)
@@ -153,14 +155,14 @@ class Padding:
         """Each owner's value over its block, and `fill` elsewhere."""
         whole = torch.full(self.shape, fill, dtype=values[0].dtype, device=self._first.device)
         for (kind, leaf), value in zip(self.owners, values):
-            kind.seats.put(whole, self._dim, value.to(whole.device).expand(leaf.shape))
+            kind.put(whole, self._dim, value.to(whole.device).expand(leaf.shape))
         return whole
 
 
 def _bounds(leaf: Any) -> tuple[Tensor, Tensor]:
     if isinstance(leaf, OneHotLeaf):
         return torch.tensor(0), torch.tensor(1)
-    return leaf._interval.low, leaf._interval.high
+    return interval_of(leaf).low, interval_of(leaf).high
 
 
 def _holds(dtype: torch.dtype, value: float) -> bool:

@@ -1,27 +1,27 @@
 """A stack as a few dense blocks, one per kind: the plan that all views start from."""
 
-from collections.abc import Container, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec.data.blocks import Block, Values
+from marlspec.data.errors import Key, Place, SpecError
+from marlspec.data.kinds import as_index, kinds_of
+from marlspec.data.shapes import Shape, leading
+from marlspec.data.teams import dense_form, join_team, split_team
+from marlspec.data.values import is_node
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import MISSING, is_node, is_plain, lazy_stack
-from marlspec.specs.errors import Index, Key, SpecError, Violation, error_for, show_dtype
+from marlspec.specs.interface import as_stack, map_parts, representatives_of
 from marlspec.specs.mapping import SpecMapping, leaves_of
-from marlspec.specs.shapes import Shape, leading, spliced
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.specs.stacking import stack_specs
-from marlspec.views.entries import Entries, Form, Frame, Table, shape_problem, stack_alike
+from marlspec.views.template import Leading, Template, fault
 
-# torch can't gather or scatter these dtypes, so their bits travel as signed integers.
+# torch can't scatter these dtypes, so their bits travel as signed integers.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-def fault(key: Key, problem: str, index: Index = ()) -> SpecError:
-    return error_for([Violation(key, index, problem)])
 
 
 def simplified(spec: Any) -> Any:
@@ -43,13 +43,13 @@ def simplified(spec: Any) -> Any:
 def _densest(spec: Any) -> Any:
     if isinstance(spec, LazyStackedTensorSpec):
         if len(spec.kinds) > 1:
-            return spec._each(_densest)
-        return stack_specs([_densest(spec._members[0])] * len(spec._members), spec.dim)
+            return map_parts(spec, _densest)
+        return stack_specs([_densest(representatives_of(spec)[0])] * spec.shape[spec.dim], spec.dim)
     if not isinstance(spec, CompositeSpec):
         return spec
-    spec = spec._each(_densest)
+    spec = map_parts(spec, _densest)
     dims = [stack.dim for _, stack in stacks_in(spec) if stack.dim < spec.ndim]
-    return _densest(spec._as_stack(dims[0])) if dims else spec
+    return _densest(as_stack(spec, dims[0])) if dims else spec
 
 
 def stacks_in(spec: Any, key: Key = ()) -> Iterator[tuple[Key, LazyStackedTensorSpec]]:
@@ -61,87 +61,38 @@ def stacks_in(spec: Any, key: Key = ()) -> Iterator[tuple[Key, LazyStackedTensor
             yield from stacks_in(entry, (*key, name))
 
 
-class Seats:
-    """The positions of one kind along the agent dim."""
+class Positions:
+    """Where the members of one kind lie along the agent dim of a padded tensor."""
 
     def __init__(self, members: Sequence[int]) -> None:
-        self.members = tuple(members)
-        step = members[1] - members[0] if len(members) > 1 else 1
-        self._index: Any = slice(members[0], members[-1] + 1, step)
-        if self.members != tuple(range(members[0], members[-1] + 1, step)):
-            self._index = torch.tensor(members)
+        self.members, self._index = tuple(members), as_index(members)
 
     def take(self, whole: Tensor, axis: int, shape: Shape) -> Tensor:
-        """This kind's block of the given shape, from the start of every other dim."""
-        signed = _SIGNED.get(whole.dtype)
-        if signed is not None:
-            return self.take(whole.view(signed), axis, shape).view(whole.dtype)
+        """This kind's part of the given shape, from the start of every other dim."""
         return whole[self._corner(axis, shape)]
 
-    def put(self, whole: Tensor, axis: int, block: Tensor) -> None:
-        """Writes `block` where `take` reads it."""
+    def put(self, whole: Tensor, axis: int, part: Tensor) -> None:
+        """Writes `part` where `take` reads it."""
         signed = _SIGNED.get(whole.dtype)
         if signed is not None:
-            whole, block = whole.view(signed), block.view(signed)
-        whole[self._corner(axis, block.shape)] = block
+            whole, part = whole.view(signed), part.view(signed)
+        whole[self._corner(axis, part.shape)] = part
 
     def _corner(self, axis: int, shape: Shape) -> tuple[Any, ...]:
         return tuple(self._index if i == axis else slice(size) for i, size in enumerate(shape))
 
 
-class Kind:
-    """The members of one kind, whose *block* has them side by side along the agent dim."""
+class Kind(Positions):
+    """The members of one kind, with the `spec` that has them side by side along the agent dim."""
 
     def __init__(self, members: Sequence[int], spec: Any, dim: int) -> None:
         for key, _ in stacks_in(spec):
             problem = "expected a dense spec, found a stack of unlike members inside the stack"
             raise fault(key, f"{problem}: build a view of the inner stack", (members[0],))
-        self.seats, self.spec, self.form, self._dim = Seats(members), spec, Form(spec), dim
-
-    @cached_property
-    def member_form(self) -> Form:
-        return Form(self.spec._take(self._dim, 0))
-
-    def check(self, key: Key, block: Any, lead: Shape, above: Key = ()) -> None:
-        """Raises unless `block` has the shape that the spec gives `key`, if it has that key."""
-        leaf = self.form.leaves.get(key)
-        if leaf is not None and leaf.dtype is not None:
-            problem = shape_problem(block, (*lead, *leaf.shape))
-            if problem:
-                raise fault((*above, *key), problem)
-
-    def block(self, key: Key, value: Any, lead: Shape) -> Any:
-        """This kind's part of a leaf of `Entries`; `None` if it has none, or none that stacks."""
-        axis, members = len(lead) + self._dim, self.seats.members
-        if type(value) is not list and is_plain(value):
-            if value.shape[axis] != len(members):
-                shape = spliced(value.shape, axis, axis + 1, (len(members),))
-                value = self.seats.take(value, axis, shape)
-            self.check(key, value, lead)
-            return value
-        column = value if isinstance(value, list) else value.unbind(axis)
-        rows = [column[i] for i in members]
-        if rows[0] is MISSING and all(row is MISSING for row in rows):
-            return None
-        block, leaf = stack_alike(rows, axis), self.form.leaves.get(key)
-        if leaf is None:
-            return block
-        if block is None or (leaf.dtype is not None and block.shape != (*lead, *leaf.shape)):
-            shape = (*lead, *spliced(leaf.shape, self._dim, self._dim + 1))
-            raise error_for(list(_misfits(key, members, rows, shape)))
-        return block
-
-
-def _misfits(key: Key, members: Index, rows: Sequence[Any], shape: Shape) -> Iterator[Violation]:
-    def form(row: Tensor) -> str:
-        return f"{show_dtype(row.dtype)} on {row.device}"
-
-    for member, row in zip(members, rows):
-        problem = shape_problem(row, shape)
-        if not problem and is_plain(rows[0]) and form(row) != form(rows[0]):
-            problem = f"expected {form(rows[0])} like member {members[0]}, found {form(row)}"
-        if problem:
-            yield Violation(key, (member,), problem)
+        super().__init__(members)
+        self.spec: CompositeSpec = spec
+        self.leaves, self.template = dict(leaves_of(spec)), Template(spec, dim)
+        self.at = Place(members=[(member,) for member in members])
 
 
 class Team:
@@ -162,35 +113,46 @@ class Team:
         else:
             self.kinds = [
                 Kind(kind, stack_specs([model] * len(kind), self.dim), self.dim)
-                for kind, model in zip(spec.kinds, spec._models())
+                for kind, model in zip(spec.kinds, representatives_of(spec))
             ]
+        self._kinds = kinds_of(tuple(kind.members for kind in self.kinds))
 
-    def read(self, data: Any) -> tuple[Entries, Frame]:
-        """Takes apart data that has this team's shape behind any leading dims."""
-        lead = leading(getattr(data, "batch_size", ()), len(self.shape))
-        if not is_node(data) or data.batch_size[len(lead) :] != self.shape:
-            found = tuple(data.batch_size) if is_node(data) else type(data).__name__
+    def split(self, data: TensorDictBase) -> tuple[list[Block], Leading]:
+        """A checked block for each kind, of data that has this team's shape behind any dims."""
+        batch = tuple(data.batch_size) if is_node(data) else None
+        shape = leading(batch or (), len(self.shape))
+        if batch is None or batch[len(shape) :] != self.shape:
+            found = type(data).__name__ if batch is None else batch
+            hint = ": for a batched env, build the view of agent_spec()" * (len(self.shape) > 1)
             raise SpecError(
-                f"expected a tensordict whose batch size ends in {self.shape}, found {found}"
+                f"expected a tensordict whose batch size ends in {self.shape}, found {found}{hint}"
             )
-        return Entries(data, len(lead) + self.dim), Frame.of(data, lead)
+        lead, parts = Leading.of(data, shape), split_team(data, self._kinds, len(shape) + self.dim)
+        return [k.template.checked(part, lead, k.at) for k, part in zip(self.kinds, parts)], lead
 
-    def join(self, blocks: Sequence[Table], frame: Frame, nodes: Sequence[Container[Key]]) -> Any:
-        """The team's data from each kind's blocks: dense for one kind, and otherwise lazy."""
-        if len(self.kinds) == 1:
-            return self.kinds[0].form.build(blocks[0], frame, nodes[0])
-        axis = len(frame.lead) + self.dim
-        members: list[Any] = [None] * self.shape[self.dim]
-        for kind, table, seen in zip(self.kinds, blocks, nodes):
-            columns = [block.unbind(axis) for block in table.values()]
-            for i, *row in zip(kind.seats.members, *columns):
-                members[i] = kind.member_form.build(dict(zip(table, row)), frame, seen)
-        return lazy_stack(members, axis)
+    def join(self, blocks: Sequence[Block], lead: Leading) -> TensorDictBase:
+        """The inverse of `split`: dense for one kind, and otherwise lazy."""
+        axis = len(lead.shape) + self.dim
+        if len(blocks) == 1:
+            return dense_form(blocks[0], axis)
+        return join_team([_contiguous(block) for block in blocks], self._kinds, axis)
+
+    def joined(self, parts: Sequence[Any]) -> Values | None:
+        """All members' values from each kind's; `None` unless all have them, and alike."""
+        if all(type(part) is list for part in parts):
+            return self._kinds.by_member(parts)
+        forms = {isinstance(p, Tensor) and (p.shape[1:], p.dtype, p.device) for p in parts}
+        if len(forms) > 1 or False in forms:
+            return None
+        return parts[0] if len(parts) == 1 else self._kinds.join(parts, 0)
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.shape[self.dim]} agents of {len(self.kinds)} kind{'s' * (len(self.kinds) > 1)}"
+        )
 
 
-def require_batch(key: Key, value: Any, batch: Shape) -> None:
-    """Raises unless an entry that the spec lacks has one part per agent."""
-    shape = getattr(value, "shape", None)
-    if shape is None or shape[: len(batch)] != batch:
-        found = type(value).__name__ if shape is None else tuple(shape)
-        raise fault(key, f"expected a shape that starts with {batch}, found {found}")
+def _contiguous(values: Any) -> Any:
+    if type(values) is Block:
+        return values.like({name: _contiguous(inner) for name, inner in values.items()})
+    return values if type(values) is list else values.contiguous()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
-from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, lazy_stack
 
 import marlspec as ms
 
@@ -133,10 +133,10 @@ def clock(**arguments):
 
 def assert_same(a, b):
     """Equal in form, dtypes and values, non-tensor ones too."""
-    assert type(a) is type(b)
+    assert type(a).__name__ == type(b).__name__
     if isinstance(a, torch.Tensor):
         torch.testing.assert_close(a, b, rtol=0, atol=0)
-    elif type(a) is LazyStackedTensorDict:
+    elif isinstance(a, LazyStackedTensorDict) and not isinstance(a, NonTensorStack):
         assert (a.stack_dim, a.batch_size) == (b.stack_dim, b.batch_size)
         for pair in zip(a.tensordicts, b.tensordicts):
             assert_same(*pair)

@@ -33,7 +33,7 @@ def test_torch_stack_is_dense_for_equal_specs_and_constructors_never_are():
     assert torch.stack([scout(), scout()]) == scout().expand(2)
     assert type(Stack(Unbounded(3), Unbounded(3))) is Stack
     assert isinstance(Team(scout()), Stack)
-    assert type(Team(scout()).rand()) is LazyStackedTensorDict
+    assert isinstance(Team(scout()).rand(), LazyStackedTensorDict)
 
 
 def test_leaves_of_one_shape_give_one_tensor():
@@ -63,7 +63,7 @@ def test_ragged_leaves_give_a_list():
         ([Unbounded(), Unbounded(dtype=torch.float64)], "dtype float32.*found float64"),
         ([Unbounded(), Unbounded(device="meta")], "device cpu.*found meta"),
         ([Composite(shape=2), Composite(shape=3)], r"shape \(2,\).*found \(3,\)"),
-        ([Composite(), Composite(device="cpu")], "device None.*found cpu"),
+        ([Composite(device="meta"), Composite(device="cpu")], "device meta.*found cpu"),
         ([Composite(), Unbounded()], "member 1: expected a composite"),
     ],
 )

@@ -14,7 +14,7 @@ def anatomy(data):
         return data.dtype, data.shape, copy.view(torch.uint8).tolist()
     if isinstance(data, list):
         return [anatomy(item) for item in data]
-    form = type(data), data.batch_size, data.names, data.device
+    form = type(data).__name__, data.batch_size, data.names, data.device
     if isinstance(data, NonTensorData):
         return *form, repr(data.data)
     if isinstance(data, LazyStackedTensorDict):

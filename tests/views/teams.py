@@ -32,7 +32,11 @@ def flat_teams(draw, **options):
 
 def assert_same(found, expected):
     """Equal keys, batch sizes, shapes, dtypes and values, however each side is stored."""
-    lazy = [x for x in (found, expected) if type(x) is LazyStackedTensorDict]
+    lazy = [
+        x
+        for x in (found, expected)
+        if isinstance(x, LazyStackedTensorDict) and not is_non_tensor(x)
+    ]
     if is_non_tensor(expected):
         assert found.shape == expected.shape
         assert found.tolist() == expected.tolist()

@@ -11,14 +11,15 @@ import torch
 from gymnasium.spaces import Discrete
 
 from marlspec.adapters.pettingzoo import infos
-from marlspec.adapters.pettingzoo.drivers import Moment
+from marlspec.adapters.pettingzoo.drivers import RawStep
 from marlspec.adapters.pettingzoo.intake import Intake, Target
 from marlspec.adapters.pettingzoo.roster import Seat
 from marlspec.adapters.spaces import Misfit
+from marlspec.data.arrays import as_numbers
+from marlspec.data.errors import Code, Key
+from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.envs.findings import Finding
-from marlspec.specs.arrays import as_numbers
-from marlspec.specs.data import MISSING, describe
-from marlspec.specs.errors import Key
+from marlspec.specs.leaves.interface import choices_of, takes_mask
 
 
 class _Some:
@@ -41,17 +42,17 @@ class Cohort:
     ) -> None:
         self._seats, self._targets, self._intake = seats, targets, intake
         self._keep_other = keep_other
-        senses = [seat.senses for seat in seats]
+        own = [seat.codecs for seat in seats]
         self._observations = [t for key, t in targets.items() if key[0] == "observation"]
         self._actions = [t for key, t in targets.items() if key[0] == "action"]
         self._masks = [t for key, t in targets.items() if key[0] == "action_mask"]
         self._infos = [t for key, t in targets.items() if key[0] == "info"]
         self._rewards = targets["reward",].array[:, 0]
         # Equal specs can hide unlike spaces, such as two that start at different numbers.
-        codecs = {None if s.is_wrapped else s.observation for s in set(senses)}
+        codecs = {None if s.is_wrapped else s.observation for s in set(own)}
         self._shared_codec = codecs.pop() if len(codecs) == 1 else None
-        self._plain_actions = all(s.action.is_plain for s in senses)
-        self._index_actions = all(isinstance(s.spaces[1], Discrete) for s in senses)
+        self._plain_actions = all(s.action.is_plain for s in own)
+        self._index_actions = all(isinstance(s.spaces[1], Discrete) for s in own)
         self._sort_seats()
 
     def _sort_seats(self) -> None:
@@ -93,28 +94,30 @@ class Cohort:
                 actions.update(zip(acting.agents, rows))
             return
         for row, seat in zip(acting.row_list, acting.seats):
-            codec = seat.senses.action
+            codec = seat.codecs.action
             parts = [self._targets["action", *key].array[row] for key, _ in codec.leaves]
             try:
-                actions[seat.agent] = codec.join([infos.snapshot(part) for part in parts])
+                actions[seat.agent] = codec.join([snapshot(part) for part in parts])
             except Misfit as misfit:
                 key = (seat.group, "action", *misfit.key)
-                raise Finding(key, misfit.problem, seat.agent, (seat.position,)).error() from None
+                raise Finding(
+                    key, misfit.problem, seat.agent, (seat.position,), misfit.code
+                ).error() from None
 
-    def take(self, moment: Moment) -> None:
+    def take(self, raw_step: RawStep) -> None:
         """Writes observations, masks, rewards and infos."""
         seen = self._seen
         if seen.agents:
-            values = list(map(moment.observations.__getitem__, seen.agents))
+            values = list(map(raw_step.observations.__getitem__, seen.agents))
             for key, column in self._columns(values):
                 self._intake.store(
                     self._targets["observation", *key], seen.rows, column, seen.seats
                 )
             if self._masks:
-                self._take_masks(values, moment.infos)
-        self._take_rewards(moment.rewards)
+                self._take_masks(values, raw_step.infos)
+        self._take_rewards(raw_step.rewards)
         if self._infos:
-            self._take_infos(moment.infos)
+            self._take_infos(raw_step.infos)
 
     def _columns(self, values: list[Any]) -> Iterable[tuple[Key, Any]]:
         """The observations by leaf: split together if that works, else one by one."""
@@ -126,18 +129,18 @@ class Cohort:
                 pass
         columns: dict[Key, list[Any]] = {target.key[1:]: [] for target in self._observations}
         for seat, value in zip(self._seen.seats, values):
-            for (key, _), part in zip(seat.senses.observation.leaves, self._parts(seat, value)):
+            for (key, _), part in zip(seat.codecs.observation.leaves, self._parts(seat, value)):
                 columns[key].append(part)
         return columns.items()
 
     def _parts(self, seat: Seat, observation: Any) -> Iterable[Any]:
-        if seat.senses.is_wrapped:
+        if seat.codecs.is_wrapped:
             observation = self._entry(seat, observation, "observation")
         if observation is not MISSING:
             try:
-                parts = seat.senses.observation.split(observation)
+                parts = seat.codecs.observation.split(observation)
             except Misfit as misfit:
-                self._intake.refuse(seat, ("observation", *misfit.key), misfit.problem)
+                self._intake.refuse(seat, ("observation", *misfit.key), misfit.problem, misfit.code)
             else:
                 if self._intake.findings is not None:
                     self._note_strange_objects(seat, parts)
@@ -146,30 +149,32 @@ class Cohort:
 
     def _note_strange_objects(self, seat: Seat, parts: list[Any]) -> None:
         """A non-tensor spec holds anything, so only the env's own space can judge these."""
-        senses = seat.senses
-        for (key, _), space, part in zip(senses.observation.leaves, senses.object_spaces, parts):
+        codecs = seat.codecs
+        for (key, _), space, part in zip(codecs.observation.leaves, codecs.object_spaces, parts):
             # `None` is what the other branches of a `OneOf` hold.
             with suppress(NotImplementedError):
                 if space is not None and part is not None and not space.contains(part):
                     problem = (
                         f"expected a value in {type(space).__name__}, found {reprlib.repr(part)}"
                     )
-                    self._intake.note(seat, ("observation", *key), problem)
+                    self._intake.note(seat, ("observation", *key), problem, Code.VALUE)
 
     def _entry(self, seat: Seat, observation: Any, name: str) -> Any:
         value = infos.lookup(observation, (name,))
         if value is MISSING:
             problem = f"expected a dict with this key, found it missing in {describe(observation)}"
-            self._intake.refuse(seat, (name,), problem)
+            self._intake.refuse(seat, (name,), problem, Code.MISSING)
         elif name == "observation":
             for extra in observation.keys() - {"observation", "action_mask"}:
-                self._intake.note(seat, (name, str(extra)), "undeclared: no space has this key")
+                self._intake.note(
+                    seat, (name, str(extra)), "undeclared: no space has this key", Code.UNDECLARED
+                )
         return value
 
     def _take_masks(self, observations: list[Any], given: Mapping[Any, Any]) -> None:
         for row, seat, observation in zip(self._seen.row_list, self._seen.seats, observations):
-            codec = seat.senses.action
-            if seat.senses.sees_mask:
+            codec = seat.codecs.action
+            if seat.codecs.sees_mask:
                 mask = self._entry(seat, observation, "action_mask")
             else:
                 mask = infos.lookup(given, (seat.agent, "action_mask"))
@@ -178,21 +183,22 @@ class Cohort:
                 try:
                     parts = codec.mask_parts(mask)
                 except Misfit as misfit:
-                    self._intake.refuse(seat, ("action_mask", *misfit.key), misfit.problem)
+                    self._intake.refuse(
+                        seat, ("action_mask", *misfit.key), misfit.problem, misfit.code
+                    )
             for (key, leaf), part in zip(codec.leaves, parts):
-                if leaf._choices is not None:
+                if takes_mask(leaf):
                     self._targets["action_mask", *key].array[row] = True if part is None else part
         if self._intake.findings is not None:
             self._note_empty_masks()
 
     def _note_empty_masks(self) -> None:
         for target in self._masks:
-            choices = self._targets["action", *target.key[1:]].leaf._choices
-            assert choices is not None
+            choices = choices_of(self._targets["action", *target.key[1:]].leaf)
             for row, seat in zip(self._acting.row_list, self._acting.seats):
                 if seat.observed and not choices.has_legal(torch.tensor(target.array[row])).all():
                     problem = "ignored a mask with nothing legal for an agent who must act"
-                    self._intake.note(seat, target.key, problem, is_fault=False)
+                    self._intake.note(seat, target.key, problem, Code.MASK, is_fault=False)
 
     def _take_rewards(self, rewards: Mapping[Any, Any]) -> None:
         values = list(map(rewards.get, self._agents, repeat(0)))
@@ -207,7 +213,9 @@ class Cohort:
             array = as_numbers(value)
             if array is None or array.size != 1:
                 found = describe(value) if array is None else f"shape {array.shape}"
-                self._intake.refuse(seat, ("reward",), f"expected one number, found {found}")
+                self._intake.refuse(
+                    seat, ("reward",), f"expected one number, found {found}", Code.SHAPE
+                )
                 array = np.zeros(1)
             self._rewards[row] = array.flat[0]
 

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from marlspec.adapters.pettingzoo.infos import remainder, snapshot
+from marlspec.adapters.pettingzoo.infos import remainder
+from marlspec.data.errors import SpecError
+from marlspec.data.values import describe, snapshot
 from marlspec.envs.findings import show_id
-from marlspec.specs.data import describe
-from marlspec.specs.errors import SpecError
 
 
-class Moment(NamedTuple):
+class RawStep(NamedTuple):
     """The state of play after a reset or a step. The mappings are by agent id."""
 
     observations: Mapping[Any, Any]
@@ -33,18 +33,18 @@ class ParallelDriver:
         self._present: list[Any] = []
         self._gone: set[Any] = set()
 
-    def reset(self, seed: int | None, options: Any) -> Moment:
+    def reset(self, seed: int | None, options: Any) -> RawStep:
         observations, infos = _dicts(self._env.reset(seed=seed, options=options), 2, "reset")
         self._present, self._gone = list(self._env.agents), set()
-        return Moment(observations, infos, {}, {}, {}, self._present, self._present)
+        return RawStep(observations, infos, {}, {}, {}, self._present, self._present)
 
-    def step(self, actions: dict[Any, Any]) -> Moment:
+    def step(self, actions: dict[Any, Any]) -> RawStep:
         results = _dicts(self._env.step(actions), 5, "step")
         observations, rewards, terminations, truncations, infos = results
         told = observations, infos, rewards, terminations, truncations
         before, agents = self._present, list(self._env.agents)
         if agents == before and not (any(terminations.values()) or any(truncations.values())):
-            return Moment(*told, before, before, (), True)
+            return RawStep(*told, before, before, (), True)
 
         def finished(agent: Any) -> Any:
             return terminations.get(agent) or truncations.get(agent)
@@ -55,7 +55,7 @@ class ParallelDriver:
         # An agent can join and finish in one step.
         left += [agent for agent in observations if agent not in known and finished(agent)]
         self._gone.update(left)
-        return Moment(*told, self._present, self._present, left)
+        return RawStep(*told, self._present, self._present, left)
 
 
 class TurnDriver:
@@ -67,14 +67,14 @@ class TurnDriver:
         self._gone: set[Any] = set()
         self._owed: dict[Any, Any] = {}
 
-    def reset(self, seed: int | None, options: Any) -> Moment:
+    def reset(self, seed: int | None, options: Any) -> RawStep:
         self._env.reset(seed=seed, options=options)
         self._present, self._gone = [], set()
         # What an agent holds at the start has no step of its own, so it goes into the first.
         self._owed = self._totals()
         return self._settle(self._owed)._replace(rewards={})
 
-    def step(self, actions: dict[Any, Any]) -> Moment:
+    def step(self, actions: dict[Any, Any]) -> RawStep:
         (action,) = actions.values()
         self._env.step(action)
         rewards = dict(self._env.rewards)
@@ -87,7 +87,7 @@ class TurnDriver:
         """What `last()` would give each agent as its reward."""
         return dict(getattr(self._env, "_cumulative_rewards", {}))
 
-    def _settle(self, rewards: dict[Any, Any]) -> Moment:
+    def _settle(self, rewards: dict[Any, Any]) -> RawStep:
         """Sees finished agents out until it is a live one's turn.
 
         A finished agent leaves when its turn comes, since an env need not let it be observed
@@ -132,7 +132,7 @@ class TurnDriver:
             terminations[agent] = env.terminations.get(agent)
             truncations[agent] = env.truncations.get(agent)
             infos[agent] = env.infos.get(agent, {})
-        return Moment(
+        return RawStep(
             observations, infos, rewards, terminations, truncations, present, acting, left
         )
 

@@ -9,17 +9,19 @@ from pettingzoo import AECEnv
 
 from marlspec.adapters.pettingzoo import grouping, infos, team
 from marlspec.adapters.pettingzoo.cohort import Cohort
-from marlspec.adapters.pettingzoo.drivers import Moment, ParallelDriver, TurnDriver
+from marlspec.adapters.pettingzoo.drivers import ParallelDriver, RawStep, TurnDriver
 from marlspec.adapters.pettingzoo.intake import Intake, Target
 from marlspec.adapters.pettingzoo.roster import Roster, Seat
 from marlspec.adapters.spaces import Misfit, codec_for
+from marlspec.data.buffer import Buffer
+from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.values import MISSING
+from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.findings import Finding, show_id
-from marlspec.envs.framed import FrameEnv
-from marlspec.envs.frames import Frame
-from marlspec.envs.schema import FLAGS, Schema
+from marlspec.envs.flags import FLAGS
+from marlspec.envs.schema import Schema
 from marlspec.specs.base import Device
-from marlspec.specs.data import MISSING
-from marlspec.specs.errors import Key, SpecError
+from marlspec.specs.interface import signature_of, take
 
 
 class _Wishes(NamedTuple):
@@ -29,7 +31,7 @@ class _Wishes(NamedTuple):
     info: Any
 
 
-class PettingZooEnv(FrameEnv):
+class PettingZooEnv(BufferEnv):
     """What `from_pettingzoo` returns.
 
     Attributes:
@@ -84,14 +86,14 @@ class PettingZooEnv(FrameEnv):
         first = self._driver.reset(self._next_seed, None)
         self._roster = Roster(self.unwrapped, roster, first.present)
         seats = self._roster.seats
-        self._masked = any(seat.senses.sees_mask for seat in seats) or self._infos_have_masks(first)
+        self._masked = any(seat.codecs.sees_mask for seat in seats) or self._infos_have_masks(first)
         built: dict[Hashable, Any] = {}
         specs = {}
         given = {agent: first.infos.get(agent) for agent in first.present}
         for seat, own in zip(seats, infos.info_specs(info, given, [seat.name for seat in seats])):
-            kind = seat.senses.kind, None if own is None else own._signature()
+            kind = seat.codecs.kind, None if own is None else signature_of(own)
             if kind not in built:
-                built[kind] = team.agent_spec(seat.senses, own, self._masked, roster is not None)
+                built[kind] = team.agent_spec(seat.codecs, own, self._masked, roster is not None)
             specs[seat.name] = built[kind]
         self.groups = grouping.assign(groups, specs)
         by_name = {seat.name: seat for seat in seats}
@@ -100,7 +102,7 @@ class PettingZooEnv(FrameEnv):
         for name, members in self._seats.items():
             for position, seat in enumerate(members):
                 seat.group, seat.position = name, position
-                codec = seat.senses.action
+                codec = seat.codecs.action
                 for i, sampler in codec.samplers.items():
                     self._samplers[(name, "action", *codec.leaves[i][0]), position] = sampler
         roles = team.env_specs(self._seats, specs)
@@ -109,30 +111,31 @@ class PettingZooEnv(FrameEnv):
             roles["observation"]["state"] = self._state_codec.spec
         for role, entries in roles.items():
             self._specs.set(role, entries)
-        self._use(Frame(Schema(self._specs)))
+        served = Schema(self._specs)
+        self._use(served, Buffer(served.layout))
 
-    def _use(self, frame: Frame) -> None:
-        """Hands the frame's columns to the cohorts."""
-        super()._use(frame)
+    def _use(self, served: Schema, buffer: Buffer) -> None:
+        """Hands the buffer's columns to the cohorts."""
+        super()._use(served, buffer)
         self._root: dict[Key, Target] = {}
         found: dict[tuple[Seat, ...], dict[Key, Target]] = {}
-        for i, (key, leaf, rows) in enumerate(self._frame.schema.columns):
+        for i, (key, leaf, members) in enumerate(served.columns):
             seats = self._seats.get(key[0])
             if seats is None:
-                self._root[key] = Target(key, leaf, self._frame.arrays[i])
+                self._root[key] = Target(key, leaf, self._buffer.arrays[i])
                 continue
-            if rows[0]:
-                seats = [seats[position] for (position,) in rows]
-            own = leaf if rows[0] else leaf._take(0, 0)
-            target = Target(key[1:], own, self._frame.by_agent(i))
+            if members[0]:
+                seats = [seats[position] for (position,) in members]
+            own = leaf if members[0] else take(leaf, 0, 0)
+            target = Target(key[1:], own, self._buffer.by_agent(i))
             found.setdefault(tuple(seats), {})[key[1:]] = target
         self._cohorts = [
             Cohort(list(seats), targets, self._intake, keep_other=self._wishes.info is True)
             for seats, targets in found.items()
         ]
 
-    def _infos_have_masks(self, moment: Moment) -> bool:
-        given = filter(None, map(moment.infos.get, moment.present))
+    def _infos_have_masks(self, raw_step: RawStep) -> bool:
+        given = filter(None, map(raw_step.infos.get, raw_step.present))
         return any(isinstance(i, Mapping) and "action_mask" in i for i in given)
 
     # Running
@@ -153,13 +156,13 @@ class PettingZooEnv(FrameEnv):
         self._running = self._specs_follow_seed = self._closed = False
         self._roster.clear()
         self._steps, self._settled = 0, False
-        moment = self._driver.reset(seed, options)
-        if not moment.present:
+        raw_step = self._driver.reset(seed, options)
+        if not raw_step.present:
             raise SpecError(
                 "expected agents after the env's reset(), found env.agents empty: "
                 "it must be a copy of possible_agents, not the same list"
             )
-        self._record(moment)
+        self._record(raw_step)
         self._running = True
 
     def _advance(self) -> None:
@@ -167,76 +170,78 @@ class PettingZooEnv(FrameEnv):
         actions = self._no_actions.copy()
         for cohort in self._cohorts:
             cohort.give_actions(actions)
-        # If the env or a conversion raises, the frame is no longer the env's state.
+        # If the env or a conversion raises, the buffer is no longer the env's state.
         self._running = False
         self._steps += 1
         self._record(self._driver.step(actions))
         self._running = True
 
-    def _record(self, moment: Moment) -> None:
-        steady = moment.steady and self._settled and moment.observations.keys() >= self._everyone
+    def _record(self, raw_step: RawStep) -> None:
+        steady = (
+            raw_step.steady and self._settled and raw_step.observations.keys() >= self._everyone
+        )
         checked = self._intake.findings is not None
         if not steady:
-            self._reseat(moment)
+            self._reseat(raw_step)
         if not self._masked and (checked or not steady or self._steps == 1):
-            self._warn_of_late_masks(moment)
+            self._warn_of_late_masks(raw_step)
         if checked:
-            self._note_gaps(moment)
+            self._note_gaps(raw_step)
         for cohort in self._cohorts:
-            cohort.take(moment)
+            cohort.take(raw_step)
         if self._state_codec is not None:
             self._take_state(self._state_codec)
 
-    def _reseat(self, moment: Moment) -> None:
+    def _reseat(self, raw_step: RawStep) -> None:
         self._roster.release()
         if self._intake.findings is not None:
-            self._note_returns(moment)
-        left = [self._roster.seat(agent) for agent in moment.left]
-        for seat in left + [self._roster.seat(agent) for agent in moment.present]:
-            seat.terminated = bool(moment.terminations.get(seat.agent))
-            seat.truncated = bool(moment.truncations.get(seat.agent))
+            self._note_returns(raw_step)
+        left = [self._roster.seat(agent) for agent in raw_step.left]
+        for seat in left + [self._roster.seat(agent) for agent in raw_step.present]:
+            seat.terminated = bool(raw_step.terminations.get(seat.agent))
+            seat.truncated = bool(raw_step.truncations.get(seat.agent))
         for seat in left:
             seat.present, seat.leaving = False, True
             if not (seat.terminated or seat.truncated):
                 seat.terminated = True
                 problem = "counted as terminated, as it left env.agents with neither flag"
                 self._intake.note(seat, ("done",), problem, is_fault=False)
-        self._no_actions = acting = dict.fromkeys(moment.acting)
-        self._everyone = set(moment.present)
-        self._settled = not left and moment.observations.keys() >= self._everyone
+        self._no_actions = acting = dict.fromkeys(raw_step.acting)
+        self._everyone = set(raw_step.present)
+        self._settled = not left and raw_step.observations.keys() >= self._everyone
         for seat in self._roster.seats:
             seat.acts = seat.present and seat.agent in acting
-            seat.observed = (seat.present or seat.leaving) and seat.agent in moment.observations
+            seat.observed = (seat.present or seat.leaving) and seat.agent in raw_step.observations
         for cohort in self._cohorts:
             cohort.reseat()
-        over = not moment.present
+        over = not raw_step.present
         terminated = over and all(seat.terminated for seat in left)
         truncated = over and any(seat.truncated for seat in left)
         for name, flag in zip(FLAGS, (over, terminated, truncated)):
             self._root[name,].array.fill(flag)
 
-    def _warn_of_late_masks(self, moment: Moment) -> None:
-        if self._infos_have_masks(moment):
+    def _warn_of_late_masks(self, raw_step: RawStep) -> None:
+        if self._infos_have_masks(raw_step):
             problem = "undeclared: ignored the masks in the infos, as the first reset gave none"
-            self._intake.warn(None, ("action_mask",), problem)
+            self._intake.warn(None, ("action_mask",), problem, Code.UNDECLARED)
 
-    def _note_returns(self, moment: Moment) -> None:
+    def _note_returns(self, raw_step: RawStep) -> None:
         for seat in self._roster.seats:
-            if seat.occupant and not seat.present and seat.agent in moment.present:
+            if seat.occupant and not seat.present and seat.agent in raw_step.present:
                 problem = "started afresh, as it came back after it had left"
                 self._intake.note(seat, ("present",), problem, is_fault=False)
 
-    def _note_gaps(self, moment: Moment) -> None:
+    def _note_gaps(self, raw_step: RawStep) -> None:
         """Tells of what the env should have done and didn't."""
         intake, told = self._intake, []
         if self._steps and not self._turn_based:
             told = [
-                ("reward", "reward", moment.rewards),
-                ("terminated", "flag", moment.terminations),
-                ("truncated", "flag", moment.truncations),
+                ("reward", "reward", raw_step.rewards),
+                ("terminated", "flag", raw_step.terminations),
+                ("truncated", "flag", raw_step.truncations),
             ]
         seated = {seat.agent for seat in self._roster.seats}
-        for agent, reward in moment.rewards.items():
+        for agent, reward in raw_step.rewards.items():
             if agent not in seated and np.any(reward):
                 problem = f"dropped a reward for {show_id(agent)}, who is not in the env"
                 intake.note(None, ("reward",), problem, is_fault=False)
@@ -244,20 +249,20 @@ class PettingZooEnv(FrameEnv):
             due = seat.leaving or seat.acts
             if due and not seat.observed:
                 problem = "expected an observation, found it missing"
-                intake.note(seat, ("observation",), problem, is_fault=seat.present)
+                intake.note(seat, ("observation",), problem, Code.MISSING, is_fault=seat.present)
             if told and seat.leaving and seat.agent in self.unwrapped.agents:
                 problem = "counted as gone, as it has finished but is still in env.agents"
-                intake.note(seat, ("present",), problem, is_fault=False)
+                intake.note(seat, ("present",), problem, Code.VALUE, is_fault=False)
             for name, noun, given in told if due else ():
                 if seat.agent not in given:
                     problem = f"expected a {noun}, found it missing"
-                    intake.note(seat, (name,), problem, is_fault=seat.present)
+                    intake.note(seat, (name,), problem, Code.MISSING, is_fault=seat.present)
 
     def _take_state(self, codec: Any) -> None:
         try:
             parts = codec.split(self.unwrapped.state())
         except Misfit as misfit:
-            self._intake.refuse(None, ("state", *misfit.key), misfit.problem)
+            self._intake.refuse(None, ("state", *misfit.key), misfit.problem, misfit.code)
             parts = [MISSING] * len(codec.leaves)
         for (key, _), part in zip(codec.leaves, parts):
             self._intake.store(self._root["state", *key], [0], [part], [None])

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+from marlspec.data.errors import SpecError
 from marlspec.envs.findings import show_id
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.errors import SpecError
+from marlspec.specs.interface import signature_of
 
 _ROOT_KEYS = ("next", "done", "terminated", "truncated", "state", "reward", "action", "_reset")
 
@@ -37,7 +38,9 @@ def _derived(rule: Any, specs: Mapping[Hashable, CompositeSpec]) -> dict[Hashabl
         return dict.fromkeys(specs, "agents")
     if rule == "kind":
         kinds: dict[Hashable, str] = {}
-        return {a: kinds.setdefault(s._signature(), f"kind_{len(kinds)}") for a, s in specs.items()}
+        return {
+            a: kinds.setdefault(signature_of(s), f"kind_{len(kinds)}") for a, s in specs.items()
+        }
     if rule == "name":
         return {agent: re.sub(r"[_\- ]?\d+$", "", str(agent)) or "agents" for agent in specs}
     if rule == "agent":

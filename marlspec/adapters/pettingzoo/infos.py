@@ -1,20 +1,19 @@
 """The entries of an agent's info dict as columns."""
 
 from collections.abc import Iterator, Mapping
-from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 
-from marlspec.specs.arrays import TORCH_DTYPES, as_numbers, cast
+from marlspec.data.arrays import TORCH_DTYPES, as_numbers, cast
+from marlspec.data.errors import Key, SpecError
+from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import MISSING, describe
-from marlspec.specs.discrete import DiscreteTensorSpec
-from marlspec.specs.errors import Key, SpecError
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec
+from marlspec.specs.leaves.non_tensor import NonTensorSpec
+from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 from marlspec.specs.mapping import SpecMapping
-from marlspec.specs.non_tensor import NonTensorSpec
-from marlspec.specs.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
 OTHER: Key = ("other",)
 
@@ -79,14 +78,6 @@ def remainder(info: Any, taken: set[Key], above: Key = ()) -> dict[Any, Any]:
         elif key not in taken:
             rest[name] = snapshot(value)
     return rest
-
-
-def snapshot(value: Any) -> Any:
-    """A copy that the env can't change later. An object that can't be copied is kept as it is."""
-    try:
-        return deepcopy(value)
-    except TypeError:
-        return value
 
 
 def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Any]]:

@@ -6,19 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo.infos import snapshot
 from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
+from marlspec.data.buffer import blank
+from marlspec.data.errors import Code, Key
+from marlspec.data.shapes import fits
+from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.envs.findings import Finding
-from marlspec.envs.frames import blank
-from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
-from marlspec.specs.data import MISSING, describe
-from marlspec.specs.errors import Key
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.shapes import fits
+from marlspec.specs.leaves.base import Leaf
 
 
 class Target(NamedTuple):
-    """A column of a frame, with one row per seat."""
+    """A column of a buffer, with one row per seat."""
 
     key: Key
     leaf: Leaf
@@ -38,22 +37,30 @@ class Intake:
     def __init__(self) -> None:
         self.findings: list[Finding] | None = None
 
-    def note(self, seat: Seat | None, key: Key, problem: str, *, is_fault: bool = True) -> None:
+    def note(
+        self,
+        seat: Seat | None,
+        key: Key,
+        problem: str,
+        code: Code = Code.OTHER,
+        *,
+        is_fault: bool = True,
+    ) -> None:
         """Something that the adapter can live with."""
         if self.findings is not None:
-            self.findings.append(_finding(seat, key, problem, is_fault))
+            self.findings.append(_finding(seat, key, problem, code, is_fault))
 
-    def warn(self, seat: Seat | None, key: Key, problem: str) -> None:
+    def warn(self, seat: Seat | None, key: Key, problem: str, code: Code) -> None:
         """Something that makes the data differ from what the env meant."""
-        self.note(seat, key, problem)
+        self.note(seat, key, problem, code)
         if self.findings is None:
-            warnings.warn(str(_finding(seat, key, problem, True)), stacklevel=2)
+            warnings.warn(str(_finding(seat, key, problem, code, True)), stacklevel=2)
 
-    def refuse(self, seat: Seat | None, key: Key, problem: str) -> None:
+    def refuse(self, seat: Seat | None, key: Key, problem: str, code: Code) -> None:
         """Something that the data can't hold."""
-        self.note(seat, key, problem)
+        self.note(seat, key, problem, code)
         if self.findings is None:
-            raise _finding(seat, key, problem, True).error()
+            raise _finding(seat, key, problem, code, True).error()
 
     def store(self, target: Target, rows: Any, values: list[Any], seats: Sequence[Any]) -> None:
         """Writes `values` to `rows`, a slice or a list, which are the rows of `seats`.
@@ -88,22 +95,24 @@ class Intake:
         shape, dtype = tuple(leaf.shape), NUMPY_DTYPES[leaf.dtype]
         array = as_numbers(value)
         if array is None:
-            self.refuse(seat, key, f"expected numbers of shape {shape}, found {describe(value)}")
+            self.refuse(
+                seat, key, f"expected numbers of shape {shape}, found {describe(value)}", Code.TYPE
+            )
             return None
         if shape == (1,) and isinstance(value, int | float | np.generic):
             array = array.reshape(1)
             if has_space:
-                self.note(seat, key, "reshaped a single number to (1,)", is_fault=False)
+                self.note(seat, key, "reshaped a single number to (1,)", Code.SHAPE, is_fault=False)
         if not fits(array.shape, shape):
-            self.refuse(seat, key, f"expected shape {shape}, found {array.shape}")
+            self.refuse(seat, key, f"expected shape {shape}, found {array.shape}", Code.SHAPE)
             return None
         result, changed = cast(array, dtype)
         if changed is not None and dtype.kind != "f":
-            self.warn(seat, key, f"expected values that {dtype} holds, found {changed}")
+            self.warn(seat, key, f"expected values that {dtype} holds, found {changed}", Code.DTYPE)
             return result if self.findings is None else None
         is_plain_integer = isinstance(value, int) and dtype.kind != "f"
         if has_space and array.dtype != dtype and not is_plain_integer:
-            self.note(seat, key, f"cast from {array.dtype} to {dtype}", is_fault=False)
+            self.note(seat, key, f"cast from {array.dtype} to {dtype}", Code.DTYPE, is_fault=False)
         return result
 
 
@@ -112,7 +121,7 @@ def _stand_in(leaf: Leaf) -> np.ndarray:
     return to_array(leaf.project(leaf.zero()))
 
 
-def _finding(seat: Seat | None, key: Key, problem: str, is_fault: bool) -> Finding:
+def _finding(seat: Seat | None, key: Key, problem: str, code: Code, is_fault: bool) -> Finding:
     if seat is None:
-        return Finding(key, problem, is_fault=is_fault)
-    return Finding((seat.group, *key), problem, seat.agent, (seat.position,), is_fault)
+        return Finding(key, problem, code=code, is_fault=is_fault)
+    return Finding((seat.group, *key), problem, seat.agent, (seat.position,), code, is_fault)

@@ -9,7 +9,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
 
 from marlspec import extras
-from marlspec.specs.errors import SpecError
+from marlspec.data.errors import SpecError
 
 _FORMS = "such as 'mpe2.simple_tag_v4', 'my_module:make_env' or 'classic/tictactoe-v3'"
 

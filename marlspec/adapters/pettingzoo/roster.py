@@ -1,5 +1,6 @@
 """The places that an adapted env has for agents, and who is in them."""
 
+import heapq
 import operator
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from marlspec.adapters.spaces import codec_for
 from marlspec.adapters.spaces.codec import Codec
 from marlspec.adapters.spaces.leaves import ObjectCodec
 from marlspec.adapters.spaces.records import FieldsCodec
+from marlspec.data.errors import SpecError
+from marlspec.data.values import MISSING
 from marlspec.envs.findings import show_id
-from marlspec.specs.data import MISSING
-from marlspec.specs.errors import SpecError
+from marlspec.specs.leaves.interface import takes_mask
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,13 @@ class Slots:
             raise SpecError(f"expected a count of at least 1 slot, found {self.count}")
 
 
-class Senses:
+class AgentCodecs:
     """How the observations and actions of agents with two given spaces are converted."""
 
     def __init__(self, observation_space: Any, action_space: Any) -> None:
         self.spaces = observation_space, action_space
         self.action = codec_for(action_space)
-        self.takes_masks = any(leaf._choices is not None for _, leaf in self.action.leaves)
+        self.takes_masks = any(takes_mask(leaf) for _, leaf in self.action.leaves)
         names = set(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else ()
         self.sees_mask = self.takes_masks and "action_mask" in names
         self.is_wrapped = self.sees_mask and names == {"observation", "action_mask"}
@@ -59,7 +61,7 @@ class Seat:
 
     name: Hashable
     """Its id in `env.groups`: the agent's own, unless this is a slot."""
-    senses: Senses
+    codecs: AgentCodecs
     group: str = ""
     position: int = 0
     agent: Any = MISSING
@@ -78,7 +80,7 @@ class Roster:
 
     def __init__(self, env: Any, roster: Any, first_agents: Sequence[Any]) -> None:
         self._env = env
-        self._senses: dict[tuple[int, int], Senses] = {}
+        self._codecs: dict[tuple[int, int], AgentCodecs] = {}
         if roster is None:
             roster = getattr(env, "possible_agents", None)
             if roster is None:
@@ -87,8 +89,8 @@ class Roster:
                     "Slots, or a number of slots for each kind of agent"
                 )
         elif isinstance(roster, Integral) and not isinstance(roster, bool):
-            kinds = {senses.kind: senses for senses in map(self._senses_of, first_agents)}
-            roster = [Slots(int(roster), *senses.spaces) for senses in kinds.values()]
+            kinds = {codecs.kind: codecs for codecs in map(self._codecs_of, first_agents)}
+            roster = [Slots(int(roster), *codecs.spaces) for codecs in kinds.values()]
         elif isinstance(roster, Slots):
             roster = [roster]
         if isinstance(roster, str | bool) or not hasattr(roster, "__iter__"):
@@ -99,15 +101,16 @@ class Roster:
             raise SpecError(f"expected a roster of only ids or only Slots, found {entries!r}")
         self.has_slots = bool(slots)
         if slots:
-            each = [(s.count, Senses(s.observation_space, s.action_space)) for s in slots]
-            kinds_in_order = [senses for count, senses in each for _ in range(count)]
-            self.seats = [Seat(f"slot_{i}", senses) for i, senses in enumerate(kinds_in_order)]
+            each = [(s.count, AgentCodecs(s.observation_space, s.action_space)) for s in slots]
+            kinds_in_order = [codecs for count, codecs in each for _ in range(count)]
+            self.seats = [Seat(f"slot_{i}", codecs) for i, codecs in enumerate(kinds_in_order)]
         else:
             if len(set(entries)) < len(entries):
                 twice = next(agent for agent in entries if entries.count(agent) > 1)
                 raise SpecError(f"agent {show_id(twice)} is listed twice")
-            self.seats = [Seat(agent, self._senses_of(agent)) for agent in entries]
-        self._senses.clear()
+            self.seats = [Seat(agent, self._codecs_of(agent)) for agent in entries]
+        self._codecs.clear()
+        self._numbers = {seat: number for number, seat in enumerate(self.seats)}
         self.clear()
 
     def clear(self) -> None:
@@ -116,6 +119,10 @@ class Roster:
             seat.agent, seat.occupant = MISSING if self.has_slots else seat.name, 0
             seat.present = seat.leaving = seat.terminated = seat.truncated = False
         self._seat_of = {} if self.has_slots else {seat.name: seat for seat in self.seats}
+        self._free: dict[Hashable, list[int]] = {}
+        """For each kind, a heap of the numbers of its free slots."""
+        for number, seat in enumerate(self.seats if self.has_slots else ()):
+            self._free.setdefault(seat.codecs.kind, []).append(number)
 
     def release(self) -> None:
         """Frees the slots of those who left in the step before."""
@@ -125,6 +132,7 @@ class Roster:
                 if self.has_slots:
                     del self._seat_of[seat.agent]
                     seat.agent = MISSING
+                    heapq.heappush(self._free[seat.codecs.kind], self._numbers[seat])
 
     def seat(self, agent: Any) -> Seat:
         """The seat of an agent who is in the env, which it takes if it is new."""
@@ -142,27 +150,25 @@ class Roster:
                 f"{who} joined, but has no slot: add it to possible_agents or to the roster, or "
                 "pass roster=[Slots(count, observation_space, action_space)]"
             )
-        senses = Senses(self._env.observation_space(agent), self._env.action_space(agent))
-        fitting = [seat for seat in self.seats if seat.senses.kind == senses.kind]
-        for seat in fitting:
-            if not (seat.present or seat.leaving):
-                return seat
-        if fitting:
+        codecs = AgentCodecs(self._env.observation_space(agent), self._env.action_space(agent))
+        if free := self._free.get(codecs.kind):
+            return self.seats[heapq.heappop(free)]
+        if fitting := [seat for seat in self.seats if seat.codecs.kind == codecs.kind]:
             raise SpecError(
                 f"{who} joined, but all {len(fitting)} slots of its kind are taken: "
                 "give the roster more slots"
             )
         raise SpecError(
             f"{who} joined, but there is no slot for its kind: add "
-            f"Slots(count, {senses.spaces[0]}, {senses.spaces[1]}) to the roster"
+            f"Slots(count, {codecs.spaces[0]}, {codecs.spaces[1]}) to the roster"
         )
 
-    def _senses_of(self, agent: Any) -> Senses:
+    def _codecs_of(self, agent: Any) -> AgentCodecs:
         try:
             pair = self._env.observation_space(agent), self._env.action_space(agent)
         except LookupError as error:
             raise SpecError(f"the env has no spaces for agent {show_id(agent)}") from error
         identity = id(pair[0]), id(pair[1])
-        if identity not in self._senses:
-            self._senses[identity] = Senses(*pair)
-        return self._senses[identity]
+        if identity not in self._codecs:
+            self._codecs[identity] = AgentCodecs(*pair)
+        return self._codecs[identity]

@@ -5,23 +5,24 @@ from typing import Any
 
 import torch
 
-from marlspec.adapters.pettingzoo.roster import Seat, Senses
-from marlspec.envs.schema import FLAGS
+from marlspec.adapters.pettingzoo.roster import AgentCodecs, Seat
+from marlspec.envs.flags import FLAGS
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.discrete import BinaryDiscreteTensorSpec, DiscreteTensorSpec
-from marlspec.specs.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
+from marlspec.specs.interface import representatives_of
+from marlspec.specs.leaves.discrete import BinaryDiscreteTensorSpec, DiscreteTensorSpec
+from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
 _ROLE_OF = {"action": "action", "reward": "reward", **dict.fromkeys(FLAGS, "done")}
 
 
-def agent_spec(senses: Senses, info: Any, masked: bool, numbered: bool) -> CompositeSpec:
+def agent_spec(codecs: AgentCodecs, info: Any, masked: bool, numbered: bool) -> CompositeSpec:
     """Everything about one agent, with its action mask if `masked`."""
     flag = DiscreteTensorSpec(2, dtype=torch.bool)
-    entries: dict[Any, Any] = {"observation": senses.observation.spec}
+    entries: dict[Any, Any] = {"observation": codecs.observation.spec}
     # By leaves, as an empty part of the space leaves nothing to decide and needs no entry.
-    entries |= {("action", *key): leaf for key, leaf in senses.action.leaves}
-    for (key, _), shape in zip(senses.action.leaves, senses.action.mask_shapes):
+    entries |= {("action", *key): leaf for key, leaf in codecs.action.leaves}
+    for (key, _), shape in zip(codecs.action.leaves, codecs.action.mask_shapes):
         if masked and shape is not None:
             entries["action_mask", *key] = BinaryDiscreteTensorSpec(
                 shape[-1], shape, dtype=torch.bool
@@ -43,7 +44,9 @@ def env_specs(
     roles["done"] = dict.fromkeys(FLAGS, DiscreteTensorSpec(2, 1, dtype=torch.bool))
     for name, seats in groups.items():
         team: Any = LazyStackedCompositeSpec(*(specs[seat.name] for seat in seats))
-        keys = dict.fromkeys(key for model in team._models() for key in model)
+        keys = dict.fromkeys(
+            key for representative in representatives_of(team) for key in representative
+        )
         # Agents with dynamic specs can differ in any step, which no dense tensordict holds.
         if len(team.kinds) == 1 and not team.is_dynamic:
             team = team[0].expand(len(seats))

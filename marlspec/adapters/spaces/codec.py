@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from marlspec.specs import shapes
-from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers
+from marlspec.data import shapes
+from marlspec.data.arrays import NUMPY_DTYPES, as_numbers
+from marlspec.data.errors import Code, Key, Violation
+from marlspec.data.shapes import Shape
 from marlspec.specs.base import TensorSpec
-from marlspec.specs.errors import Key, Violation
-from marlspec.specs.leaf import Leaf
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import choices_ndim, choices_of, takes_mask
 from marlspec.specs.mapping import leaves_of
-from marlspec.specs.shapes import Shape
 
 Masks = list[np.ndarray | None]
 Sampler = Callable[[int], Any]
@@ -27,18 +28,19 @@ class Misfit(ValueError):
     Attributes:
         key: The names from the root of the space to the fault.
         problem: What was expected and what was found.
+        code: The sort of fault.
     """
 
-    def __init__(self, key: Key, problem: str) -> None:
+    def __init__(self, key: Key, problem: str, code: Code = Code.TYPE) -> None:
         super().__init__(key, problem)
-        self.key, self.problem = key, problem
+        self.key, self.problem, self.code = key, problem, code
 
     def __str__(self) -> str:
         return str(Violation(self.key, (), self.problem))
 
     def under(self, name: str) -> "Misfit":
         """The same fault, seen from one level up."""
-        return Misfit((name, *self.key), self.problem)
+        return Misfit((name, *self.key), self.problem, self.code)
 
 
 @contextmanager
@@ -162,10 +164,14 @@ class Codec(ABC):
     def _flat_masks(self, array: np.ndarray) -> Masks:
         sizes = [0 if shape is None else math.prod(shape) for shape in self.mask_shapes]
         if array.size != sum(sizes):
-            raise Misfit((), f"expected a mask of shape ({sum(sizes)},), found {array.shape}")
+            raise Misfit(
+                (), f"expected a mask of shape ({sum(sizes)},), found {array.shape}", Code.SHAPE
+            )
         legal = array.astype(bool)
         if array.dtype != bool and (legal != array).any():
-            raise Misfit((), f"expected a mask of 0s and 1s, found {array[legal != array][0]}")
+            raise Misfit(
+                (), f"expected a mask of 0s and 1s, found {array[legal != array][0]}", Code.MASK
+            )
         masks: Masks = []
         rest = legal.ravel()
         for shape, size in zip(self.mask_shapes, sizes):
@@ -180,7 +186,7 @@ def empty(leaf: Any, shape: Shape) -> np.ndarray:
 
 
 def _mask_shape(leaf: Leaf) -> Shape | None:
-    if leaf._choices is None:
+    if not takes_mask(leaf):
         return None
-    batch = shapes.leading(leaf.shape, leaf._choices_ndim)
-    return (*(size for size in batch if size != -1), leaf._choices.total)
+    batch = shapes.leading(leaf.shape, choices_ndim(leaf))
+    return (*(size for size in batch if size != -1), choices_of(leaf).total)

@@ -15,16 +15,16 @@ from marlspec.adapters.spaces.leaves import (
     ObjectCodec,
 )
 from marlspec.adapters.spaces.records import DictCodec, OneOfCodec, TupleCodec
-from marlspec.specs.arrays import TORCH_DTYPES
+from marlspec.data.arrays import TORCH_DTYPES
+from marlspec.data.errors import SpecError
 from marlspec.specs.base import TensorSpec
-from marlspec.specs.discrete import (
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.discrete import (
     BinaryDiscreteTensorSpec,
     DiscreteTensorSpec,
     MultiDiscreteTensorSpec,
 )
-from marlspec.specs.errors import SpecError
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.ranges import (
+from marlspec.specs.leaves.ranges import (
     BoundedTensorSpec,
     UnboundedContinuousTensorSpec,
     UnboundedDiscreteTensorSpec,

@@ -11,9 +11,10 @@ from gymnasium import Space, spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler
-from marlspec.specs.arrays import as_numbers
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.non_tensor import NonTensorSpec
+from marlspec.data.arrays import as_numbers
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import choices_of
+from marlspec.specs.leaves.non_tensor import NonTensorSpec
 
 _CONTAINERS = (spaces.Dict, spaces.Tuple, spaces.OneOf, spaces.Sequence, spaces.Graph)
 
@@ -106,8 +107,7 @@ class MultiIndexCodec(IndexCodec):
         arrays = _arrays_in(mask)
         if arrays is None:
             return super()._nested_masks(mask)
-        assert self.leaf._choices is not None
-        expected, found = list(self.leaf._choices.sizes), [array.size for array in arrays]
+        expected, found = list(choices_of(self.leaf).sizes), [array.size for array in arrays]
         if found != expected:
             raise Misfit((), f"expected masks of sizes {expected}, found {found}")
         return self._flat_masks(np.concatenate([np.zeros(0, bool), *arrays]))

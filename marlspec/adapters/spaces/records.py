@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty, under
-from marlspec.specs.arrays import as_numbers, to_array
+from marlspec.data.arrays import as_numbers, to_array
+from marlspec.data.errors import Code, show_some
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.errors import show_some
-from marlspec.specs.leaf import Leaf
+from marlspec.specs.leaves.base import Leaf
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,15 @@ class DictCodec(ProductCodec):
         for key, name in zip(self.keys, self.names):
             if key not in value:
                 found = show_some(list(value)) or "none"
-                raise Misfit((name,), f"expected this key, found the keys: {found}")
+                raise Misfit((name,), f"expected this key, found the keys: {found}", Code.MISSING)
         if len(value) != len(self.keys):
             extra = next(key for key in value if key not in self.keys)
             declared = show_some(self.keys) or "none"
-            raise Misfit((str(extra),), f"found an undeclared key; the space has: {declared}")
+            raise Misfit(
+                (str(extra),),
+                f"found an undeclared key; the space has: {declared}",
+                Code.UNDECLARED,
+            )
         return [value[key] for key in self.keys]
 
     def split_columns(self, values: Sequence[Any]) -> list[Sequence[Any]]:
@@ -156,7 +160,9 @@ class OneOfCodec(FieldsCodec):
     def _chosen(self, index: Any) -> int:
         number, last = as_numbers(index), len(self.fields) - 2
         if number is None or number.ndim or number.item() not in range(last + 1):
-            raise Misfit(("index",), f"expected an integer in [0, {last}], found {index!r}")
+            raise Misfit(
+                ("index",), f"expected an integer in [0, {last}], found {index!r}", Code.VALUE
+            )
         return int(number) + 1
 
     @cached_property
@@ -169,7 +175,7 @@ def items_of(value: Any, count: int) -> Sequence[Any]:
     if not isinstance(value, tuple | list | np.ndarray) or getattr(value, "ndim", 1) == 0:
         raise Misfit((), f"expected a tuple of {count} items, found {type(value).__name__}")
     if len(value) != count:
-        raise Misfit((), f"expected a tuple of {count} items, found {len(value)}")
+        raise Misfit((), f"expected a tuple of {count} items, found {len(value)}", Code.SHAPE)
     return tuple(value)
 
 

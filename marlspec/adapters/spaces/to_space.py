@@ -6,21 +6,23 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from marlspec.adapters.spaces.from_space import numbered
-from marlspec.specs.arrays import NUMPY_DTYPES, to_array
+from marlspec.data.arrays import NUMPY_DTYPES, to_array
+from marlspec.data.errors import Key, SpecError, Violation, error_for
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.discrete import (
+from marlspec.specs.interface import take
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.discrete import (
     BinaryDiscreteTensorSpec,
     DiscreteTensorSpec,
     MultiDiscreteTensorSpec,
     MultiOneHotDiscreteTensorSpec,
     OneHotDiscreteTensorSpec,
 )
-from marlspec.specs.errors import Key, SpecError, Violation, error_for
-from marlspec.specs.leaf import Leaf
+from marlspec.specs.leaves.interface import interval_of, raw_shape
+from marlspec.specs.leaves.non_tensor import NonTensorSpec
+from marlspec.specs.leaves.ranges import BoundedTensorSpec, RangeLeaf
 from marlspec.specs.mapping import leaves_of
-from marlspec.specs.non_tensor import NonTensorSpec
-from marlspec.specs.ranges import BoundedTensorSpec, RangeLeaf
 from marlspec.specs.stack import LazyStackedTensorSpec
 
 
@@ -71,7 +73,7 @@ def _space(spec: TensorSpec, key: Key) -> Space[Any]:
     if -1 in spec.shape[1:]:
         raise _refusal(key, f"expected only the first dim to be dynamic, found {tuple(spec.shape)}")
     if -1 in spec.shape:
-        return spaces.Sequence(_space(spec._take(0, 0), key), stack=True)
+        return spaces.Sequence(_space(take(spec, 0, 0), key), stack=True)
     if isinstance(spec, CompositeSpec):
         return _composite_space(spec, key)
     if isinstance(spec, OneHotDiscreteTensorSpec | MultiOneHotDiscreteTensorSpec):
@@ -82,7 +84,7 @@ def _space(spec: TensorSpec, key: Key) -> Space[Any]:
 
 
 def _range_space(leaf: RangeLeaf) -> Space[Any]:
-    shape, dtype = tuple(leaf.shape), NUMPY_DTYPES[leaf._dtype]
+    shape, dtype = tuple(leaf.shape), _numpy_dtype(leaf)
     if isinstance(leaf, BinaryDiscreteTensorSpec):
         return spaces.MultiBinary(leaf.n if leaf.ndim == 1 else shape)
     if isinstance(leaf, DiscreteTensorSpec | MultiDiscreteTensorSpec):
@@ -95,13 +97,20 @@ def _range_space(leaf: RangeLeaf) -> Space[Any]:
         return spaces.MultiDiscrete(np.broadcast_to(counts, shape), dtype=whole)
     if dtype.kind == "i" and not isinstance(leaf, BoundedTensorSpec):
         return spaces.Box(-np.inf, np.inf, shape, dtype)
-    low, high = (to_array(end.expand(shape)) for end in (leaf._interval.low, leaf._interval.high))
+    low, high = (
+        to_array(end.expand(shape)) for end in (interval_of(leaf).low, interval_of(leaf).high)
+    )
     return spaces.Box(low.copy(), high.copy(), shape, dtype)
+
+
+def _numpy_dtype(leaf: Leaf) -> np.dtype[Any]:
+    assert leaf.dtype is not None
+    return NUMPY_DTYPES[leaf.dtype]
 
 
 def _empty_box(leaf: Leaf) -> Space[Any]:
     """Only a `Box` can have no elements, as consolidation's placeholders do."""
-    nothing = np.zeros(leaf._raw_shape, NUMPY_DTYPES[leaf._dtype])
+    nothing = np.zeros(raw_shape(leaf), _numpy_dtype(leaf))
     return spaces.Box(nothing, nothing, nothing.shape, nothing.dtype)
 
 
@@ -125,7 +134,7 @@ def _is_graph(spec: CompositeSpec) -> bool:
     return (
         isinstance(links, RangeLeaf)
         and links.shape == (-1, 2)
-        and not links._dtype.is_floating_point
+        and _numpy_dtype(links).kind != "f"
         and all(leaf.shape[:1] == (-1,) for _, leaf in leaves_of(spec))
     )
 
@@ -134,7 +143,7 @@ def _item(spec: TensorSpec) -> TensorSpec:
     """The spec without the first dim of each leaf."""
     if isinstance(spec, CompositeSpec):
         return CompositeSpec({name: _item(entry) for name, entry in spec.items()})
-    item: TensorSpec = spec._take(0, 0)
+    item: TensorSpec = take(spec, 0, 0)
     return item
 
 

@@ -9,15 +9,17 @@ from pettingzoo import ParallelEnv
 from tensordict import TensorDict
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.to_pettingzoo.forms import Form, as_plain
-from marlspec.adapters.to_pettingzoo.places import Place, places_of, read_flag
+from marlspec.adapters.to_pettingzoo.agents import BridgedAgent, agents_of, read_flag
+from marlspec.adapters.to_pettingzoo.converter import Converter, as_plain
 from marlspec.consolidation import contains_lazy_spec
+from marlspec.data.errors import SpecError, show_some
+from marlspec.data.overlay import merge
+from marlspec.data.values import MISSING, describe, lazy_stack
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding, show_id
-from marlspec.envs.schema import keys_of
+from marlspec.envs.interface import finished, pin_specs
 from marlspec.envs.transforms.base import TransformedEnv
-from marlspec.specs.data import MISSING, describe, lazy_stack, merge
-from marlspec.specs.errors import SpecError, show_some
+from marlspec.specs.interface import keys_of
 
 
 def to_pettingzoo(env: EnvBase) -> ParallelEnv:
@@ -44,7 +46,7 @@ def to_pettingzoo(env: EnvBase) -> ParallelEnv:
     for key in keys_of(env.full_action_spec):
         if key[0] not in env.groups:
             raise Finding(key, "expected an agent's action, found one outside the groups").error()
-    env._pin_specs()
+    pin_specs(env)
     return MarlspecParallelEnv(env)
 
 
@@ -64,25 +66,27 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._has_slots = adapter is not None and adapter._roster.has_slots
 
         self._shared = env.observation_spec.exclude(*env.groups, "state")
-        self._places = [place for group in env.groups for place in places_of(env, inner, group)]
-        names = [place.name for place in self._places]
+        self._bridged = [
+            bridged for group in env.groups for bridged in agents_of(env, inner, group)
+        ]
+        names = [bridged.name for bridged in self._bridged]
         if len(set(names)) < len(names):
-            for place in self._places:
-                place.name = f"{place.group}_{place.name}"
+            for bridged in self._bridged:
+                bridged.name = f"{bridged.group}_{bridged.name}"
         if adapter is not None:
             order = {seat.name: i for i, seat in enumerate(adapter._roster.seats)}
-            self._places.sort(key=lambda place: order.get(place.name, 0))
-        self._place_of = dict(self._seated())
+            self._bridged.sort(key=lambda bridged: order.get(bridged.name, 0))
+        self._bridged_of = dict(self._seated())
         if not self._has_slots:
-            self.possible_agents = list(self._place_of)
-            self.observation_spaces = {a: self.observation_space(a) for a in self._place_of}
-            self.action_spaces = {a: self.action_space(a) for a in self._place_of}
+            self.possible_agents = list(self._bridged_of)
+            self.observation_spaces = {a: self.observation_space(a) for a in self._bridged_of}
+            self.action_spaces = {a: self.action_space(a) for a in self._bridged_of}
 
         self._state = None
         if "state" in env.observation_spec:
             spec = env.observation_spec["state"]
             kept = adapter is not None and adapter.observation_spec.get("state") == spec
-            self._state = Form(spec, getattr(raw, "state_space", None) if kept else None)
+            self._state = Converter(spec, getattr(raw, "state_space", None) if kept else None)
             self.state_space = self._state.space
         self.agents: list[Any] = []
         self._gone: set[Any] = set()
@@ -90,16 +94,16 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._running = False
 
     def observation_space(self, agent: Any) -> Space[Any]:
-        return self._place(agent).observation_space
+        return self._lookup(agent).observation_space
 
     def action_space(self, agent: Any) -> Space[Any]:
-        return self._place(agent).action.space
+        return self._lookup(agent).action.space
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._data = self._env.reset(seed=seed, options=options)
         self.agents, self._gone = [], set()
         if self._has_slots:
-            self._place_of = {}
+            self._bridged_of = {}
         told = self._take(self._data)
         told = {agent: told[agent] for agent in self.agents}
         return self._observations(told), self._infos(told)
@@ -112,7 +116,7 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         told = self._take(following)
         rewards, terminations, truncations = {}, {}, {}
         for agent, own in told.items():
-            rewards[agent] = self._place_of[agent].reward(own, following)
+            rewards[agent] = self._bridged_of[agent].reward(own, following)
             terminated, truncated = read_flag(own, "terminated"), read_flag(own, "truncated")
             if not (terminated or truncated or agent in self.agents):
                 terminated = self._running or read_flag(following, "terminated")
@@ -134,30 +138,34 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._running = False
         self._env.close()
 
-    def _place(self, agent: Any) -> "Place":
-        if agent not in self._place_of:
-            known = show_some(list(self._place_of), 20)
+    def _lookup(self, agent: Any) -> "BridgedAgent":
+        if agent not in self._bridged_of:
+            known = show_some(list(self._bridged_of), 20)
             raise KeyError(f"no agent {show_id(agent)}; the agents are: {known}")
-        return self._place_of[agent]
+        return self._bridged_of[agent]
 
-    def _seated(self) -> list[tuple[Any, "Place"]]:
+    def _seated(self) -> list[tuple[Any, "BridgedAgent"]]:
         if not self._has_slots:
-            return [(place.name, place) for place in self._places]
+            return [(bridged.name, bridged) for bridged in self._bridged]
         occupants = self._env.occupants
-        pairs = [(occupants[place.group][place.position], place) for place in self._places]
-        return [(agent, place) for agent, place in pairs if agent is not None]
+        pairs = [(occupants[bridged.group][bridged.position], bridged) for bridged in self._bridged]
+        return [(agent, bridged) for agent, bridged in pairs if agent is not None]
 
     def _take(self, data: Any) -> dict[Any, Any]:
         """Updates `agents`. Returns the data of those who are in the env or have just left it."""
         members = {group: data[group].unbind(0) for group in self._env.groups if group in data}
-        self._running = self._env._finished(data) is None
+        self._running = finished(self._env, data) is None
         before, told, self.agents = set(self.agents), {}, []
-        for agent, place in self._seated():
-            own = members[place.group][place.position] if place.group in members else TensorDict()
+        for agent, bridged in self._seated():
+            own = (
+                members[bridged.group][bridged.position]
+                if bridged.group in members
+                else TensorDict()
+            )
             done = read_flag(own, "done")
             present = not done and read_flag(own, "present", agent not in self._gone)
             if present or agent in before or (done and agent not in self._gone):
-                told[agent], self._place_of[agent] = own, place
+                told[agent], self._bridged_of[agent] = own, bridged
                 if present and self._running:
                     self.agents.append(agent)
                 else:
@@ -166,23 +174,25 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         return told
 
     def _observations(self, told: dict[Any, Any]) -> dict[Any, Any]:
-        return {a: self._place_of[a].observe(own, self._data) for a, own in told.items()}
+        return {a: self._bridged_of[a].observe(own, self._data) for a, own in told.items()}
 
     def _infos(self, told: dict[Any, Any]) -> dict[Any, Any]:
         shared = as_plain(self._shared, self._data)
         if self._turn_based:
             shared["active_agent"] = next(iter(self._acting), None)
-        return {a: shared | self._place_of[a].info(own) for a, own in told.items()}
+        return {a: shared | self._bridged_of[a].info(own) for a, own in told.items()}
 
     def _encoded(self, actions: Mapping[Any, Any]) -> Any:
         if not isinstance(actions, Mapping):
             raise TypeError(f"expected a dict of actions by agent, found {describe(actions)}")
         groups: dict[str, Any] = {name: [None] * len(ids) for name, ids in self._env.groups.items()}
-        for place in self._places:
-            groups[place.group][place.position] = place.idle_action
+        for bridged in self._bridged:
+            groups[bridged.group][bridged.position] = bridged.idle_action
         for agent in self._acting:
-            place = self._place_of[agent]
-            groups[place.group][place.position] = place.encode(actions.get(agent, MISSING), agent)
+            bridged = self._bridged_of[agent]
+            groups[bridged.group][bridged.position] = bridged.encode(
+                actions.get(agent, MISSING), agent
+            )
         result = TensorDict(device=self._env.device)
         for name, spec in self._env.full_action_spec.items():
             is_dense = not contains_lazy_spec(spec)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from marlspec.data.values import describe
 from marlspec.envs.base import EnvBase
 from marlspec.extras import require
 from marlspec.specs.base import TensorSpec
-from marlspec.specs.data import describe
 
 
 def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:

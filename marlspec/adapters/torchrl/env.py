@@ -9,13 +9,16 @@ from torchrl.envs import EnvBase as TorchRLEnv
 from marlspec.adapters.torchrl.specs import exported
 from marlspec.consolidation import check_no_exclusive_keys
 from marlspec.envs.base import EnvBase
-from marlspec.envs.sampling import random_actions
-from marlspec.envs.schema import FLAGS, merged
+from marlspec.envs.flags import FLAGS
+from marlspec.envs.interface import has_rules_for_actions, pin_specs, schema_of
 from marlspec.envs.transforms.base import TransformedEnv
 from marlspec.envs.transforms.consolidate import Consolidate
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.discrete import DiscreteTensorSpec
-from marlspec.specs.ranges import BoundedTensorSpec
+from marlspec.specs.interface import map_parts, merged
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec
+from marlspec.specs.leaves.interface import arguments_of
+from marlspec.specs.leaves.ranges import BoundedTensorSpec
+from marlspec.specs.stack import LazyStackedTensorSpec
 
 
 class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
@@ -27,7 +30,7 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
 
     def __init__(self, env: EnvBase) -> None:
         super().__init__(device=env.device, batch_size=env.batch_size)
-        env._pin_specs()
+        pin_specs(env)
         if not check_no_exclusive_keys(env.specs):
             env = TransformedEnv(env, Consolidate())
         self.source = env
@@ -47,11 +50,10 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         self.state_spec = exported(env.state_spec)
         self.full_reward_spec = exported(env.full_reward_spec)
         self.full_done_spec = exported(root)
-        self._drawer = _Drawer(env)
         actions = exported(env.full_action_spec)
-        if type(actions) is Composite and (env._schema.mask_of or env._samplers):
+        if type(actions) is Composite and has_rules_for_actions(env):
             actions = LegalActions(dict(actions.items()), shape=actions.shape, device=env.device)
-            actions._drawer = self._drawer
+            actions._source = env
         self.full_action_spec = actions
 
     @property
@@ -61,7 +63,7 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
 
     def rand_action(self, tensordict: Any = None) -> Any:
         """Writes random actions that obey the env's action masks."""
-        return self._drawer.draw() if tensordict is None else self.source.rand_action(tensordict)
+        return self.source.rand_action(tensordict)
 
     def render(self) -> Any:
         return self.source.render()
@@ -78,32 +80,18 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         return self._shown(self.source.reset(tensordict, **kwargs))
 
     def _step(self, tensordict: Any) -> Any:
-        return self._shown(self.source._following(tensordict))
+        return self._shown(self.source.step(tensordict.exclude("_reset")).get("next"))
 
     def _shown(self, data: Any) -> Any:
-        self._drawer.latest = data
         if self._has_root_flags:
             return data
         # In an env of ours without root flags, any other flag ends the episode.
-        schema = self.source._schema
-        found = schema.layout.split(data)
+        schema = schema_of(self.source)
         for name in FLAGS:
-            columns = [found[i] for i in schema.dones if schema.columns[i].key[-1] == name]
-            rows = [row.reshape(*self.batch_size, -1) for column in columns for row in column]
-            data.set(name, torch.cat(rows, -1).bool().any(-1, keepdim=True))
+            columns = [i for i in schema.dones if schema.columns[i].key[-1] == name]
+            ended = schema.any_flag(data, columns)
+            data.set(name, ended.unsqueeze(-1))
         return data
-
-
-class _Drawer:
-    """Draws actions that are legal after an env's latest reset or step."""
-
-    def __init__(self, env: EnvBase) -> None:
-        self._env = env
-        self.latest: Any = None
-
-    def draw(self) -> Any:
-        env = self._env
-        return random_actions(env._schema, self.latest, env._samplers, env.generator)
 
 
 class LegalActions(Composite):  # type: ignore[misc]
@@ -113,10 +101,10 @@ class LegalActions(Composite):  # type: ignore[misc]
     the env's spec would never reach.
     """
 
-    _drawer: _Drawer | None = None
+    _source: EnvBase | None = None
 
     def rand(self, shape: Any = None) -> Any:
-        return super().rand(shape) if shape or self._drawer is None else self._drawer.draw()
+        return super().rand(shape) if shape or self._source is None else self._source.rand_action()
 
     def clone(self) -> Any:
         return self._linked(super().clone())
@@ -129,7 +117,7 @@ class LegalActions(Composite):  # type: ignore[misc]
         return _composite, (dict(self.items()), self.shape, self.device)
 
     def _linked(self, copy: Any) -> Any:
-        copy._drawer = self._drawer
+        copy._source = self._source
         return copy
 
 
@@ -140,8 +128,12 @@ def _composite(entries: dict[str, Any], shape: Any, device: Any) -> Any:
 def _holding_zero(spec: Any) -> Any:
     """Widens bounds to the zeros of an unobserved agent, which TorchRL's check doesn't skip."""
     if not isinstance(spec, BoundedTensorSpec):
-        return spec._each(_holding_zero) if hasattr(spec, "_each") else spec
-    low, high = spec._arguments().values()
+        return (
+            map_parts(spec, _holding_zero)
+            if isinstance(spec, CompositeSpec | LazyStackedTensorSpec)
+            else spec
+        )
+    low, high = arguments_of(spec).values()
     zero = torch.zeros_like(low)
     return BoundedTensorSpec(
         low.minimum(zero), high.maximum(zero), spec.shape, spec.device, spec.dtype

@@ -7,26 +7,28 @@ import torch
 from torch import Tensor
 from torchrl import data as rl
 
+from marlspec.data.errors import Key, SpecError, Violation, error_for, show_dtype
+from marlspec.data.shapes import concrete
+from marlspec.data.values import describe
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.data import describe
-from marlspec.specs.discrete import (
+from marlspec.specs.interface import is_composite, representatives_of
+from marlspec.specs.leaves.discrete import (
     BinaryDiscreteTensorSpec,
     DiscreteTensorSpec,
     MultiDiscreteTensorSpec,
     MultiOneHotDiscreteTensorSpec,
     OneHotDiscreteTensorSpec,
 )
-from marlspec.specs.errors import Key, SpecError, Violation, error_for, show_dtype
-from marlspec.specs.mapping import leaves_of
-from marlspec.specs.non_tensor import NonTensorSpec
-from marlspec.specs.ranges import (
+from marlspec.specs.leaves.interface import arguments_of, interval_of
+from marlspec.specs.leaves.non_tensor import NonTensorSpec
+from marlspec.specs.leaves.ranges import (
     BoundedTensorSpec,
     UnboundedContinuousTensorSpec,
     UnboundedDiscreteTensorSpec,
 )
-from marlspec.specs.shapes import concrete
+from marlspec.specs.mapping import leaves_of
 from marlspec.specs.stack import LazyStackedTensorSpec
 
 _UNBOUNDED = UnboundedContinuousTensorSpec | UnboundedDiscreteTensorSpec
@@ -42,10 +44,10 @@ def exported(spec: Any, key: Key = (), bounded: frozenset[Key] = frozenset()) ->
         _require_alike(spec, key)
         bounded |= {k for k, leaf in _leaves(spec, key) if isinstance(leaf, BoundedTensorSpec)}
         members = [exported(member, key, bounded) for member in spec.unbind(spec.stack_dim)]
-        stack = rl.Stacked if spec._leaves_only else rl.StackedComposite
+        stack = rl.Stacked if not is_composite(spec) else rl.StackedComposite
         return stack(*members, dim=spec.stack_dim)
     if key in bounded and isinstance(spec, _UNBOUNDED):
-        ends = spec._interval.low, spec._interval.high
+        ends = interval_of(spec).low, interval_of(spec).high
         spec = BoundedTensorSpec(*ends, spec.shape, spec.device, spec.dtype)
     if not isinstance(spec, CompositeSpec):
         return _exported_leaf(spec, key)
@@ -71,7 +73,7 @@ def _exported_leaf(leaf: Any, key: Key) -> Any:
         case DiscreteTensorSpec():
             return rl.Categorical(leaf.n, **common)
         case BoundedTensorSpec():
-            ends = (end.expand(concrete(leaf.shape)).clone() for end in leaf._arguments().values())
+            ends = (end.expand(concrete(leaf.shape)).clone() for end in arguments_of(leaf).values())
             return rl.Bounded(*ends, **common)
         case _ if 0 in leaf.shape[-1:]:
             # TorchRL's other classes can't sample a placeholder of no width.
@@ -90,8 +92,8 @@ def _exported_leaf(leaf: Any, key: Key) -> Any:
 def _require_alike(stack: Any, key: Key) -> None:
     """TorchRL reads a key of a stack as one spec, and its data as one dtype."""
     forms: dict[Key, tuple[str, int]] = {}
-    for (member, *_), model in zip(stack.kinds, stack._models()):
-        for inner, leaf in _leaves(model, key):
+    for (member, *_), representative in zip(stack.kinds, representatives_of(stack)):
+        for inner, leaf in _leaves(representative, key):
             nodes = [(inner[:end], "a composite") for end in range(len(key), len(inner))]
             for name, form in [*nodes, (inner, _form(leaf))]:
                 first, owner = forms.setdefault(name, (form, member))
@@ -107,8 +109,8 @@ def _leaves(spec: Any, key: Key) -> Iterator[tuple[Key, Any]]:
     """Like `leaves_of`, but it also goes into stacks of leaves."""
     for inner, leaf in leaves_of(spec, key):
         if isinstance(leaf, LazyStackedTensorSpec):
-            for model in leaf._models():
-                yield from _leaves(model, inner)
+            for representative in representatives_of(leaf):
+                yield from _leaves(representative, inner)
         else:
             yield inner, leaf
 
@@ -125,7 +127,7 @@ def imported(spec: Any, key: Key = ()) -> TensorSpec:
         raise TypeError(f"expected a TorchRL spec, found {describe(spec)}")
     if isinstance(spec, rl.Stacked | rl.StackedComposite):
         members = [imported(member, key) for member in spec.unbind(spec.stack_dim)]
-        stack = LazyStackedTensorSpec if members[0]._leaves_only else LazyStackedCompositeSpec
+        stack = LazyStackedTensorSpec if not is_composite(members[0]) else LazyStackedCompositeSpec
         return stack(*members, dim=spec.stack_dim)
     if isinstance(spec, rl.Composite):
         entries = {

@@ -4,12 +4,21 @@ from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any
 
-from marlspec.envs.base import EnvBase
+from tensordict import TensorDictBase
+
+from marlspec.data.layout import Layout
+from marlspec.data.overlay import merge, overlay, where
+from marlspec.data.recorder import copied
+from marlspec.data.values import describe
+from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.findings import Finding
-from marlspec.envs.schema import ROLES
-from marlspec.envs.transitions import reset_rows, where
+from marlspec.envs.flags import reset_mask
+from marlspec.envs.schema import ROLES, Schema
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import describe, is_lazy, is_node, lazy_stack
+from marlspec.specs.interface import as_stack, fitted, is_composite
+from marlspec.specs.leaves.base import Leaf
+
+_SPEC_METHODS = {role: f"transform_{role}_spec" for role in ROLES if role != "state"}
 
 
 class Transform:
@@ -20,9 +29,20 @@ class Transform:
 
     Attributes:
         parent: The `TransformedEnv`. In a spec method, its specs are the ones so far.
+
+    >>> from marlspec import from_pettingzoo
+    >>> class Unrewarded(Transform):
+    ...     def _step(self, tensordict, next_tensordict):
+    ...         reward = next_tensordict["agents", "reward"]
+    ...         return next_tensordict.set(("agents", "reward"), reward.zero_())
+    >>> env = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), Unrewarded())
+    >>> env.rollout(2)["next", "agents", "reward"].flatten()
+    tensor([0., 0.])
     """
 
     parent: Any = None
+    _stage: Schema
+    """The env's specs as they are once this transform has changed them, before any later one."""
 
     def transform_observation_spec(self, spec: Any) -> Any:
         """The observation spec as seen from outside."""
@@ -41,7 +61,7 @@ class Transform:
         return spec
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        """Changes the result of a reset. In a partial one, the env keeps the other rows."""
+        """Changes the result of a reset. In a partial one, the other envs keep their data."""
         return tensordict_reset
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
@@ -61,21 +81,31 @@ class Transform:
 
     def _attach(self, env: "TransformedEnv") -> None:
         self.parent = env
-        for role in ("observation", "action", "reward", "done"):
-            method = f"transform_{role}_spec"
-            spec = getattr(self, method)(env._specs[role].clone())
+        self._change_specs(env, {role: env._specs[role] for role in _SPEC_METHODS})
+
+    def _change_specs(self, env: "TransformedEnv", specs: dict[str, Any]) -> None:
+        for role, before in specs.items():
+            spec = getattr(self, _SPEC_METHODS[role])(before.clone())
             if spec is None:
-                raise TypeError(f"expected {type(self).__name__}.{method} to return a spec")
+                method = f"{type(self).__name__}.{_SPEC_METHODS[role]}"
+                raise TypeError(f"expected {method} to return a spec")
             setattr(env, f"full_{role}_spec", spec)
         env._spread_laziness()
+        self._stage = env._schema
 
     @property
     def _changes_input(self) -> bool:
-        return type(self)._inv_call is not Transform._inv_call
+        return overrides(self, Transform, "_inv_call")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
 
 
 class Compose(Transform):
     """Several transforms, applied in order to results and in reverse to actions."""
+
+    _changes: dict[str, tuple[Any, Any]] | None = None
+    """While a subclass's spec methods run: each spec before and after the transforms inside."""
 
     def __init__(self, *transforms: Transform) -> None:
         self.transforms = [_checked(transform) for transform in transforms]
@@ -90,16 +120,16 @@ class Compose(Transform):
         return iter(self.transforms)
 
     def transform_observation_spec(self, spec: Any) -> Any:
-        return self._chain("transform_observation_spec", spec)
+        return self._changed_spec("observation", spec)
 
     def transform_action_spec(self, spec: Any) -> Any:
-        return self._chain("transform_action_spec", spec)
+        return self._changed_spec("action", spec)
 
     def transform_reward_spec(self, spec: Any) -> Any:
-        return self._chain("transform_reward_spec", spec)
+        return self._changed_spec("reward", spec)
 
     def transform_done_spec(self, spec: Any) -> Any:
-        return self._chain("transform_done_spec", spec)
+        return self._changed_spec("done", spec)
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         return self._chain("_reset", tensordict_reset, tensordict)
@@ -122,11 +152,33 @@ class Compose(Transform):
 
     def _attach(self, env: "TransformedEnv") -> None:
         self.parent = env
+        before = {role: env._specs[role].clone() for role in _SPEC_METHODS}
         self.transforms = [_attached(transform, env) for transform in self.transforms]
+        # Each transform must see all the specs of the one before, so they can't be attached from
+        # within a subclass's spec methods. Those run afterwards, and `super()` has the results.
+        self._changes = {role: (spec, env._specs[role].clone()) for role, spec in before.items()}
+        own = [role for role, name in _SPEC_METHODS.items() if overrides(self, Compose, name)]
+        self._change_specs(env, {role: before[role] for role in own})
+        self._changes = None
+
+    def _changed_spec(self, role: str, spec: Any) -> Any:
+        if self._changes is None:
+            return self._chain(_SPEC_METHODS[role], spec)
+        before, after = self._changes[role]
+        if spec != before and after != before:
+            raise TypeError(
+                f"{type(self).__name__}.{_SPEC_METHODS[role]} changes the spec before super(): "
+                "change it afterwards, or make that change a transform of its own"
+            )
+        return after.clone() if spec == before else spec
 
     @property
     def _changes_input(self) -> bool:
-        return any(transform._changes_input for transform in self.transforms)
+        inner = any(transform._changes_input for transform in self.transforms)
+        return inner or overrides(self, Compose, "_inv_call")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.transforms))})"
 
 
 class TransformedEnv(EnvBase):
@@ -150,7 +202,8 @@ class TransformedEnv(EnvBase):
         self.base_env, self.generator = env, env.generator
         self._specs, self._samplers = env._specs.clone(), env._samplers
         self.groups = env.groups
-        self._latest: Any = None
+        self._carried: list[Layout[Leaf]] = list(getattr(env, "_carried", ()))
+        """The entries that primers carry from step to step."""
         self._lazy_groups: dict[str, int] = {}
         self.transform = _attached(_checked(transform), self)
         if any(name not in self.full_action_spec for name in env.groups):
@@ -175,57 +228,59 @@ class TransformedEnv(EnvBase):
     def _set_seed(self, seed: int) -> None:
         self.base_env.set_seed(seed)
 
+    def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
+        current = super().step_mdp(tensordict)
+        # A loop may change its own entries in place, which must not reach the step before.
+        for layout in self._carried:
+            current = merge(current, copied(layout.join(layout.split(current))))
+        return current
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.base_env!r}, {self.transform!r})"
+
     def _reset(self, tensordict: Any = None) -> Any:
-        fresh = self._as_declared(self.base_env.reset(tensordict, options=self.reset_options))
+        fresh = self._in_kinds(self.base_env.reset(tensordict, options=self.reset_options))
         if tensordict is None:
             tensordict = CompositeSpec(shape=self.batch_size).zero()
         fresh = _applied(self.transform, "_reset", tensordict, fresh)
-        rows = reset_rows(tensordict, self.batch_size)
-        if rows is not None and self._latest is not None and not rows.all():
-            # For an input that holds nothing but "_reset", the other rows come from here.
-            fresh = where(rows, fresh, self._latest)
-        self._latest = fresh
+        chosen = reset_mask(tensordict, self.batch_size)
+        if chosen is not None and self._latest_data is not None and not chosen.all():
+            # For an input that holds nothing but "_reset", the other envs' data comes from here.
+            fresh = where(chosen, fresh, self._current())
         return fresh
 
     def _step(self, tensordict: Any) -> Any:
-        inner = tensordict
+        if self._latest_data is not None and not self._schema.shown.issubset(tensordict.keys()):
+            # An input of just actions goes on from the latest step, as an adapted env does.
+            tensordict = overlay(self._current(), tensordict)
         if self.transform._changes_input:
             inner = _applied(self.transform, "_inv_call", tensordict.clone())
-        following = self._as_declared(self.base_env._following(inner))
-        self._latest = _applied(self.transform, "_step", tensordict, following)
-        return self._latest
+        else:
+            # A root of its own, so that the transform doesn't find the inner "next" in its input.
+            inner = tensordict.exclude("_reset")
+        following = self._in_kinds(self.base_env.step(inner).get("next"))
+        return _applied(self.transform, "_step", tensordict, following)
 
     def _spread_laziness(self) -> None:
         """Makes a group that is lazy in one spec lazy in all."""
         for role in ROLES:
             spec = self._specs[role]
             for name, entry in spec.items() if isinstance(spec, CompositeSpec) else ():
-                if not entry._leaves_only and (dim := _lazy_dim(entry)) is not None:
+                if is_composite(entry) and (dim := _lazy_dim(entry)) is not None:
                     self._lazy_groups[name] = dim
         for role in ROLES:
             for name, dim in self._lazy_groups.items():
                 entry = self._specs[role].get(name)
                 if isinstance(entry, CompositeSpec):
-                    dense = CompositeSpec(shape=self._group_shape(name))._fitted(entry, (name,))
-                    self._specs[role].set(name, dense._as_stack(dim))
+                    dense = fitted(CompositeSpec(shape=self._group_shape(name)), entry, (name,))
+                    self._specs[role].set(name, as_stack(dense, dim))
 
     def _group_shape(self, name: str) -> Any:
         entries = (self._specs[role].get(name) for role in ROLES)
         return max((entry.shape for entry in entries if entry is not None), key=len)
 
-    def _as_declared(self, data: Any) -> Any:
-        """`data` with its dense groups made lazy where this env's specs are."""
-        for name, dim in () if is_lazy(data) else self._lazy_groups.items():
-            group = data.get(name, None)
-            if is_node(group) and not is_lazy(group) and group.ndim > dim:
-                data.set(name, lazy_stack(group.unbind(dim), dim))
-        return data
-
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.groups if self._groups is None else self.base_env._occupants_of(env)
-
-    def _last_masks(self) -> Any:
-        return self.base_env._last_masks()
 
     def _report_to(self, findings: list[Finding] | None) -> None:
         self.base_env._report_to(findings)

@@ -3,10 +3,11 @@
 from typing import Any
 
 from marlspec.consolidation import consolidate_data, consolidate_spec, fill_placeholders
-from marlspec.envs.schema import merged
+from marlspec.data.blocks import Block
+from marlspec.data.kinds import kinds_of, overlap
+from marlspec.data.values import MISSING, is_lazy, is_node
 from marlspec.envs.transforms.base import Transform
-from marlspec.specs.data import MISSING, is_lazy, is_node
-from marlspec.specs.layout import Layout
+from marlspec.specs.interface import merged
 
 
 class Consolidate(Transform):
@@ -18,10 +19,10 @@ class Consolidate(Transform):
     def __init__(self) -> None:
         self._results: list[Any] = []
         self._actions: Any = None
-        self._layout: Layout | None = None
+        self._all_results: Any = None
 
     def transform_observation_spec(self, spec: Any) -> Any:
-        self._results, self._layout = [], None
+        self._results, self._all_results = [], None
         return self._consolidated(spec)
 
     def transform_reward_spec(self, spec: Any) -> Any:
@@ -50,9 +51,9 @@ class Consolidate(Transform):
         return self._step(tensordict, tensordict_reset)
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        if self._layout is None:
-            self._layout = Layout(merged(self._results))
-        return fill_placeholders(next_tensordict, self._layout, ())
+        if self._all_results is None:
+            self._all_results = merged(self._results)
+        return fill_placeholders(next_tensordict, self._all_results, ())
 
     def _inv_call(self, tensordict: Any) -> Any:
         if self._actions is not None:
@@ -67,12 +68,20 @@ class Consolidate(Transform):
 def _drop_placeholders(data: Any, real: Any, full: Any) -> None:
     if is_lazy(data):
         dim = data.stack_dim
-        for parts in zip(data.tensordicts, real.unbind(dim), full.unbind(dim)):
-            _drop_placeholders(*parts)
+        reals, fulls = real.unbind(dim), full.unbind(dim)
+        # A scalar placeholder can make an agent of one kind with those who have the real action.
+        own = kinds_of(getattr(real, "kinds", (tuple(range(len(reals))),)))
+        blocks = getattr(data, "blocks", None)
+        if blocks and all(len(pieces) == 1 for pieces, _ in overlap(own, data.kinds)):
+            parts = zip(blocks, (kind[0] for kind in data.kinds.members))
+        else:
+            parts = zip(data.tensordicts, range(len(reals)))
+        for part, i in parts:
+            _drop_placeholders(part, reals[i], fulls[i])
         return
     for name in full.keys():
         value = data.get(name, MISSING)
         if value is not MISSING and name not in real and not hasattr(real, "stack_dim"):
             del data[name]
-        elif is_node(value):
+        elif is_node(value) or type(value) is Block:
             _drop_placeholders(value, real[name], full[name])

@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.envs.schema import FLAGS, keys_of, merged
-from marlspec.envs.transforms.base import Transform
-from marlspec.specs.base import Rows
+from marlspec.data.blocks import stacked
+from marlspec.data.errors import SpecError
+from marlspec.data.layout import Found
+from marlspec.data.overlay import merge
+from marlspec.envs.flags import FLAGS
+from marlspec.envs.transforms.base import Transform, TransformedEnv
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import is_lazy, is_node, merge, rows_of, stacked
-from marlspec.specs.discrete import DiscreteTensorSpec
-from marlspec.specs.layout import Layout
-from marlspec.specs.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
+from marlspec.specs.interface import is_composite, map_parts, merged, with_entries
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec
+from marlspec.specs.leaves.interface import filled
+from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
 
 class _Counter(Transform):
@@ -29,40 +32,41 @@ class RewardSum(_Counter):
     """
 
     def transform_observation_spec(self, spec: Any) -> Any:
-        rewards = self.parent.full_reward_spec
-        self._sums = _sums_spec(rewards)
-        occupants = [key for key in keys_of(spec) if key[1:] == ("occupant",)]
-        self._layout = Layout(merged([self._sums, rewards, spec.select(*occupants)]))
-        numbers = {(c.key, c.rows[0]): i for i, c in enumerate(self._layout.columns)}
-        reward_keys = set(keys_of(rewards))
-        self._columns = [
-            (
-                i,
-                numbers[(*key[:-1], f"episode_{key[-1]}"), rows[0]],
-                numbers.get(((key[0], "occupant"), rows[0])),
-            )
-            for i, (key, _, rows) in enumerate(self._layout.columns)
-            if key in reward_keys
-        ]
-        return merged([spec, self._sums])
+        return merged([spec, _sums_spec(self.parent.full_reward_spec)])
+
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        layout = self._stage.layout
+        self._columns = []
+        for reward in self._stage.playing("reward"):
+            *path, name = key = layout.columns[reward].key
+            total = layout.beside(reward, (*path, f"episode_{name}"))
+            if total is not None:
+                self._columns.append((reward, total, layout.beside(reward, (key[0], "occupant"))))
+        self._wanted = {i for columns in self._columns for i in columns if i is not None}
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return merge(tensordict_reset, self._sums.zero())
+        layout = self._stage.layout
+        columns = {total: layout.columns[total] for _, total, _ in self._columns}
+        zeros = {i: filled(column.leaf, column.at(), 0) for i, column in columns.items()}
+        return merge(tensordict_reset, layout.join(zeros))
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        before, after = self._layout.split(tensordict), self._layout.split(next_tensordict)
-        columns: list[Rows | None] = [None] * len(before)
+        layout = self._stage.layout
+        before = layout.split(tensordict, wanted=self._wanted)
+        after = layout.split(next_tensordict, wanted=self._wanted)
+        sums: Found = {}
         for reward, total, occupant in self._columns:
-            earned = stacked(after[reward])
+            earned, so_far = _block(after, reward), _block(before, total)
             if earned is None:
                 continue
-            so_far = _block(before[total], earned)
-            if occupant is not None and (now := stacked(after[occupant])) is not None:
-                same = _block(before[occupant], now) == now
-                so_far = so_far * same.reshape(same.shape + (1,) * (earned.ndim - same.ndim))
-            columns[total] = rows_of(so_far + earned)
-        sums = self._layout.join(columns)
-        return next_tensordict if sums is None else merge(next_tensordict, sums)
+            if so_far is None:
+                so_far = torch.zeros_like(earned)
+            was, now = _block(before, occupant), _block(after, occupant)
+            if was is not None and now is not None:
+                so_far = so_far.where(_widened(was == now, earned), 0)
+            sums[total] = so_far + earned
+        return merge(next_tensordict, layout.join(sums))
 
 
 class StepCounter(_Counter):
@@ -77,6 +81,8 @@ class StepCounter(_Counter):
         self.max_steps = max_steps
 
     def transform_observation_spec(self, spec: Any) -> Any:
+        if self.parent is not None and "step_count" in self.parent.groups:
+            raise SpecError("StepCounter writes 'step_count', which is a group: rename the group")
         self._count = UnboundedDiscreteTensorSpec((*spec.shape, 1), spec.device)
         return spec.set("step_count", self._count)
 
@@ -107,45 +113,53 @@ class StepCounter(_Counter):
             }
             next_tensordict.update(flags)
         if self.max_steps is not None and (cut := count[..., 0] >= self.max_steps).any():
-            _truncate(next_tensordict, cut, is_root=True)
+            next_tensordict = self._truncated(next_tensordict, cut)
         return next_tensordict.set("step_count", count)
+
+    def _truncated(self, data: Any, cut: Tensor) -> Any:
+        layout = self._stage.layout
+        found = layout.split(data)
+        flags: Found = {}
+        for i in self._stage.dones:
+            *path, name = layout.columns[i].key
+            beside = layout.beside(i, (*path, "truncated"))
+            done, truncated = _block(found, i), _block(found, beside)
+            if name != "done" or beside is None or done is None or truncated is None:
+                continue
+            own = _widened(self._cut_of(layout.columns[i].members, cut), done)
+            if path:
+                own = own & done.logical_not()
+                if (present := _block(found, layout.beside(i, (*path, "present")))) is not None:
+                    own = own & present.reshape(done.shape)
+            flags[i], flags[beside] = done | own, truncated | own
+        return merge(data, layout.join(flags))
+
+    def _cut_of(self, members: Any, cut: Tensor) -> Tensor:
+        """`cut` with a first dim for the members, who may be envs of the batch themselves."""
+        dim = next((form.dim for key, form in self._stage.layout.stacks() if not key), None)
+        return cut[None] if dim is None else cut.movedim(dim, 0)[[index[0] for index in members]]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(max_steps={self.max_steps})"
 
 
 def _sums_spec(spec: Any) -> Any:
     if isinstance(spec, CompositeSpec):
-        return spec._like(
+        return with_entries(
+            spec,
             {
-                f"episode_{name}" if entry._leaves_only else name: _sums_spec(entry)
+                f"episode_{name}" if not is_composite(entry) else name: _sums_spec(entry)
                 for name, entry in spec.items()
-            }
+            },
         )
     if hasattr(spec, "stack_dim"):
-        return spec._each(_sums_spec)
+        return map_parts(spec, _sums_spec)
     return UnboundedContinuousTensorSpec(spec.shape, spec.device, spec.dtype)
 
 
-def _block(rows: Rows, like: Tensor) -> Tensor:
-    """The rows as one tensor; zeros if the step's input lacks them."""
-    block = stacked(rows)
-    return torch.zeros_like(like) if block is None else block
+def _block(found: Found, column: int | None) -> Tensor | None:
+    return stacked(found[column]) if column in found else None
 
 
-def _truncate(data: Any, cut: Tensor, is_root: bool) -> None:
-    if is_lazy(data):
-        dim, members = data.stack_dim, data.tensordicts
-        for member, part in zip(
-            members, cut.unbind(dim) if dim < cut.ndim else [cut] * len(members)
-        ):
-            _truncate(member, part, is_root)
-        return
-    for value in data.values():
-        if is_node(value):
-            _truncate(value, cut, is_root=False)
-    done, truncated = data.get("done", None), data.get("truncated", None)
-    if done is not None and truncated is not None:
-        cut = cut.reshape(cut.shape + (1,) * (done.ndim - cut.ndim))
-        if not is_root:
-            cut = cut & done.logical_not()
-            if (present := data.get("present", None)) is not None:
-                cut = cut & present.reshape(done.shape)
-        data.update({"done": done | cut, "truncated": truncated | cut})
+def _widened(mask: Tensor, like: Tensor) -> Tensor:
+    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))

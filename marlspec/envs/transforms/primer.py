@@ -1,22 +1,29 @@
 """The transform that adds entries of a policy's own, such as a recurrent state."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from marlspec.envs.schema import keys_of, merged
-from marlspec.envs.transforms.base import Transform
-from marlspec.envs.transitions import where
-from marlspec.specs.arrays import as_numbers
-from marlspec.specs.base import Rows, TensorSpec
+from marlspec.data.arrays import as_numbers
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values, stacked
+from marlspec.data.errors import Key, SpecError, show_key
+from marlspec.data.layout import Found, holders
+from marlspec.data.overlay import merge, where
+from marlspec.data.recorder import copied
+from marlspec.data.shapes import concrete
+from marlspec.data.values import MISSING, describe, payload
+from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.data import MISSING, describe, merge
-from marlspec.specs.errors import Key, SpecError, show_key
-from marlspec.specs.layout import Layout
+from marlspec.specs.interface import keys_of, layout_of, merged
+from marlspec.specs.leaves.interface import drawn, encoded, nearest_zero
 from marlspec.specs.mapping import NestedKey, as_key
-from marlspec.specs.place import Place
 
 
 class TensorDictPrimer(Transform):
@@ -31,7 +38,7 @@ class TensorDictPrimer(Transform):
         random: Whether to fill with draws from the env's `generator`.
         default_value: What to fill with: a number, a function that returns the value, or a dict
             of these by key. By default, the spec's value nearest 0.
-        reset_key: The entry of a reset's input that says which rows to fill.
+        reset_key: The entry of a reset's input that says which envs to fill.
         **specs: The primers, by name.
 
     >>> from marlspec import TransformedEnv, UnboundedContinuousTensorSpec, from_pettingzoo
@@ -67,7 +74,9 @@ class TensorDictPrimer(Transform):
                         f"default_value has key {show_key(key)}; the primers are: {known}"
                     )
                 self._defaults[key] = value
-        self._layout, self._prefix = Layout(self.primers), 0
+        self._layout, self._ndim, self._prefix = layout_of(self.primers), self.primers.ndim, 0
+        self._given: Found = {}
+        self._copies: Found = {}
 
     def transform_observation_spec(self, spec: Any) -> Any:
         primers = self.primers
@@ -80,30 +89,60 @@ class TensorDictPrimer(Transform):
             if isinstance(primers, CompositeSpec):
                 primers.shape = spec.shape
         result = merged([spec, primers])
-        self._layout = Layout(result.select(*keys_of(primers)))
+        self._layout, self._ndim = layout_of(result.select(*keys_of(primers))), result.ndim
         return result
 
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        env._carried.append(self._layout)
+
     def forward(self, tensordict: Any) -> Any:
-        lead = tuple(tensordict.batch_size[: max(tensordict.ndim - self._layout.spec.ndim, 0)])
+        lead = tuple(tensordict.batch_size[: max(tensordict.ndim - self._ndim, 0)])
         return merge(tensordict, self._fresh(lead))
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         fresh = self._fresh(())
-        # The env itself keeps the rows that "_reset" leaves out.
+        # The env itself keeps the data of those that "_reset" leaves out.
         mask = None if self.reset_key == ("_reset",) else tensordict.get(self.reset_key, None)
         if mask is not None:
-            rows = mask.squeeze(-1) if mask.ndim > tensordict.ndim else mask
-            fresh = where(rows.bool(), fresh, tensordict)
+            chosen = mask.squeeze(-1) if mask.ndim > tensordict.ndim else mask
+            fresh = where(chosen.bool(), fresh, tensordict)
         return merge(tensordict_reset, fresh)
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        columns: list[Rows | None] = []
-        for column, rows in enumerate(self._layout.split(tensordict)):
-            if any(row is MISSING for row in rows):
-                filled = self._fill(column, ())
-                rows = [new if row is MISSING else row for row, new in zip(rows, filled)]
-            columns.append(rows)
-        return merge(next_tensordict, self._layout.join(columns), overwrite=False)
+        layout, written = self._layout, tensordict.get("next", None)
+        carried = layout.split(tensordict)
+        for i, column in enumerate(layout.columns):
+            own = carried.get(i, [MISSING] * len(column.members))
+            if len(holders(own)) < len(own):
+                pairs = zip(members_of(own), members_of(self._fill(i, ())))
+                carried[i] = [new if old is MISSING else old for old, new in pairs]
+        if self._stage.is_a_step(written):
+            left = self._left_over(layout.split(written), layout.split(next_tensordict), carried)
+            next_tensordict = merge(next_tensordict, copied(layout.join(left)))
+        result = merge(next_tensordict, copied(layout.join(carried)), overwrite=False)
+        self._given = layout.split(result)
+        self._copies = layout.split(copied(layout.join(self._given)))
+        return result
+
+    def _left_over(self, written: Found, following: Found, carried: Found) -> Found:
+        """The carried values of those columns for which `"next"` is just that of the step before.
+
+        `td.update(env.step_mdp(td))` leaves it there, and it must not pass for a policy's writing.
+        """
+        found: Found = {}
+        for i, copy in self._copies.items():
+            if i not in written or not _equal(following[i], copy) or _equal(carried[i], copy):
+                continue
+            if _address(written[i]) == _address(self._given[i]):
+                found[i] = carried[i]
+            else:
+                warnings.warn(
+                    f"key {show_key(self._layout.columns[i].key)} changed, but 'next' holds its "
+                    "value of the step before, and that goes on: pass what step_mdp returns",
+                    stacklevel=2,
+                )
+        return found
 
     def _group_for(self, stack: LazyStackedCompositeSpec) -> str:
         groups = self.parent.groups if self.parent is not None else {"agents": range(len(stack))}
@@ -116,29 +155,51 @@ class TensorDictPrimer(Transform):
         return fitting[0]
 
     def _fresh(self, lead: tuple[int, ...]) -> Any:
-        columns = [self._fill(i, lead) for i in range(len(self._layout.columns))]
+        columns = {i: self._fill(i, lead) for i in range(len(self._layout.columns))}
         return self._layout.join(columns, lead)
 
-    def _fill(self, column: int, lead: tuple[int, ...]) -> Rows:
+    def _fill(self, column: int, lead: tuple[int, ...]) -> Values:
         key, leaf, members = self._layout.columns[column]
-        at, value = Place(key, lead, members), self._defaults[key[self._prefix :]]
+        at, value = self._layout.columns[column].at(lead), self._defaults[key[self._prefix :]]
         if self.random:
-            return leaf._rand(at, None, self.parent and self.parent.generator)
+            return drawn(leaf, at, None, self.parent and self.parent.generator)
         if value is None:
-            return leaf._project(leaf._full(at, 0), at)
+            return nearest_zero(leaf, at)
         values = [value() if callable(value) else value for _ in members]
         if leaf.dtype is None:
-            return [leaf._wrap(each, lead) for each in values]  # type: ignore[attr-defined]
-        rows = leaf._full(at, 0)
-        for i, (row, each) in enumerate(zip(rows, values)):
+            return [encoded(leaf, each, at) for each in values]
+        shape, own = (*lead, *concrete(leaf.shape)), []
+        for i, each in enumerate(values):
             numbers = as_numbers(each)
-            pairs = zip(reversed(numbers.shape), reversed(row.shape)) if numbers is not None else ()
-            if numbers is None or numbers.ndim > row.ndim or any(a not in (1, b) for a, b in pairs):
-                expected = f"expected a default_value that broadcasts to {tuple(row.shape)}"
+            pairs = zip(reversed(numbers.shape), reversed(shape)) if numbers is not None else ()
+            if (
+                numbers is None
+                or numbers.ndim > len(shape)
+                or any(a not in (1, b) for a, b in pairs)
+            ):
+                expected = f"expected a default_value that broadcasts to {shape}"
                 raise at.error(i, f"{expected}, found {describe(each)}")
-            full = np.broadcast_to(numbers, row.shape)
-            row.copy_(leaf._tensor(full[None], leaf.shape, leaf.dtype, at.only([i]))[0])
-        return rows
+            own.append(encoded(leaf, np.broadcast_to(numbers, shape), at.only([i])))
+        return torch.stack(own)
+
+
+def _equal(a: Values, b: Values) -> bool:
+    first, second = stacked(a), stacked(b)
+    if first is not None and second is not None:
+        return first.dtype is second.dtype and torch.equal(first, second)
+    pairs = list(zip(members_of(a), members_of(b)))
+    if len(pairs) > 1:
+        return all(_equal([x], [y]) for x, y in pairs)
+    return (
+        first is None
+        and second is None
+        and repr(payload(pairs[0][0])) == repr(payload(pairs[0][1]))
+    )
+
+
+def _address(values: Values) -> int:
+    first = members_of(values)[0]
+    return first.data_ptr() if isinstance(first, Tensor) else id(first)
 
 
 def _by_key(values: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:

@@ -1,4 +1,4 @@
-"""What the three engines share: specs, seeding, and the way of data through one frame."""
+"""What the three engines share: specs, seeding, and the way of data through one buffer."""
 
 import operator
 import os
@@ -7,13 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDictBase
 
+from marlspec.data.buffer import Buffer
+from marlspec.data.errors import SpecError, show_lines
 from marlspec.envs.base import EnvBase
-from marlspec.envs.framed import FrameEnv
-from marlspec.envs.frames import Frame
+from marlspec.envs.buffered import BufferEnv
+from marlspec.envs.edits import Edits
+from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector.shard import Description
-from marlspec.specs.errors import SpecError, show_lines
 from marlspec.storage import diff
 
 MakeEnv = Callable[[], EnvBase]
@@ -22,18 +25,19 @@ STARTUP_ALLOWANCE = 120.0
 """The seconds that workers have to start and make their envs, on top of the timeout."""
 
 
-class VectorEnv(FrameEnv):
+class VectorEnv(BufferEnv):
     """`n` envs with equal specs as one of batch size `(n,)`. An engine says where they run."""
 
     _closed = False
+    _findings: list[Finding] | None = None
 
     @abstractmethod
     def _command(self, name: str, *arguments: Any) -> list[Any]:
-        """Calls a method of every `Shard`, with the frames in step before and after."""
+        """Calls a method of every `Shard`, with the buffers in step before and after."""
 
     @abstractmethod
-    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Frame, Frame]:
-        """Makes the two frames, and attaches the shards to them."""
+    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Buffer, Buffer]:
+        """Makes the two buffers, and attaches the shards to them."""
 
     @abstractmethod
     def _release(self) -> None:
@@ -46,8 +50,9 @@ class VectorEnv(FrameEnv):
         self._specs, self._samplers = first.specs.expand(count), first.samplers
         self.groups = first.groups
         self._adapted = all(d.is_adapted for shard in descriptions for d in shard if d)
-        frame, self._written = self._allocate(Schema(first.specs), self._adapted)
-        self._use(frame)
+        served = Schema(first.specs)
+        buffer, self._written = self._allocate(served, self._adapted)
+        self._use(served, buffer)
 
     @property
     def occupants(self) -> Any:
@@ -77,26 +82,35 @@ class VectorEnv(FrameEnv):
     def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
         self._running = False
         self._call("reset", None if which is None else which.tolist(), options, given)
-        self._running = True
+        self._ran()
 
     def _advance(self, given: Sequence[int] = (), written: Sequence[int] = ()) -> None:
         self._running = False
-        self._call("step", () if self._adapted else given or self._frame.schema.actions, written)
-        self._running = True
+        self._call("step", () if self._adapted else given or self._served.actions, written)
+        self._ran()
 
-    def _step(self, tensordict: Any) -> Any:
+    def _ran(self) -> None:
+        self._running = True
+        if self._findings is not None:
+            self._findings += [found for shard in self._call("findings") for found in shard]
+
+    def _report_to(self, findings: list[Finding] | None) -> None:
+        self._findings = findings
+        if not self._closed:
+            self._call("listen", findings is not None)
+
+    def _take_step(self, tensordict: TensorDictBase, edits: Edits | None) -> None:
         if self._adapted:
-            return super()._step(tensordict)
-        self._require_running()
-        schema, following = self._frame.schema, tensordict.get("next", None)
+            super()._take_step(tensordict, edits)
+            return
+        schema, following = self._served, tensordict.get("next", None)
         # An outer transform may have given an observation another form. The env then keeps its own.
-        given = self._frame.write(tensordict, schema.actions + schema.states, schema.at_reset)
+        given = self._buffer.write(tensordict, schema.actions + schema.states, schema.at_reset)
         if schema.actions and not set(given).intersection(schema.actions):
             raise SpecError(f"expected actions under {self.action_keys}, found none")
         self._advance(
             given, () if following is None else self._written.write(following, (), schema.at_reset)
         )
-        return self._frame.read(schema.at_step)
 
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.occupants[env[0]]

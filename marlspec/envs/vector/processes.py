@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from marlspec.envs.frames import Frame, frame_bytes
+from marlspec.data.buffer import Buffer, buffer_bytes
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector.base import MakeEnv
 from marlspec.envs.vector.remote import RemoteEnv
-from marlspec.envs.vector.worker import shared_frames
+from marlspec.envs.vector.worker import shared_buffers
 
 # A new interpreter is safe where torch has started threads, which a fork is not. Unlike
 # multiprocessing's "spawn" it doesn't run the caller's script again, and needs no helper process.
@@ -43,6 +43,11 @@ class ParallelEnv(RemoteEnv):
         make_env: Makes an unbatched env. It may be a lambda or a closure.
         workers: The number of processes. By default one for each core, up to `n`.
         timeout: The seconds that a step or a reset may take. Starting up has 120 more.
+
+    >>> from marlspec import from_pettingzoo
+    >>> with ParallelEnv(2, lambda: from_pettingzoo("mpe2.simple_v3"), workers=1) as env:
+    ...     env.rollout(10).batch_size
+    torch.Size([2, 10])
     """
 
     _shares_memory = True
@@ -85,9 +90,9 @@ class ParallelEnv(RemoteEnv):
                     )
                     self._connections.append(Connection(near.detach()))
 
-    def _make_frames(self, schema: Schema) -> tuple[Frame, Frame]:
-        self._memory.truncate(2 * self.batch_size[0] * frame_bytes(schema))
-        return shared_frames(self._memory.fileno(), schema, self.batch_size)
+    def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]:
+        self._memory.truncate(2 * self.batch_size[0] * buffer_bytes(schema.layout))
+        return shared_buffers(self._memory.fileno(), schema, self.batch_size)
 
     def _exchange(
         self, requests: list[bytes], timeout: float | None
@@ -133,7 +138,7 @@ class ParallelEnv(RemoteEnv):
     def _kill(self) -> None:
         self._finalizer()
         # The mapping goes with the last array over it.
-        for name in ("_frame", "_written", "_views", "_ends", "_action_reader"):
+        for name in ("_buffer", "_written", "_views", "_ends", "_action_reader"):
             self.__dict__.pop(name, None)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from marlspec import extras
-from marlspec.envs.frames import Frame
+from marlspec.data.buffer import Buffer
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector.base import MakeEnv
 from marlspec.envs.vector.remote import RemoteEnv
@@ -115,8 +115,8 @@ class RayEnv(RemoteEnv):
         actor = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor)
         self._actors += [actor.remote(_SESSION.real_home) for _ in self._spans]
 
-    def _make_frames(self, schema: Schema) -> tuple[Frame, Frame]:
-        return Frame(schema, self.batch_size), Frame(schema, self.batch_size)
+    def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]:
+        return Buffer(schema.layout, self.batch_size), Buffer(schema.layout, self.batch_size)
 
     def _exchange(
         self, requests: list[bytes], timeout: float | None

@@ -6,7 +6,8 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-from marlspec.envs.frames import Frame
+from marlspec.data.buffer import Buffer
+from marlspec.envs.findings import EnvFailure
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector import worker
 from marlspec.envs.vector.base import (
@@ -50,7 +51,7 @@ class RemoteEnv(VectorEnv):
         """Starts a worker for each of `_spans`."""
 
     @abstractmethod
-    def _make_frames(self, schema: Schema) -> tuple[Frame, Frame]: ...
+    def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]: ...
 
     @abstractmethod
     def _exchange(self, requests: list[bytes], timeout: float | None) -> Any:
@@ -60,31 +61,31 @@ class RemoteEnv(VectorEnv):
     def _kill(self) -> None:
         """Ends all workers at once."""
 
-    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Frame, Frame]:
-        frames = self._make_frames(schema)
-        self._views = [[f.view(slice(s.start, s.stop)) for f in frames] for s in self._spans]
-        self._has_cargo = bool(frames[0].objects) or not self._shares_memory
+    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Buffer, Buffer]:
+        buffers = self._make_buffers(schema)
+        self._views = [[f.view(slice(s.start, s.stop)) for f in buffers] for s in self._spans]
+        self._has_payload = bool(buffers[0].objects) or not self._shares_memory
         request = worker.dumps(("attach", (schema.specs, self.batch_size[0], adapted), []))
         self._ask([request] * len(self._spans), self._timeout and self._timeout + STARTUP_ALLOWANCE)
-        return frames
+        return buffers
 
     def _command(self, name: str, *arguments: Any) -> list[Any]:
         if name not in ("step", "reset"):
             requests = [worker.dumps((name, arguments, []))] * len(self._spans)
-        elif not self._has_cargo:
+        elif not self._has_payload:
             dumps = pickle.dumps if name == "step" else worker.dumps
             requests = [dumps((name, arguments, []))] * len(self._spans)
         else:
             requests = [
-                worker.dumps((name, arguments, self._cargo(name, arguments, views)))
+                worker.dumps((name, arguments, self._payload(name, arguments, views)))
                 for views in self._views
             ]
         return self._ask(requests, self._timeout)
 
-    def _cargo(self, name: str, arguments: Any, views: list[Frame]) -> worker.Cargo:
-        """The parts of the frames that a worker must have, and can't see in shared memory."""
+    def _payload(self, name: str, arguments: Any, views: list[Buffer]) -> worker.Payload:
+        """The parts of the buffers that a worker must have, and can't see in shared memory."""
         given, written = arguments if name == "step" else (arguments[-1], ())
-        columns = given or (self._frame.schema.actions if name == "step" else ())
+        columns = given or (self._served.actions if name == "step" else ())
         wanted = [columns, written] if written else [columns] if columns else []
         return [worker.pack(v, c, not self._shares_memory) for v, c in zip(views, wanted)]
 
@@ -94,14 +95,13 @@ class RemoteEnv(VectorEnv):
         try:
             for i, reply in self._exchange(requests, timeout):
                 if reply:
-                    succeeded, results[i], cargo = pickle.loads(reply)
+                    succeeded, results[i], payload = pickle.loads(reply)
                     if not succeeded:
-                        named = results[i].startswith("env ")
-                        raise RuntimeError(
-                            results[i] if named else f"{self._who(i)} failed:\n{results[i]}"
-                        )
-                    if cargo:
-                        worker.unpack(cargo, self._views[i])
+                        if isinstance(results[i], EnvFailure):
+                            raise results[i]
+                        raise RuntimeError(f"{self._who(i)} failed:\n{results[i]}")
+                    if payload:
+                        worker.unpack(payload, self._views[i])
         except BaseException:
             # Ctrl-C too: with replies still on their way, no later command could be trusted.
             self.close()

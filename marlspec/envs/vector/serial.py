@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from marlspec.envs.frames import Frame
+from marlspec.data.buffer import Buffer
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector.base import MakeEnv, VectorEnv, split_envs
 from marlspec.envs.vector.shard import Shard
@@ -33,10 +33,10 @@ class SerialEnv(VectorEnv):
             self.close()
             raise
 
-    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Frame, Frame]:
-        frames = Frame(schema, self.batch_size), Frame(schema, self.batch_size)
-        self._shard.attach(*frames, adapted)
-        return frames
+    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Buffer, Buffer]:
+        buffers = Buffer(schema.layout, self.batch_size), Buffer(schema.layout, self.batch_size)
+        self._shard.attach(schema, *buffers, adapted)
+        return buffers
 
     def _command(self, name: str, *arguments: Any) -> list[Any]:
         return [getattr(self._shard, name)(*arguments)]

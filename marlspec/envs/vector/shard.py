@@ -1,21 +1,19 @@
-"""Some of a vector's envs, stepped in one process on their rows of a frame."""
+"""Some of a vector's envs, stepped in one process on their parts of a buffer."""
 
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tensordict import TensorDict
-
+from marlspec.data.buffer import Buffer
+from marlspec.data.errors import SpecError
 from marlspec.envs.base import EnvBase
-from marlspec.envs.framed import FrameEnv
-from marlspec.envs.frames import Frame
+from marlspec.envs.buffered import BufferEnv
+from marlspec.envs.findings import EnvFailure, Finding
 from marlspec.envs.sampling import Samplers
 from marlspec.envs.schema import Schema
-from marlspec.envs.transitions import carried
+from marlspec.envs.vector.runners import BufferRunner, TensorDictRunner
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import merge
-from marlspec.specs.errors import SpecError, show_key
 
 
 class Description(NamedTuple):
@@ -27,14 +25,10 @@ class Description(NamedTuple):
     is_adapted: bool
 
 
-class EnvFailure(RuntimeError):
-    """An env of a vector raised. The text has its index, its message and its traceback."""
-
-
 class Shard:
     """Envs `first` and on. Each method is one command of the vector's.
 
-    The frames have lead `(len(envs),)`. The first holds a step's inputs and then its results; the
+    The buffers have lead `(len(envs),)`. The first holds a step's inputs and then its results; the
     second, what a policy wrote under `"next"`.
     """
 
@@ -57,18 +51,38 @@ class Shard:
     def describe(self) -> list[Description | None]:
         """Each env's description; `None` for one that is like the first, to keep replies small."""
         all_of = [
-            Description(env._specs, env.groups, env._samplers, isinstance(env, FrameEnv))
+            Description(env._specs, env.groups, env._samplers, _is_adapted(env))
             for env in self.envs
         ]
         first = all_of[0]
-        return [first, *(None if d[:2] == first[:2] else d for d in all_of[1:])]
-
-    def attach(self, frame: Frame, written: Frame, adapted: bool) -> None:
-        self.frame, self.written = frame, written
-        self._seats = [
-            _Adapted(env, part) if adapted else _General(env, part, extra)
-            for env, part, extra in zip(self.envs, frame.parts, written.parts)
+        return [
+            first,
+            *(
+                None if d._replace(samplers={}) == first._replace(samplers={}) else d
+                for d in all_of[1:]
+            ),
         ]
+
+    def attach(self, schema: Schema, buffer: Buffer, written: Buffer, adapted: bool) -> None:
+        self.buffer, self.written = buffer, written
+        self._runners = [
+            BufferRunner(env, schema, own) if adapted else TensorDictRunner(env, schema, own, extra)
+            for env, own, extra in zip(self.envs, buffer.parts, written.parts)
+        ]
+        self._found: list[list[Finding]] = []
+
+    def listen(self, on: bool) -> None:
+        """Starts or stops collecting what a check would find in each env alone."""
+        self._found = [[] for _ in self._runners]
+        for runner, found in zip(self._runners, self._found):
+            runner.report_to(found if on else None)
+
+    def findings(self) -> list[Finding]:
+        """What has been found since the last call."""
+        result = [f.in_env((i,)) for i, own in enumerate(self._found, self._first) for f in own]
+        for own in self._found:
+            own.clear()
+        return result
 
     def seed(self, seed: int) -> None:
         for i, env in enumerate(self.envs):
@@ -76,16 +90,16 @@ class Shard:
                 env.set_seed(seed + self._first + i)
 
     def reset(self, which: Sequence[bool] | None, options: Any, given: Sequence[int]) -> None:
-        for i, seat in enumerate(self._seats):
+        for i, runner in enumerate(self._runners):
             if which is None or which[self._first + i]:
                 with self._blaming(i):
-                    seat.reset(options, given)
+                    runner.reset(options, given)
 
     def step(self, given: Sequence[int], written: Sequence[int]) -> None:
         i = 0
         try:
-            for i, seat in enumerate(self._seats):  # noqa: B007
-                seat.step(given, written)
+            for i, runner in enumerate(self._runners):  # noqa: B007
+                runner.step(given, written)
         except Exception as error:
             raise self._failure(i, error) from error
 
@@ -108,9 +122,8 @@ class Shard:
 
     def _failure(self, i: int, error: Exception) -> EnvFailure:
         trace = "".join(traceback.format_exception(error)).rstrip()
-        return EnvFailure(
-            f"env {self._first + i} raised {type(error).__name__}: {error}\n\n{trace}"
-        )
+        cause = f"env {self._first + i} raised {type(error).__name__}: {error}"
+        return EnvFailure(f"{cause}\n\n{trace}", cause if isinstance(error, SpecError) else None)
 
 
 def _checked(env: Any) -> EnvBase:
@@ -129,47 +142,5 @@ def _innermost(env: EnvBase) -> object:
     return getattr(env, "unwrapped", env)
 
 
-class _Adapted:
-    """An env that has a frame of its own, so that no tensordict is made for it."""
-
-    def __init__(self, env: Any, row: Frame) -> None:
-        self._env, self._own, self._row = env, env._frame, row
-
-    def reset(self, options: Any, given: Sequence[int]) -> None:
-        self._env._restart(None, options)
-        self._row.copy_from(self._own)
-
-    def step(self, given: Sequence[int], written: Sequence[int]) -> None:
-        self._own.copy_from(self._row)
-        self._env._advance()
-        self._row.copy_from(self._own)
-
-
-class _General:
-    """Any other env. Its current tensordict stays here, with any entries that no spec has."""
-
-    def __init__(self, env: EnvBase, row: Frame, written: Frame) -> None:
-        self._env, self._row, self._written = env, row, written
-        self._schema: Schema = row.schema
-        self._current: Any = TensorDict()
-
-    def reset(self, options: Any, given: Sequence[int]) -> None:
-        self._current = self._env.reset(self._row.read(given) if given else None, options=options)
-        self._publish(self._current, self._schema.at_reset)
-
-    def step(self, given: Sequence[int], written: Sequence[int]) -> None:
-        current = merge(self._current, self._row.read(given))
-        if written:
-            current.set("next", self._written.read(written))
-        stepped = self._env.step(current)
-        self._current = self._env.step_mdp(stepped)
-        following = stepped.get("next")
-        if self._schema.states:
-            following = carried(self._current, following, {}, {})
-        self._publish(following, self._schema.at_step)
-
-    def _publish(self, data: Any, columns: Sequence[int]) -> None:
-        absent = set(columns).difference(self._row.write(data, columns), self._schema.states)
-        if absent:
-            key = show_key(self._schema.columns[min(absent)].key)
-            raise SpecError(f"key {key}: expected an entry, found it missing")
+def _is_adapted(env: EnvBase) -> bool:
+    return isinstance(env, BufferEnv) and env._can_share_a_buffer()

@@ -14,31 +14,34 @@ import cloudpickle
 import numpy as np
 import torch
 
-from marlspec.envs.frames import Frame, frame_bytes
+from marlspec.data.buffer import Buffer, buffer_bytes
+from marlspec.data.shapes import Shape
+from marlspec.envs.findings import EnvFailure
 from marlspec.envs.schema import Schema
-from marlspec.envs.vector.shard import EnvFailure, Shard
-from marlspec.specs.shapes import Shape
+from marlspec.envs.vector.shard import Shard
 
-Cargo = list[tuple[np.ndarray | None, dict[int, np.ndarray]]]
-"""For each frame in a message: its bytes, unless they are shared, and some loose columns."""
-
-
-def shared_frames(descriptor: int, schema: Schema, lead: Shape) -> tuple[Frame, Frame]:
-    """A vector's two frames, in a file that other processes map too."""
-    raw = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(2, *lead, frame_bytes(schema))
-    return Frame(schema, lead, raw[0]), Frame(schema, lead, raw[1])
+Payload = list[tuple[np.ndarray | None, dict[int, np.ndarray]]]
+"""For each buffer in a message: its bytes, unless they are shared, and some of its objects."""
 
 
-def pack(frame: Frame, columns: Any, with_bytes: bool) -> tuple[Any, dict[int, np.ndarray]]:
-    objects = {i: array for i, array in frame.objects.items() if columns is None or i in columns}
-    return frame.raw if with_bytes else None, objects
+def shared_buffers(descriptor: int, schema: Schema, lead: Shape) -> tuple[Buffer, Buffer]:
+    """A vector's two buffers, in a file that other processes map too."""
+    raw = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(
+        2, *lead, buffer_bytes(schema.layout)
+    )
+    return Buffer(schema.layout, lead, raw[0]), Buffer(schema.layout, lead, raw[1])
 
 
-def unpack(cargo: Cargo, frames: Any) -> None:
-    for (raw, objects), frame in zip(cargo, frames):
+def pack(buffer: Buffer, columns: Any, with_bytes: bool) -> tuple[Any, dict[int, np.ndarray]]:
+    objects = {i: array for i, array in buffer.objects.items() if columns is None or i in columns}
+    return buffer.raw if with_bytes else None, objects
+
+
+def unpack(payload: Payload, buffers: Any) -> None:
+    for (raw, objects), buffer in zip(payload, buffers):
         if raw is not None:
-            frame.raw[...] = raw
-        frame.put_objects(objects)
+            buffer.raw[...] = raw
+        buffer.put_objects(objects)
 
 
 def dumps(message: Any) -> bytes:
@@ -47,7 +50,7 @@ def dumps(message: Any) -> bytes:
 
 
 class Worker:
-    """Answers each pickled `(name, arguments, cargo)` with `(succeeded, result, cargo)`."""
+    """Answers each pickled `(name, arguments, payload)` with `(succeeded, result, payload)`."""
 
     def __init__(self, memory: int | None = None) -> None:
         self._memory = memory
@@ -56,18 +59,18 @@ class Worker:
 
     def answer(self, request: bytes) -> bytes:
         try:
-            name, arguments, cargo = pickle.loads(request)
+            name, arguments, payload = pickle.loads(request)
             if name in ("step", "reset"):
                 shard = self._shard
-                unpack(cargo, (shard.frame, shard.written))
+                unpack(payload, (shard.buffer, shard.written))
                 getattr(shard, name)(*arguments)
-                if self._memory is not None and not shard.frame.objects:
+                if self._memory is not None and not shard.buffer.objects:
                     return b""
-                return dumps((True, None, [pack(shard.frame, None, self._memory is None)]))
+                return dumps((True, None, [pack(shard.buffer, None, self._memory is None)]))
             handler = getattr(self, f"_{name}", None) or getattr(self._shard, name)
             return dumps((True, handler(*arguments), []))
         except EnvFailure as failure:
-            return dumps((False, str(failure), []))
+            return dumps((False, failure, []))
         except Exception:
             return dumps((False, traceback.format_exc(), []))
 
@@ -80,11 +83,11 @@ class Worker:
     def _attach(self, specs: Any, n: int, adapted: bool) -> None:
         schema, envs = Schema(specs), self._envs
         if self._memory is None:
-            frames = [Frame(schema, (len(envs),)) for _ in range(2)]
+            buffers = [Buffer(schema.layout, (len(envs),)) for _ in range(2)]
         else:
-            whole = shared_frames(self._memory, schema, (n,))
-            frames = [frame.view(slice(envs.start, envs.stop)) for frame in whole]
-        self._shard.attach(*frames, adapted)
+            whole = shared_buffers(self._memory, schema, (n,))
+            buffers = [buffer.view(slice(envs.start, envs.stop)) for buffer in whole]
+        self._shard.attach(schema, *buffers, adapted)
 
     def _close(self) -> None:
         if self._shard is not None:

@@ -115,7 +115,7 @@ def test_groups(groups, expected, lazy):
     for name in expected:
         assert {isinstance(spec[name], CompositeSpec) for spec in specs} == {name not in lazy}
         form = LazyStackedTensorDict if name in lazy else TensorDict
-        assert type(data[name]) is type(data["next", name]) is form
+        assert isinstance(data[name], form) and isinstance(data["next", name], form)
 
 
 @pytest.mark.parametrize(

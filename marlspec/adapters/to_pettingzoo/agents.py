@@ -6,23 +6,23 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.roster import Senses
+from marlspec.adapters.pettingzoo.roster import AgentCodecs
 from marlspec.adapters.spaces import Misfit
-from marlspec.adapters.to_pettingzoo.forms import Form, as_plain
+from marlspec.adapters.to_pettingzoo.converter import Converter, as_plain
 from marlspec.adapters.to_pettingzoo.masks import cast_mask, space_mask
+from marlspec.data.errors import Key, SpecError
+from marlspec.data.values import MISSING
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding, show_id
-from marlspec.envs.schema import keys_of
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import MISSING
-from marlspec.specs.errors import Key, SpecError
+from marlspec.specs.interface import keys_of
 
 # PettingZoo tells these in other ways.
 _TOLD = ("action_mask", "present", "observed", "occupant", "info")
 _NEVER_OBSERVED = ("mask", "episode_reward")
 
 
-class Place:
+class BridgedAgent:
     """One position of one group, as PettingZoo sees it."""
 
     def __init__(self, env: EnvBase, inner: EnvBase, group: str, position: int) -> None:
@@ -32,13 +32,15 @@ class Place:
             for spec in (env.observation_spec, env.full_action_spec, env.full_reward_spec)
         )
         before = _member(inner.observation_spec, group, position)
-        senses = _senses(inner, group, position)
+        codecs = _codecs(inner, group, position)
 
         is_bare = list(actions.keys()) == ["action"]
         self._action_key = "action" if is_bare else None
         action = actions["action"] if is_bare else actions
         raw_action = _member(inner.full_action_spec, group, position).get("action")
-        self.action = Form(action, senses.spaces[1] if senses and action == raw_action else None)
+        self.action = Converter(
+            action, codecs.spaces[1] if codecs and action == raw_action else None
+        )
         self.idle_action = actions.project(actions.zero())
         self._mask_spec = seen.get("action_mask")
         self._masks_one_entry = not is_bare and "action" in actions
@@ -46,17 +48,19 @@ class Place:
         names = [name for name in seen.keys() if name not in _TOLD + _NEVER_OBSERVED]
         if "observation" in names:
             names = [name for name in names if name == "observation" or name in before]
-        self._rest = seen.exclude(*_TOLD, *names, *(["mask"] if senses else []))
+        self._rest = seen.exclude(*_TOLD, *names, *(["mask"] if codecs else []))
         self._info_spec = seen.get("info")
         self._sees_root = not names
         whole = seen.select(*names) if names else env.observation_spec.exclude(*env.groups)
         self._observation_key = "observation" if list(whole.keys()) == ["observation"] else None
         spec = whole[self._observation_key] if self._observation_key else whole
 
-        raw: Any = senses and senses.spaces[0]
-        wrapped = senses is not None and senses.is_wrapped
-        kept = senses is not None and spec == before["observation"]
-        self._observation = Form(spec, (raw["observation"] if wrapped else raw) if kept else None)
+        raw: Any = codecs and codecs.spaces[0]
+        wrapped = codecs is not None and codecs.is_wrapped
+        kept = codecs is not None and spec == before["observation"]
+        self._observation = Converter(
+            spec, (raw["observation"] if wrapped else raw) if kept else None
+        )
         self.observation_space = self._observation.space
         self._mask_space = None
         if wrapped and self._mask_spec == before["action_mask"]:
@@ -117,8 +121,8 @@ class Place:
         return keys[0] if keys else None
 
 
-def places_of(env: EnvBase, inner: EnvBase, group: str) -> list[Place]:
-    return [Place(env, inner, group, position) for position in range(len(env.groups[group]))]
+def agents_of(env: EnvBase, inner: EnvBase, group: str) -> list[BridgedAgent]:
+    return [BridgedAgent(env, inner, group, position) for position in range(len(env.groups[group]))]
 
 
 def _member(spec: Any, group: str, position: int) -> Any:
@@ -126,9 +130,9 @@ def _member(spec: Any, group: str, position: int) -> Any:
     return CompositeSpec() if team is None or position >= len(team) else team[position]
 
 
-def _senses(env: EnvBase, group: str, position: int) -> Senses | None:
+def _codecs(env: EnvBase, group: str, position: int) -> AgentCodecs | None:
     seats = env._seats.get(group, []) if isinstance(env, PettingZooEnv) else []
-    return seats[position].senses if position < len(seats) else None
+    return seats[position].codecs if position < len(seats) else None
 
 
 def read_flag(data: Any, name: str, default: bool = False) -> bool:

@@ -1,12 +1,28 @@
 """Faults in data, and the error that reports them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
 
 Key = tuple[str, ...]
 Index = tuple[int, ...]
 
 _LINES_SHOWN = 5
+
+
+class Code(StrEnum):
+    """The sort of a fault, for programs to go by. Its text is for people."""
+
+    MISSING = "missing"
+    UNDECLARED = "undeclared"
+    TYPE = "type"
+    SHAPE = "shape"
+    DTYPE = "dtype"
+    VALUE = "value"
+    NAN = "nan"
+    MASK = "mask"
+    OTHER = "other"
 
 
 @dataclass(frozen=True)
@@ -17,11 +33,14 @@ class Violation:
         key: The names on the way to the entry; `()` for the value itself.
         index: The positions in the stacks on the way; `()` if there are none.
         problem: What was expected and what was found.
+        code: The sort of fault: `"missing"`, `"undeclared"`, `"type"`, `"shape"`, `"dtype"`,
+            `"value"`, `"nan"`, `"mask"` or `"other"`. It plays no part in `==`.
     """
 
     key: Key
     index: Index
     problem: str
+    code: str = field(default=Code.OTHER, compare=False, repr=False)
 
     def __str__(self) -> str:
         where = locate(self.key, self.index)
@@ -38,6 +57,32 @@ class SpecError(ValueError, RuntimeError):
     def __init__(self, message: str = "", violations: Iterable[Violation] = ()) -> None:
         super().__init__(message)
         self.violations = list(violations)
+
+
+class Place(NamedTuple):
+    """A spot in some data, reached for many members at once."""
+
+    key: Key = ()
+    lead: tuple[int, ...] = ()
+    """The dims that the values have in front of the spec's shape."""
+    members: Sequence[Index] = ((),)
+    """For each member, its positions in the stacks on the way."""
+
+    def child(self, name: str) -> "Place":
+        return Place((*self.key, name), self.lead, self.members)
+
+    def inside(self, kind: Sequence[int]) -> "Place":
+        """The place of these positions, in a stack that each member here holds."""
+        return Place(self.key, self.lead, [(*outer, i) for outer in self.members for i in kind])
+
+    def only(self, members: Iterable[int]) -> "Place":
+        return Place(self.key, self.lead, [self.members[i] for i in members])
+
+    def violation(self, member: int, problem: str, code: str = Code.OTHER) -> Violation:
+        return Violation(self.key, self.members[member], problem, code)
+
+    def error(self, member: int, problem: str, code: str = Code.OTHER) -> SpecError:
+        return error_for([self.violation(member, problem, code)])
 
 
 def error_for(violations: Sequence[Violation]) -> SpecError:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from marlspec.specs.errors import SpecError
+from marlspec.data.errors import SpecError
 
 ShapeLike = int | Sequence[int]
 Shape = tuple[int, ...]

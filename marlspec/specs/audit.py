@@ -1,43 +1,11 @@
-"""Where a verb is in a spec, and what it has found wrong."""
+"""Collecting what a check finds wrong."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
-from marlspec.specs.errors import Index, Key, SpecError, Violation, error_for
-from marlspec.specs.shapes import Shape
-
-
-class Place(NamedTuple):
-    """A spot in a spec, reached for many values at once.
-
-    Verbs walk a spec with a list of values, its *rows*. A stack hands all members of a kind to
-    one of them as further rows, which is how the work is done per kind.
-    """
-
-    key: Key = ()
-    lead: Shape = ()
-    """The dims that the values have in front of the spec's shape."""
-    rows: Sequence[Index] = ((),)
-    """For each row, its positions in the stacks on the way."""
-
-    def child(self, name: str) -> "Place":
-        return Place((*self.key, name), self.lead, self.rows)
-
-    def members(self, kind: Sequence[int]) -> "Place":
-        return Place(self.key, self.lead, [(*row, i) for row in self.rows for i in kind])
-
-    def only(self, rows: Iterable[int]) -> "Place":
-        return Place(self.key, self.lead, [self.rows[row] for row in rows])
-
-    def violation(self, row: int, problem: str) -> Violation:
-        return Violation(self.key, self.rows[row], problem)
-
-    def error(self, row: int, problem: str) -> SpecError:
-        return error_for([self.violation(row, problem)])
-
+from marlspec.data.errors import Violation, error_for
 
 Explain = Callable[[], Iterable[Violation]]
 

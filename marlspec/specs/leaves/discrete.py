@@ -8,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.specs import shapes
-from marlspec.specs.arrays import as_numbers
+from marlspec.data import shapes
+from marlspec.data.arrays import as_numbers
+from marlspec.data.errors import Place, SpecError, show_dtype
+from marlspec.data.shapes import Shape, ShapeLike
 from marlspec.specs.base import Device
-from marlspec.specs.choices import Choices
-from marlspec.specs.errors import SpecError, show_dtype
-from marlspec.specs.interval import Interval, limits
-from marlspec.specs.leaf import Leaf, Move
-from marlspec.specs.place import Place
-from marlspec.specs.ranges import RangeLeaf
-from marlspec.specs.shapes import Shape, ShapeLike
+from marlspec.specs.leaves.base import Leaf, Move
+from marlspec.specs.leaves.choices import Choices
+from marlspec.specs.leaves.interval import Interval, limits
+from marlspec.specs.leaves.ranges import RangeLeaf
 
 
 class IndexLeaf(RangeLeaf):

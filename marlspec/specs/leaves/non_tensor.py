@@ -7,12 +7,15 @@ import torch
 from tensordict import NonTensorData, is_non_tensor
 from torch import Tensor
 
-from marlspec.specs import shapes
-from marlspec.specs.base import Device, Rows
-from marlspec.specs.data import payload, wrap_objects
-from marlspec.specs.leaf import Leaf
-from marlspec.specs.place import Audit, Place
-from marlspec.specs.shapes import Shape, ShapeLike
+from marlspec.data import shapes
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values
+from marlspec.data.errors import Code, Place
+from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.data.values import payload, wrap_objects
+from marlspec.specs.audit import Audit
+from marlspec.specs.base import Device
+from marlspec.specs.leaves.base import Leaf
 
 
 class NonTensorSpec(Leaf):
@@ -30,27 +33,32 @@ class NonTensorSpec(Leaf):
     def _to(self, dest: torch.device | torch.dtype) -> Self:
         return super()._to(dest) if isinstance(dest, torch.device) else self
 
-    def _full(self, at: Place, value: float) -> Rows:
+    def _full(self, at: Place, value: float) -> Values:
         count, *shape = self._block_shape(at)
         return [NonTensorData(None, batch_size=shape) for _ in range(count)]
 
-    def _rand(self, at: Place, mask: Tensor | None, generator: torch.Generator | None) -> Rows:
+    def _rand(self, at: Place, masks: Tensor | None, generator: torch.Generator | None) -> Values:
         return self._full(at, 0)
 
     def _lead(self, x: Any) -> Shape | None:
         return shapes.leading(x.batch_size, self.ndim) or None if is_non_tensor(x) else None
 
-    def _audit(self, rows: Rows, at: Place, audit: Audit) -> None:
-        pass
+    def _audit(self, values: Values, at: Place, audit: Audit) -> None:
+        for i, value in enumerate(members_of(values)) if self._overrides("is_in", at) else ():
+            if not self.is_in(payload(value)):
+                problem = (
+                    f"expected a value that {type(self).__name__}.is_in accepts, found another"
+                )
+                audit.add(at.violation(i, problem, Code.VALUE))
 
-    def _project(self, rows: Rows, at: Place) -> Rows:
-        return rows
+    def _project(self, values: Values, at: Place) -> Values:
+        return values
 
-    def _to_numpy(self, rows: Rows, at: Place) -> Rows:
-        return [payload(row) for row in rows]
+    def _to_numpy(self, values: Values, at: Place) -> list[Any]:
+        return list(map(payload, members_of(values)))
 
-    def _encode(self, rows: Rows, at: Place) -> Rows:
-        return [self._wrap(row, ()) for row in rows]
+    def _encode(self, values: Values, at: Place) -> Values:
+        return [self._wrap(raw, ()) for raw in members_of(values)]
 
     def _wrap(self, raw: Any, lead: Shape) -> Any:
         """Nested lists of the whole shape give an object per position; all else is one object."""

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers, to_array
-from marlspec.specs.errors import SpecError, show_dtype
-from marlspec.specs.shapes import Shape
+from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, to_array
+from marlspec.data.errors import SpecError, show_dtype
+from marlspec.data.shapes import Shape
 
 _MIN, _MAX = -(2**63), 2**63 - 1
 # torch can store these dtypes but can't compare or clamp them.

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from marlspec.specs.data import describe, is_lazy, is_node, lazy_stack
+from marlspec.data.values import describe, is_lazy, is_node, lazy_stack
 
 
 def own_turns(rollout: Any, group: str = "agents") -> list[Any]:

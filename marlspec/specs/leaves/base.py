@@ -1,8 +1,9 @@
 """What all leaf specs share: shape algebra, checks, conversions and printing."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
+from inspect import signature
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -10,18 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.specs import shapes
-from marlspec.specs.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
-from marlspec.specs.base import Device, Gathered, Maker, Rows, TensorSpec, as_device
-from marlspec.specs.choices import Choices
-from marlspec.specs.data import MISSING, describe, is_plain, rows_of, stacked
-from marlspec.specs.errors import SpecError, Violation, show_dtype
+from marlspec.data import shapes
+from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values, stacked
+from marlspec.data.errors import Code, Place, SpecError, Violation, show_dtype
+from marlspec.data.layout import Column, Node
+from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.data.values import MISSING, describe, form_problem, is_plain
+from marlspec.specs.audit import Audit
+from marlspec.specs.base import Columns, Device, TensorSpec, as_device
 from marlspec.specs.indexing import Selection
-from marlspec.specs.place import Audit, Place
-from marlspec.specs.shapes import Shape, ShapeLike
+from marlspec.specs.leaves.choices import Choices
 
 Move = Callable[[Tensor], Tensor]
 """A change of shape, applied to a parameter that broadcasts against the spec's shape."""
+
+
+_VERBS = ("rand", "zero", "one", "is_in", "project", "encode", "to_numpy")
 
 
 class Space(SimpleNamespace):
@@ -40,6 +47,9 @@ class Leaf(TensorSpec):
 
     _event_ndim = 0
     """How many trailing dims hold options, and so can't be reshaped or indexed."""
+
+    _overridden: frozenset[str] = frozenset()
+    """The public verbs that a user's subclass defines. Whatever holds such a leaf calls them."""
 
     def __init__(self, shape: ShapeLike, device: Device | None, dtype: torch.dtype | None) -> None:
         if dtype not in NUMPY_DTYPES:
@@ -71,6 +81,11 @@ class Leaf(TensorSpec):
 
     def clone(self) -> Self:
         return self._with()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        changed = (verb for verb in _VERBS if getattr(cls, verb) is not getattr(TensorSpec, verb))
+        cls._overridden = frozenset(changed)
 
     def __hash__(self) -> int:
         return hash(self._identity)
@@ -150,6 +165,8 @@ class Leaf(TensorSpec):
             (value.shape, to_array(value).tobytes()) if isinstance(value, Tensor) else value
             for value in self._arguments().values()
         ]
+        # A user's subclass may keep parameters of its own, which its verbs go by.
+        arguments += [repr(item) for item in vars(self).items() if not item[0].startswith("_")]
         return type(self), self._shape, self._dtype, self._device, *arguments
 
     def _signature(self) -> Hashable:
@@ -159,6 +176,7 @@ class Leaf(TensorSpec):
         copy = object.__new__(type(self))
         copy.__dict__.update(self.__dict__, **fields)
         copy.__dict__.pop("_identity", None)
+        copy.__dict__.pop("_cached_columns", None)
         return copy
 
     def _fork(self) -> Self:
@@ -222,42 +240,57 @@ class Leaf(TensorSpec):
 
     # Making values
 
-    def _build(self, make: Maker, at: Place) -> Rows | None:
-        return make(self, at)
+    def _node(self, at: Place, columns: Columns) -> Node:
+        columns.append(Column(at.key, self, at.members))
+        return len(columns) - 1
+
+    def _overrides(self, verb: str, at: Place) -> bool:
+        """Whether to call a subclass's `verb`. For a leaf alone, that is what called us."""
+        return verb in self._overridden and bool(at.key or at.members[0])
 
     def _block_shape(self, at: Place) -> Shape:
-        return (len(at.rows), *at.lead, *shapes.concrete(self._shape))
+        return (len(at.members), *at.lead, *shapes.concrete(self._shape))
 
     def _value_shape(self, at: Place) -> Shape:
         return (*at.lead, *self._shape) if at.lead else self._shape
 
-    def _full(self, at: Place, value: float) -> Rows:
-        count, shape = len(at.rows), shapes.concrete(self._value_shape(at))
-        # End to end along their first dim, the rows need no reshaping before they are split.
-        size = (count * shape[0], *shape[1:]) if shape else (count,)
-        block = torch.full(size=size, fill_value=value, dtype=self._dtype, device=self._device)
-        if not shape:
-            return rows_of(block)
-        return (block,) if count == 1 else block.unsafe_split_with_sizes([shape[0]] * count)
+    def _full(self, at: Place, value: float) -> Values:
+        if self._overrides(verb := "one" if value else "zero", at):
+            return [getattr(self, verb)(at.lead) for _ in at.members]
+        shape = self._block_shape(at) if at.members[0] else shapes.concrete(self._value_shape(at))
+        # torch parses a shape that is passed by name in half the time.
+        filled = torch.full(size=shape, fill_value=value, dtype=self._dtype, device=self._device)
+        return filled if at.members[0] else [filled]
 
-    def _rand(self, at: Place, mask: Tensor | None, generator: torch.Generator | None) -> Rows:
-        if len(at.rows) == 1 and mask is None:
-            return (self._sample(shapes.concrete(self._value_shape(at)), generator),)
-        return rows_of(self._draw(self._block_shape(at), mask, generator))
+    def _rand(self, at: Place, masks: Tensor | None, generator: torch.Generator | None) -> Values:
+        if self._overrides("rand", at):
+            takes = signature(self.rand).parameters
+            given: Any = {"generator": generator} if "generator" in takes else {}
+            if masks is None:
+                return [self.rand(at.lead, **given) for _ in at.members]
+            return [self.rand(at.lead, mask=mask, **given) for mask in masks]
+        if masks is None and not at.members[0]:
+            return [self._sample(shapes.concrete(self._value_shape(at)), generator)]
+        return self._draw(self._block_shape(at), masks, generator)
 
     def _draw(self, shape: Shape, mask: Tensor | None, generator: torch.Generator | None) -> Tensor:
         if mask is None or self._choices is None:
             return self._sample(shape, generator)
         return self._from_picks(self._choices.draw(mask, generator))
 
-    def _masks_have_lead(self, rows: Rows, at: Place) -> bool:
+    def _masks_have_lead(self, values: Values, at: Place) -> bool:
         """Whether the masks of members have a dim for each batch dim, and one for the options."""
         ndim = len(at.lead) + self.ndim - self._choices_ndim + 1
-        return not at.rows[0] or all(getattr(row, "ndim", ndim) >= ndim for row in rows)
+        if isinstance(values, Tensor):
+            return values.ndim > ndim
+        masks = members_of(values) if at.members[0] else ()
+        return all(getattr(mask, "ndim", ndim) >= ndim for mask in masks)
 
-    def _read_masks(self, rows: Rows, at: Place, audit: Audit) -> Tensor | None:
-        """The rows' masks as one block. `audit` learns of choices with nothing legal."""
-        given = [i for i, row in enumerate(rows) if row is not MISSING and row is not None]
+    def _read_masks(self, values: Values, at: Place, audit: Audit | None) -> Tensor | None:
+        """The members' masks as one block. `audit` learns of choices with nothing legal."""
+        given: Sequence[int] = range(len(values))
+        if isinstance(values, list):
+            given = [i for i, mask in enumerate(values) if mask is not MISSING and mask is not None]
         choices = self._choices
         if not given:
             return None
@@ -265,17 +298,22 @@ class Leaf(TensorSpec):
             raise at.error(given[0], f"expected no mask, as a {type(self).__name__} has no options")
         batch = shapes.concrete(self._shape[: self.ndim - self._choices_ndim])
         shape = (*at.lead, *batch, choices.total)
-        block = stacked(rows)
+        block = stacked(values)
         if block is None or block.shape[1:] != shape or block.dtype is not torch.bool:
-            block = torch.ones((len(rows), *shape), dtype=torch.bool, device=self._device)
+            block = torch.ones((len(values), *shape), dtype=torch.bool, device=self._device)
+            masks = members_of(values)
             for i in given:
-                block[i] = self._read_mask(rows[i], shape, at.only([i]))
+                block[i] = self._read_mask(masks[i], shape, at.only([i]))
         block = block.to(self._device)
-        fine = choices.has_legal(block)
-        problem = "expected a mask with a legal option, found a row with none"
-        audit.require(
-            fine, lambda: [at.violation(i, problem) for i, row in enumerate(fine) if not row.all()]
-        )
+        if audit is not None:
+            fine = choices.has_legal(block)
+            problem = "expected a mask with a legal option, found a row with none"
+            audit.require(
+                fine,
+                lambda: [
+                    at.violation(i, problem, Code.MASK) for i, x in enumerate(fine) if not x.all()
+                ],
+            )
         return block
 
     def _read_mask(self, mask: Any, shape: Shape, at: Place) -> Tensor:
@@ -297,42 +335,35 @@ class Leaf(TensorSpec):
         known = is_plain(x) or isinstance(x, np.ndarray)
         return shapes.leading(x.shape, self.ndim) if known else None
 
-    def _gather(self, rows: Rows, at: Place, *, strict: bool = False) -> Gathered:
-        yield self, at, rows
-
-    def _form_problem(self, value: Any, at: Place) -> str | None:
-        if not is_plain(value):
-            return f"expected a tensor, found {describe(value)}"
-        expected = self._value_shape(at)
-        if not shapes.fits(value.shape, expected):
-            return f"expected shape {tuple(expected)}, found {tuple(value.shape)}"
-        return None
-
-    def _audit(self, rows: Rows, at: Place, audit: Audit) -> None:
-        first = rows[0]
-        problem = self._form_problem(first, at)
-        if problem is None and first.dtype is self._dtype:
-            block = first if len(rows) == 1 else stacked(rows)
-            if block is not None:
-                self._audit_values(block, at, audit)
-                return
-        if len(rows) > 1:
-            for i, row in enumerate(rows):
-                self._audit([row], at.only([i]), audit)
+    def _audit(self, values: Values, at: Place, audit: Audit) -> None:
+        shape, alone = self._value_shape(at), type(values) is list and len(values) == 1
+        block: Any = values[0] if alone else stacked(values)  # type: ignore[index]
+        fits = is_plain(block) and shapes.fits(block.shape if alone else block.shape[1:], shape)
+        if fits and block.dtype is self._dtype:
+            self._audit_values(block, at, audit)
             return
-        if problem is not None:
-            audit.add(at.violation(0, problem))
-        if is_plain(first) and first.dtype is not self._dtype:
-            expected, found = show_dtype(self._dtype), show_dtype(first.dtype)
-            audit.add(at.violation(0, f"expected dtype {expected}, found {found}"))
+        if not alone:
+            for i, value in enumerate(members_of(values)):
+                self._audit([value], at.only([i]), audit)
+            return
+        if problem := form_problem(block, shape):
+            audit.add(at.violation(0, *problem))
+        if is_plain(block) and block.dtype is not self._dtype:
+            expected, found = show_dtype(self._dtype), show_dtype(block.dtype)
+            audit.add(at.violation(0, f"expected dtype {expected}, found {found}", Code.DTYPE))
 
     def _audit_values(self, block: Tensor, at: Place, audit: Audit) -> None:
-        corrected = self._corrected(block)
-        if corrected is not None:
+        if self._overridden and self._overrides("is_in", at):
+            values = block if block.ndim > len(self._value_shape(at)) else block[None]
+            fine = [bool(self.is_in(value)) for value in values]
+            problem = f"expected a value that {type(self).__name__}.is_in accepts, found another"
+            faults = [at.violation(i, problem, Code.VALUE) for i, ok in enumerate(fine) if not ok]
+            audit.require(torch.tensor(fine), lambda: faults)
+        elif (corrected := self._corrected(block)) is not None:
             audit.require_equal(corrected, block, lambda: self._outliers(block, at))
 
     def _outliers(self, block: Tensor, at: Place) -> Iterator[Violation]:
-        """A violation for each row of `block` that has values outside the spec."""
+        """A violation for each member of `block` that has values outside the spec."""
         if block.ndim == len(self._value_shape(at)):
             block = block.unsqueeze(0)
         fine = self._contains(block)
@@ -342,38 +373,48 @@ class Leaf(TensorSpec):
             position = tuple(outside[0].tolist())
             found = _show(block[i][position]) + (f" at {list(position)}" if position else "")
             more = f" and {len(outside) - 1} more" if len(outside) > 1 else ""
-            yield at.violation(i, f"expected {self._expected(position)}, found {found}{more}")
+            code = Code.NAN if block[i][position].isnan().any() else Code.VALUE
+            yield at.violation(i, f"expected {self._expected(position)}, found {found}{more}", code)
 
-    def _converted(self, rows: Rows, at: Place, convert: Callable[[Tensor], Tensor]) -> Rows:
-        """`convert` on each row, in one call if the rows are alike."""
-        if problem := self._form_problem(rows[0], at):
-            raise at.error(0, problem)
-        if len(rows) == 1:
-            return (convert(rows[0]),)
-        if (block := stacked(rows)) is not None:
-            return rows_of(convert(block))
-        return [self._converted([row], at.only([i]), convert)[0] for i, row in enumerate(rows)]
+    def _converted(self, values: Values, at: Place, convert: Callable[[Tensor], Tensor]) -> Values:
+        """`convert` on each member's value, in one call if they are alike."""
+        shape = self._value_shape(at)
+        block = stacked(values) if at.members[0] else None
+        if block is not None and shapes.fits(block.shape[1:], shape):
+            return convert(block)
+        for i, value in enumerate(members := members_of(values)):
+            if problem := form_problem(value, shape):
+                raise at.error(i, *problem)
+        return list(map(convert, members))
 
-    def _project(self, rows: Rows, at: Place) -> Rows:
-        return self._converted(rows, at, lambda block: self._nearest(block.to(self._device)))
+    def _project(self, values: Values, at: Place) -> Values:
+        if self._overrides("project", at):
+            return list(map(self.project, members_of(values)))
+        return self._converted(values, at, lambda block: self._nearest(block.to(self._device)))
 
-    def _to_numpy(self, rows: Rows, at: Place) -> Rows:
-        copies = self._converted(rows, at, lambda x: self._to_raw(x.detach()).to("cpu", copy=True))
-        return list(map(to_array, copies))
+    def _to_numpy(self, values: Values, at: Place) -> list[Any]:
+        if self._overrides("to_numpy", at):
+            return list(map(self.to_numpy, members_of(values)))
+        raw = self._converted(values, at, lambda x: self._to_raw(x.detach()).to("cpu", copy=True))
+        return list(map(to_array, members_of(raw)))
 
-    def _encode(self, rows: Rows, at: Place) -> Rows:
-        arrays = [as_numbers(row) for row in rows]
+    def _encode(self, values: Values, at: Place) -> Values:
+        raws = members_of(values)
+        if self._overrides("encode", at):
+            return list(map(self.encode, raws))
+        arrays: list[Any] = [as_numbers(raw) for raw in raws]
         for i, array in enumerate(arrays):
             if array is None:
-                raise at.error(i, f"expected numbers of one shape, found {describe(rows[i])}")
-        if len({(array.shape, array.dtype) for array in arrays if array is not None}) == 1:
+                problem = f"expected numbers of one shape, found {describe(raws[i])}"
+                raise at.error(i, problem, Code.TYPE)
+        if len({(array.shape, array.dtype) for array in arrays}) == 1:
             try:
-                return rows_of(self._from_raw(np.stack(arrays), at))  # type: ignore[arg-type]
+                return self._from_raw(np.stack(arrays), at)
             except SpecError:
-                if len(rows) == 1:
+                if len(raws) == 1:
                     raise
-        # One by one, which also finds the row that is at fault.
-        return [self._encode([array], at.only([i]))[0] for i, array in enumerate(arrays)]
+        # One by one, which also finds the member that is at fault.
+        return [self._from_raw(array[None], at.only([i]))[0] for i, array in enumerate(arrays)]
 
     @property
     def _raw_shape(self) -> Shape:
@@ -387,20 +428,23 @@ class Leaf(TensorSpec):
         return self._tensor(block, self._shape, self._dtype, at)
 
     def _tensor(self, block: np.ndarray, shape: Shape, dtype: torch.dtype, at: Place) -> Tensor:
-        """A copy of `block`, whose rows must end in `shape` and keep their values in `dtype`."""
+        """A copy of `block`, whose values must end in `shape` and keep their values in `dtype`."""
+        block = block[:, None] if block.ndim == 1 and shape == (1,) else block
         found = block.shape[1:]
         if found == (0,) and len(shape) > 1 and shape[0] in (0, -1):
             # An empty list can't say what shape its items would have.
             found = (0, *shapes.concrete(shape[1:]))
             block = block.reshape(len(block), *found)
         if not shapes.fits(found[max(len(found) - len(shape), 0) :], shape):
-            raise at.error(0, f"expected shape {tuple(shape)}, found {found}")
+            raise at.error(0, f"expected shape {tuple(shape)}, found {found}", Code.SHAPE)
         array, changed = cast(block, NUMPY_DTYPES[dtype])
         tensor = torch.from_numpy(array).to(dtype)
         if changed is None and dtype is torch.bfloat16 and block.dtype.kind != "f":
             changed = next(iter(block[to_array(tensor) != block]), None)
         if changed is not None:
-            raise at.error(0, f"expected values that {show_dtype(dtype)} holds, found {changed}")
+            raise at.error(
+                0, f"expected values that {show_dtype(dtype)} holds, found {changed}", Code.VALUE
+            )
         return tensor.to(self._device)
 
 

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.specs import shapes
-from marlspec.specs.arrays import as_numbers, to_array
+from marlspec.data import shapes
+from marlspec.data.arrays import as_numbers, to_array
+from marlspec.data.errors import SpecError
+from marlspec.data.shapes import Shape, ShapeLike
 from marlspec.specs.base import Device
-from marlspec.specs.errors import SpecError
-from marlspec.specs.interval import Interval, everything
-from marlspec.specs.leaf import Leaf, Move
-from marlspec.specs.shapes import Shape, ShapeLike
+from marlspec.specs.leaves.base import Leaf, Move
+from marlspec.specs.leaves.interval import Interval, everything
 
 
 class RangeLeaf(Leaf):

@@ -9,15 +9,17 @@ from tensordict import TensorDict
 
 from marlspec.adapters.pettingzoo import infos
 from marlspec.adapters.spaces import Misfit, codec_for, space_from_spec
-from marlspec.specs.arrays import to_array
+from marlspec.data.arrays import to_array
+from marlspec.data.errors import Key, SpecError
+from marlspec.data.shapes import fits
+from marlspec.data.values import lazy_stack, payload, snapshot, wrap_objects
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.data import lazy_stack, payload, wrap_objects
-from marlspec.specs.errors import Key, SpecError
-from marlspec.specs.shapes import fits
+from marlspec.specs.interface import is_composite
+from marlspec.specs.leaves.interface import raw_shape
 from marlspec.specs.stack import LazyStackedTensorSpec
 
 
-class Form:
+class Converter:
     """A spec with its space, and the conversion of values between them."""
 
     def __init__(self, spec: Any, space: Space[Any] | None = None) -> None:
@@ -47,8 +49,8 @@ def as_plain(spec: Any, value: Any) -> Any:
     if isinstance(spec, CompositeSpec):
         return {name: as_plain(entry, value.get(name)) for name, entry in spec.items()}
     if spec.dtype is None:
-        return infos.snapshot(payload(value))
-    is_one_hot = spec._raw_shape != spec.shape
+        return snapshot(payload(value))
+    is_one_hot = raw_shape(spec) != spec.shape
     return np.array(spec.to_numpy(value) if is_one_hot else to_array(value))[()]
 
 
@@ -56,7 +58,7 @@ def _built(spec: Any, parts: dict[Key, Any], key: Key) -> Any:
     """The value of `spec` that has these parts."""
     if isinstance(spec, LazyStackedTensorSpec):
         rows = [_built(member, parts, (*key, str(i))) for i, member in enumerate(spec.unbind(0))]
-        return torch.stack(rows) if spec._leaves_only else lazy_stack(rows, 0)
+        return torch.stack(rows) if not is_composite(spec) else lazy_stack(rows, 0)
     if isinstance(spec, CompositeSpec):
         entries = {name: _built(entry, parts, (*key, name)) for name, entry in spec.items()}
         return TensorDict(entries, () if -1 in spec.shape else spec.shape, spec.device)
@@ -69,5 +71,5 @@ def _built(spec: Any, parts: dict[Key, Any], key: Key) -> Any:
     except SpecError as error:
         raise Misfit(key, str(error)) from None
     if not fits(value.shape, spec.shape):
-        raise Misfit(key, f"expected shape {tuple(spec._raw_shape)}, found {np.shape(parts[key])}")
+        raise Misfit(key, f"expected shape {tuple(raw_shape(spec))}, found {np.shape(parts[key])}")
     return value

@@ -1,0 +1,627 @@
+"""The lazy stack that holds a block per kind, and makes its members only when asked.
+
+This is the only module that uses tensordict's private hooks. A parent calls them on its children,
+so overriding public methods would not keep a group in blocks.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from functools import wraps
+from itertools import islice
+from traceback import walk_stack
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
+from tensordict._lazy import _LazyStackedTensorDictKeysView
+from tensordict._pytree import _register_lazy_td_node
+from tensordict._reductions import _reduce_td
+from tensordict.base import NO_DEFAULT
+from tensordict.utils import _unravel_key_to_tuple
+from torch import Tensor
+
+from marlspec.data import editing
+from marlspec.data.blocks import Block, Names, Values, regroup, unstacked
+from marlspec.data.indexing import MemberIndex, beside_stack_dim
+from marlspec.data.kinds import Kinds, kinds_of
+from marlspec.data.shapes import Shape, spliced
+from marlspec.data.values import MISSING
+
+Plain: Any = LazyStackedTensorDict
+Blocks = Sequence[Block]
+
+# Stacks share nested blocks, and a block doesn't know who holds it. So each making of members
+# renews this mark, which tells every stack to look at its blocks again.
+_edition = object()
+
+
+def tensordict_of(
+    entries: dict[Any, Any], shape: Shape, device: torch.device | None = None, names: Names = None
+) -> TensorDict:
+    """A tensordict of entries that are known to fit it, which skips tensordict's checks."""
+    size = shape if type(shape) is torch.Size else torch.Size(shape)
+    return TensorDict._new_unsafe(entries, size, device, names and list(names), nested=False)
+
+
+def members_of(values: Values) -> Sequence[Any]:
+    """Each member's own value, in the same memory. A block stays as it is."""
+    if isinstance(values, list):
+        return values
+    return _members(values, members_of) if isinstance(values, Block) else unstacked(values)
+
+
+def _members(block: Block, unstack: Callable[[Values], Sequence[Any]]) -> list[TensorDict]:
+    if block.members is not None:
+        return block.members
+    names, form = list(block.entries), (torch.Size(block.shape), block.device)
+    columns: list[Sequence[Any]] = []
+    checked = True
+    for values in block.entries.values():
+        if type(values) is list:
+            columns.append(values)
+            checked = checked and _CHECKED.issuperset(map(type, values))
+        else:
+            columns.append(unstack(values))
+    tables = [dict(zip(names, row)) for row in (zip(*columns) if names else [()] * block.count)]
+    if checked:
+        return [tensordict_of(table, *form, block.names) for table in tables]
+    tables = [{n: v for n, v in table.items() if v is not MISSING} for table in tables]
+    return [TensorDict(table, *form, block.names) for table in tables]
+
+
+def _given_up(values: Values) -> Sequence[Any]:
+    """`members_of`, after which a block holds its members in place of its entries."""
+    if not isinstance(values, Block):
+        return members_of(values)
+    values.members, values.entries = _members(values, _given_up), {}
+    return values.members
+
+
+def whole_blocks(data: Any, kinds: Kinds, dim: int) -> Blocks | None:
+    """A tensordict's blocks for these kinds along `dim`; `None` unless they hold only tensors."""
+    if type(data) is BlockStack:
+        blocks = data.blocks
+        if blocks is None or data.stack_dim != dim or data.kinds.count != kinds.count:
+            return None
+        if data.kinds is kinds:
+            return blocks
+        parts: Any = regroup(blocks, data.kinds, kinds)
+    elif type(data) is TensorDict and data.batch_size[dim : dim + 1] == (kinds.count,):
+        parts = dense_blocks(data, kinds, dim)
+    else:
+        return None
+    if not all(type(part) is Block and part.is_whole() for part in parts):
+        return None
+    return [part.map(Tensor.contiguous) for part in parts]
+
+
+def dense_blocks(data: TensorDictBase, kinds: Kinds, dim: int) -> Any:
+    """Each kind's block of a dense tensordict that has all members along `dim`."""
+    return regroup([Block.of(data, dim)], kinds.as_one, kinds)
+
+
+def _on_blocks(method: Callable[..., Any]) -> Any:
+    """Makes a hook of a method that takes the blocks.
+
+    The plain class's hook runs where there are none, or where the method gives `NotImplemented`.
+    So whatever is unusual, errors included, is tensordict's own doing.
+    """
+    plain = getattr(Plain, method.__name__)
+    general: Any = plain.fget if isinstance(plain, property) else plain
+
+    @wraps(method)
+    def hook(self: "BlockStack", *args: Any, **kwargs: Any) -> Any:
+        blocks = self.blocks
+        result = NotImplemented if blocks is None else method(self, blocks, *args, **kwargs)
+        return general(self, *args, **kwargs) if result is NotImplemented else result
+
+    return plain.getter(hook) if isinstance(plain, property) else hook
+
+
+def _never(name: str) -> Any:
+    """A hook that is false in blocks, since whatever makes it true makes members."""
+
+    def method(self: "BlockStack", blocks: Blocks) -> bool:
+        return False
+
+    method.__name__ = name
+    return _on_blocks(method)
+
+
+class BlockStack(Plain):  # type: ignore[misc]
+    """A `LazyStackedTensorDict` that is in one of two states: blocks, or members.
+
+    Whatever isn't overridden here reads `tensordicts`, which makes the members, as views of the
+    blocks, and drops the blocks. So an operation that nobody thought of is slow, and right.
+    """
+
+    kinds: Kinds = kinds_of(())
+    _blocks: Blocks | None = None
+    _edition: object
+    _is_locked = _hook_out = _hook_in = None
+
+    @staticmethod
+    def of(kinds: Kinds, blocks: Blocks, dim: int, name: str | None = None) -> "BlockStack":
+        """A stack of whole blocks that have one shape and device. `name` is that of `dim`."""
+        stack, shape = object.__new__(BlockStack), blocks[0].shape
+        stack.kinds, stack._blocks, stack._edition = kinds, blocks, _edition
+        stack.stack_dim, stack._td_dim_name = dim, name
+        stack._batch_size = torch.Size((*shape[:dim], kinds.count, *shape[dim:]))
+        return stack
+
+    @property
+    def blocks(self) -> Blocks | None:
+        """A block for each of `kinds`; `None` once the members are made."""
+        blocks = self._blocks
+        if blocks is None or self._hook_out is not None:
+            return None
+        if self._edition is not _edition:
+            if not all(block.is_whole() for block in blocks):
+                return None
+            self._edition = _edition
+        return blocks
+
+    @property
+    def tensordicts(self) -> list[TensorDictBase]:
+        global _edition
+        if self._blocks is not None:
+            # The members stand for the blocks from now on, whatever mode they are asked for in.
+            with torch.inference_mode(False), torch.enable_grad():
+                self.tensordicts = self.kinds.by_member(map(_given_up, self._blocks))
+            _edition = object()
+        return self._members
+
+    @tensordicts.setter
+    def tensordicts(self, members: list[TensorDictBase]) -> None:
+        self._blocks, self._members = None, members
+
+    def _with(self, blocks: Blocks) -> "BlockStack":
+        return BlockStack.of(self.kinds, blocks, self.stack_dim, self._td_dim_name)
+
+    def _as_plain(self, members: Sequence[Any]) -> Any:
+        return Plain(*members, stack_dim=self.stack_dim, stack_dim_name=self._td_dim_name)
+
+    # State
+
+    _is_shared, _is_memmap = _never("_is_shared"), _never("_is_memmap")
+    is_shared, is_memmap = _never("is_shared"), _never("is_memmap")
+    is_locked, _has_non_tensor = _never("is_locked"), _never("_has_non_tensor")
+
+    @_on_blocks
+    def device(self, blocks: Blocks) -> torch.device | None:
+        return blocks[0].device
+
+    @_on_blocks
+    def _propagate_unlock(self, blocks: Blocks) -> list[Any]:
+        return []
+
+    @_on_blocks
+    def _lock_parents_weakrefs(self, blocks: Blocks) -> list[Any]:
+        return []
+
+    # Names
+
+    @_on_blocks
+    def names(self, blocks: Blocks) -> Any:
+        if any(block.names != blocks[0].names for block in blocks):
+            return NotImplemented
+        names = list(blocks[0].names or [None] * len(blocks[0].shape))
+        names.insert(self.stack_dim, self._td_dim_name)
+        return names
+
+    @_on_blocks
+    def _has_names(self, blocks: Blocks) -> bool:
+        return all(block.names for block in blocks)
+
+    @_on_blocks
+    def _set_names(self, blocks: Blocks, names: Any) -> Any:
+        names = [None] * self.ndim if names is None else list(names)
+        taken = [name for name in names if name is not None]
+        if taken:
+            nested = (inner.names or () for block in blocks for inner in block.walk())
+            taken += {name for own in nested for name in own[self.ndim - 1 :]} - {None}
+        if len(names) != self.ndim or len(set(taken)) < len(taken):
+            return NotImplemented
+        self._td_dim_name = names.pop(self.stack_dim)
+        for block in blocks:
+            block.rename(names)
+        return None
+
+    # Reading
+
+    def keys(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: Any = None,
+        *,
+        sort: bool = False,
+    ) -> Any:
+        return _Keys(self, include_nested, leaves_only, is_leaf, sort)
+
+    @_on_blocks
+    def _key_list(self, blocks: Blocks) -> list[str]:
+        shared = set(blocks[0].entries).intersection(*(block.entries for block in blocks))
+        return [name for name in blocks[0].entries if name in shared]
+
+    @_on_blocks
+    def _maybe_get_list(self, blocks: Blocks, key: str) -> Any:
+        found = [block.entries[key] for block in blocks]
+        # The keys' view only looks at the class of the first item.
+        return self._get_str(key) if Block in map(type, found) else found
+
+    @_on_blocks
+    def entry_class(self, blocks: Blocks, key: Any) -> Any:
+        found = type(blocks[0].find(_unravel_key_to_tuple(key)))
+        return {Tensor: Tensor, Block: Plain}.get(found, NotImplemented)
+
+    @_on_blocks
+    def _get_str(self, blocks: Blocks, key: str, default: Any = NO_DEFAULT, **options: Any) -> Any:
+        found: list[Any] = [block.entries.get(key) for block in blocks]
+        classes, first = set(map(type, found)), found[0]
+        if type(None) in classes:
+            if not isinstance(default, Tensor | TensorDictBase):
+                return self._default_get(key, default)
+        elif classes == {Block}:
+            if all(b.shape == first.shape and b.device == first.device for b in found):
+                return self._with(found)
+        elif classes == {Tensor} and not options and len({b.shape[1:] for b in found}) == 1:
+            return self.kinds.join(found, self.stack_dim)
+        # A list, padding or an error: only this entry needs members for that.
+        alone = [b.like({} if v is None else {key: v}) for b, v in zip(blocks, found)]
+        return Plain._get_str(self._with(alone), key, default, **options)
+
+    # Writing
+
+    def _shares(self, value: Any) -> Sequence[Any] | None:
+        """Each kind's part of a valid entry."""
+        if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
+            return [part.contiguous() for part in self.kinds.split(value, self.stack_dim)]
+        return whole_blocks(value, self.kinds, self.stack_dim)
+
+    def _set_str(self, key: str, value: Any, **how: Any) -> Any:
+        done = self._write((key,), value, **how)
+        return self if done else Plain._set_str(self, key, value, **how)
+
+    def _set_tuple(self, key: Any, value: Any, **how: Any) -> Any:
+        done = self._write(key, value, **how)
+        return self if done else Plain._set_tuple(self, key, value, **how)
+
+    def _write(self, key: Any, value: Any, *, inplace: Any, validated: bool, **_: Any) -> bool:
+        if self.blocks is None or isinstance(value, list):
+            return False
+        shares = self._shares(value if validated else self._validate_value(value, key=key[-1]))
+        blocks = self.blocks
+        if shares is None or blocks is None:
+            return False
+        if inplace is not False:
+            targets = [block.find(key) for block in blocks]
+            if inplace is True or any(target is not None for target in targets):
+                return editing.assign(targets, shares, ())
+        return editing.put(blocks, key, shares)
+
+    @_on_blocks
+    def _update_entries(self, blocks: Blocks, source: Any, **how: Any) -> Any:
+        if how["keys_to_update"] is not None or how["is_leaf"].__name__ != "_is_leaf_nontensor":
+            return NotImplemented
+        if isinstance(source, dict):
+            source = _tried(lambda: TensorDict(source, self.batch_size))
+        elif type(source) is TensorDict and source.batch_dims < self.batch_dims:
+            source = _tried(lambda: TensorDict(dict(source.items()), self.batch_size))
+        shares = whole_blocks(source, self.kinds, self.stack_dim)
+        if shares is None or not all(map(editing.can_update, blocks, shares)):
+            return NotImplemented
+        if how["inplace"]:
+            return self if editing.assign(blocks, shares, ()) else NotImplemented
+        for block, share in zip(blocks, shares):
+            editing.update(block, share.map(torch.clone) if how["clone"] else share)
+        return self
+
+    @_on_blocks
+    def _del(self, blocks: Blocks, key: Any) -> Any:
+        holders = [block for block in blocks if key and block.find(key) is not None]
+        for block in holders:
+            block.find(key[:-1]).entries.pop(key[-1], None)
+        return None if holders else NotImplemented
+
+    @_on_blocks
+    def _setitem_index(self, blocks: Blocks, index: Any, value: Any) -> Any:
+        found = self._member_index(index)
+        if found is None:
+            return NotImplemented
+        shape = _tried(lambda: self._stand_in(blocks)[found.items].batch_size)
+        shares = whole_blocks(value, self.kinds, found.stack_dim)
+        if shares is None or shares[0].shape != shape:
+            return NotImplemented
+        return None if editing.assign(blocks, shares, found.items) else NotImplemented
+
+    @_on_blocks
+    def _update_at_(self, blocks: Blocks, source: Any, index: Any, **how: Any) -> Any:
+        in_blocks = type(self)._setitem_index.__wrapped__
+        unusual = how["keys_to_update"] is not None or (type(index) is tuple and _has_gap(index))
+        if unusual or in_blocks(self, blocks, index, source) is NotImplemented:
+            return NotImplemented
+        return self
+
+    # Copies
+
+    @_on_blocks
+    def _select(
+        self, blocks: Blocks, *keys: Any, inplace: bool = False, strict: bool = False, **_: Any
+    ) -> Any:
+        paths = list(map(_unravel_key_to_tuple, keys))
+        results: list[Any] = [editing.selected(block, paths, strict) for block in blocks]
+        if None in results or (inplace and any(len(path) > 1 for path in paths)):
+            return NotImplemented
+        for block, result in zip(blocks, results) if inplace else ():
+            block.entries = result.entries
+        return self if inplace else self._with(results)
+
+    @_on_blocks
+    def _exclude(self, blocks: Blocks, *keys: Any, inplace: bool = False, **_: Any) -> Any:
+        paths = list(map(_unravel_key_to_tuple, keys))
+        if not inplace:
+            return self._with([editing.without(b, paths) if paths else b.copy() for b in blocks])
+        for path in paths:
+            type(self)._del.__wrapped__(self, blocks, path)
+        return self
+
+    @_on_blocks
+    def _clone(self, blocks: Blocks, recurse: bool = True) -> "BlockStack":
+        return self._with([block.map(torch.clone) if recurse else block.copy() for block in blocks])
+
+    @_on_blocks
+    def _members_as_lists(self, blocks: Blocks) -> Any:
+        # A parent with a device clones by listing all leaves, and then applying a function that
+        # hands the copies out. Listing none leaves the copying to `_apply_nest`. Other callers
+        # pair the leaves of two stacks by member, which blocks of unlike kinds would scramble.
+        callers = (frame.f_code for frame, _ in islice(walk_stack(sys._getframe()), 64))
+        return [] if TensorDictBase._clone_recurse.__code__ in callers else NotImplemented
+
+    @_on_blocks
+    def _apply_nest(self, blocks: Blocks, fn: Any, *others: Any, **how: Any) -> Any:
+        if getattr(fn, "__qualname__", "").endswith("._clone_recurse.<locals>.pop"):
+            return self._clone()
+        usual = how.get("checked") and how.get("names", NO_DEFAULT) is NO_DEFAULT
+        usual = usual and how.get("batch_size") is None and how.get("out") is None
+        if others or how.get("inplace") or how.get("named") or not (usual and _is_pointwise(fn)):
+            return NotImplemented
+        results, device = [block.map(fn) for block in blocks], how.get("device", NO_DEFAULT)
+        for block in () if device is NO_DEFAULT else (b for top in results for b in top.walk()):
+            block.device = None if device is None else torch.device(device)
+        return self._with(results)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as the plain class. A view would take its whole block along, so it is copied."""
+        if self.is_consolidated():
+            return _reduce_td(self)
+        members = self.copy().tensordicts if self.blocks is not None else self.tensordicts
+        if not (self._is_shared or self._is_memmap):
+            members = [member._fast_apply(_compact, propagate_lock=True) for member in members]
+        return _reduce_td(self._as_plain(members))
+
+    def _memmap_(self, **how: Any) -> Any:
+        """The files name the plain class, so that they load without marlspec."""
+        result = self._as_plain(self.tensordicts)._memmap_(**how)
+        return self if how.get("inplace", True) else result
+
+    # Shapes
+
+    def _stand_in(self, blocks: Blocks) -> TensorDict:
+        """A member without entries, on which tensordict works out batch sizes and names."""
+        return tensordict_of({}, blocks[0].shape, None, blocks[0].names)
+
+    def _moved(
+        self,
+        blocks: Blocks,
+        dim: int,
+        move_member: Callable[[Any], Any],
+        move_block: Callable[[Tensor], Tensor],
+        keep_name: bool = True,
+    ) -> Any:
+        """The stack along `dim` of members that have all changed their shape in one way."""
+        before = self._stand_in(blocks)
+        after = _tried(lambda: move_member(before))
+        if after is None or any(block.names != blocks[0].names for block in blocks):
+            return NotImplemented
+        if after is not before:
+            blocks = [block.map(move_block) for block in blocks]
+            for block in blocks:
+                block.rebatch(after.batch_size, after.names)
+        return BlockStack.of(self.kinds, blocks, dim, self._td_dim_name if keep_name else None)
+
+    def _inner(self, dim: int) -> tuple[int, int]:
+        """A dim as the members count it, and the stack dim if that one were gone."""
+        return dim - (dim > self.stack_dim), self.stack_dim - (dim < self.stack_dim)
+
+    def _member_index(self, index: Any) -> MemberIndex | None:
+        return beside_stack_dim(index, self.batch_size, self.stack_dim)
+
+    def __getitem__(self, index: Any) -> Any:
+        blocks = self.blocks
+        is_key = isinstance(index, str | tuple) and _unravel_key_to_tuple(index)
+        found = None if is_key or blocks is None else self._member_index(index)
+        if found is not None and blocks is not None:
+            inner, dim = found
+            outer = (slice(None), *inner)
+            result = self._moved(blocks, dim, lambda td: td[inner], lambda x: x[outer])
+            if result is not NotImplemented:
+                return result
+        return Plain.__getitem__(self, index)
+
+    __getitems__ = __getitem__
+
+    def _reshape(self, shape: Shape, names: Any, leaf_fn: Any = None) -> Any:
+        """Keeps each member in one piece where the stack dim stays, which tensordict doesn't."""
+        old, dim = self.batch_size, self.stack_dim
+        before = math.prod(old[:dim])
+        fitting = [
+            i for i, n in enumerate(shape) if n == old[dim] and math.prod(shape[:i]) == before
+        ]
+        if not fitting or min(old) < 1:
+            return Plain._reshape(self, shape, names, leaf_fn)
+        # Among dims of size 1, the stack dim keeps its distance from the end if it can.
+        dim = min(fitting, key=lambda i: abs(len(shape) - i - len(old) + self.stack_dim))
+        inner, ndim, blocks = spliced(shape, dim, dim + 1), len(old), self.blocks
+        result = NotImplemented
+        if blocks is not None:
+            result = self._moved(
+                blocks,
+                dim,
+                lambda td: TensorDict(batch_size=inner),
+                lambda x: x.reshape(len(x), *inner, *x.shape[ndim:]),
+                keep_name=False,
+            )
+        if result is NotImplemented:
+            result = BlockStack(*(td.reshape(inner) for td in self.tensordicts), stack_dim=dim)
+        if names is not None:
+            result.names = names
+        return result
+
+    @_on_blocks
+    def _permute(self, blocks: Blocks, dims: list[int]) -> Any:
+        dims = [*dims, *range(len(dims), self.ndim)]
+        if sorted(dims) != list(range(self.ndim)):
+            return NotImplemented
+        inner = [self._inner(dim)[0] for dim in dims if dim != self.stack_dim]
+        outer = [0, *(dim + 1 for dim in inner)]
+        return self._moved(
+            blocks,
+            dims.index(self.stack_dim),
+            lambda td: td.permute(inner) if inner else td,
+            lambda x: x.permute(*outer, *range(len(outer), x.ndim)),
+        )
+
+    @_on_blocks
+    def _transpose(self, blocks: Blocks, dim0: int, dim1: int) -> Any:
+        dims = list(range(self.ndim))
+        dims[dim0], dims[dim1] = dim1, dim0
+        return self._permute(dims)
+
+    @_on_blocks
+    def _expand(self, blocks: Blocks, shape: Shape, names: Any) -> Any:
+        added, ndim = len(shape) - self.ndim, self.ndim
+        dim = self.stack_dim + added
+        if shape[dim] != self.kinds.count:
+            return NotImplemented
+        inner, new_dims = spliced(shape, dim, dim + 1), (slice(None), *[None] * added)
+        return self._moved(
+            blocks,
+            dim,
+            lambda td: td.expand(inner).copy(),
+            lambda x: x[new_dims].expand(len(x), *inner, *x.shape[ndim:]),
+        )
+
+    @_on_blocks
+    def _unsqueeze(self, blocks: Blocks, dim: int) -> Any:
+        return self[(*[slice(None)] * dim, None)]
+
+    @_on_blocks
+    def _squeeze(self, blocks: Blocks, dim: int | None = None) -> Any:
+        return NotImplemented if dim is None else self[(*[slice(None)] * dim, 0)]
+
+    @_on_blocks
+    def _unbind(self, blocks: Blocks, dim: int) -> Any:
+        if dim == self.stack_dim:
+            return NotImplemented
+        parts = tuple(self[(*[slice(None)] * dim, i)] for i in range(self.batch_size[dim]))
+        for part in parts:
+            part._td_dim_name = None
+        return parts
+
+    @_on_blocks
+    def _split(self, blocks: Blocks, sizes: list[int], dim: int) -> Any:
+        if dim == self.stack_dim or min(sizes, default=-1) < 0 or sum(sizes) != self.shape[dim]:
+            return NotImplemented
+        spans = map(slice, np.cumsum([0, *sizes]).tolist(), np.cumsum(sizes).tolist())
+        return tuple(self[(*[slice(None)] * dim, span)] for span in spans)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        join = _JOINS.get(func)
+        result = None if join is None else join(*args, **(kwargs or {}))
+        return Plain.__torch_function__(func, types, args, kwargs) if result is None else result
+
+
+def _cat(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> BlockStack | None:
+    first = tensors[0]
+    if out is not None or any(type(stack) is not BlockStack for stack in tensors):
+        return None
+    if first.blocks is None or not -first.ndim <= dim < first.ndim:
+        return None
+    dim %= first.ndim
+    found: list[Any] = [whole_blocks(stack, first.kinds, first.stack_dim) for stack in tensors]
+    if dim == first.stack_dim or None in found:
+        return None
+    blocks: list[Any] = [editing.joined(parts, first._inner(dim)[0]) for parts in zip(*found)]
+    return None if None in blocks else BlockStack.of(first.kinds, blocks, first.stack_dim)
+
+
+def _stack(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> BlockStack | None:
+    if any(type(stack) is not BlockStack or stack.blocks is None for stack in tensors):
+        return None
+    if len({stack.batch_size for stack in tensors}) > 1 or abs(dim + 0.5) > tensors[0].ndim + 1:
+        return None
+    return _cat([stack.unsqueeze(dim) for stack in tensors], dim, out)
+
+
+class _Keys(_LazyStackedTensorDictKeysView):
+    """The plain class's view of keys, less the two places where it reads members itself."""
+
+    def _entry_class(self, key: Any) -> Any:
+        stack = self.tensordict
+        return super()._entry_class(key) if stack.blocks is None else stack.entry_class(key)
+
+    def __contains__(self, item: Any) -> Any:
+        key, blocks = _unravel_key_to_tuple(item), self.tensordict.blocks
+        if blocks is None or len(key) < 2 or not self.include_nested:
+            return super().__contains__(item)  # type: ignore[no-untyped-call]
+        if any(block.find(key) is None for block in blocks):
+            return False
+        return not self.leaves_only or self.is_leaf(self._entry_class(key))
+
+
+def _has_gap(index: tuple[Any, ...]) -> bool:
+    return any(item is Ellipsis for item in index[:-1])
+
+
+def _tried(compute: Callable[[], Any]) -> Any:
+    """`None` for what tensordict refuses. The plain class's hook then raises the error."""
+    try:
+        return compute()
+    except (RuntimeError, ValueError, IndexError, KeyError, TypeError):
+        return None
+
+
+def _is_pointwise(fn: Any) -> bool:
+    """Whether `fn` is one of tensordict's own that treat a block as they would each member."""
+    return (
+        getattr(fn, "__qualname__", None) in _POINTWISE
+        and "convert_to_format" not in fn.__code__.co_freevars
+        and all(_is_pointwise(inner) for inner in fn.__defaults__ or () if callable(inner))
+    )
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor
+    if tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+_POINTWISE = {
+    "_DeviceOps._to.<locals>.to",
+    "TensorDictBase.detach.<locals>.detach",
+    "_like.<locals>._like_td.<locals>.like",
+    "_full_like.<locals>.full_like",
+}
+_JOINS: dict[Any, Any] = {torch.cat: _cat, torch.stack: _stack}
+_CHECKED = frozenset({Tensor, TensorDict, BlockStack})
+"""What a list in a block may hold and still skip tensordict's checks."""
+
+# tensordict prints this name, and looks a consolidated tensordict's class up by it.
+BlockStack.__name__ = Plain.__name__
+_register_lazy_td_node(BlockStack)

@@ -1,0 +1,200 @@
+"""One step of an env as NumPy arrays over a single piece of memory."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from marlspec.data import shapes
+from marlspec.data.arrays import NUMPY_DTYPES, cast, to_array
+from marlspec.data.block_stack import BlockStack, members_of
+from marlspec.data.blocks import Values, stacked
+from marlspec.data.errors import Code, SpecError, show_dtype
+from marlspec.data.layout import Layout, LeafForm
+from marlspec.data.shapes import Shape
+from marlspec.data.values import (
+    MISSING,
+    form_problem,
+    snapshots,
+    unwrap_objects,
+    wrap_objects,
+)
+
+Objects = dict[int, np.ndarray]
+"""The arrays of the columns of variable size: those with dynamic or non-tensor leaves."""
+
+_CPU = torch.device("cpu")
+
+
+def _spans(layout: Layout[LeafForm]) -> tuple[dict[int, slice], int]:
+    """Where each column of fixed size lies in a buffer's bytes, and their total."""
+    sizes = {
+        i: (width := NUMPY_DTYPES[leaf.dtype].itemsize, width * len(members) * leaf.shape.numel())
+        for i, (_, leaf, members) in enumerate(layout.columns)
+        if leaf.dtype is not None and -1 not in leaf.shape
+    }
+    spans, end = {}, 0
+    # The widest dtypes go first, which aligns them all without gaps.
+    for i in sorted(sizes, key=lambda i: -sizes[i][0]):
+        spans[i] = slice(end, end + sizes[i][1])
+        end = spans[i].stop
+    return spans, end // 8 * 8 + 8
+
+
+def buffer_bytes(layout: Layout[LeafForm]) -> int:
+    """The size of one env's buffer."""
+    return _spans(layout)[1]
+
+
+class Buffer:
+    """The columns of an unbatched env, or with a `lead` of `(n,)`, those of `n` envs.
+
+    `arrays[i]` has shape `(*lead, members, *leaf.shape)`. A dynamic column instead holds an array
+    object per member. Each env's columns of fixed size lie together in `raw`.
+    """
+
+    def __init__(
+        self,
+        layout: Layout[LeafForm],
+        lead: Shape = (),
+        raw: np.ndarray | None = None,
+        objects: Objects | None = None,
+    ) -> None:
+        spans, size = _spans(layout)
+        self.layout, self.lead = layout, tuple(lead)
+        self.is_dynamic = any(-1 in column.leaf.shape for column in layout.columns)
+        self.raw = np.zeros((*lead, size), np.uint8) if raw is None else raw
+        self.arrays: list[np.ndarray] = []
+        for i, (_, leaf, members) in enumerate(layout.columns):
+            shape = (*lead, len(members))
+            if i in spans and leaf.dtype is not None:
+                flat = self.raw[..., spans[i]].view(NUMPY_DTYPES[leaf.dtype])
+                self.arrays.append(flat.reshape((*shape, *leaf.shape), copy=False))
+            elif objects is not None:
+                self.arrays.append(objects[i])
+            elif leaf.dtype is None:
+                self.arrays.append(np.empty((*shape, *shapes.concrete(leaf.shape)), object))
+            else:
+                self.arrays.append(np.empty(shape, object))
+                self.arrays[-1].fill(blank(leaf))
+        self.objects = {i: array for i, array in enumerate(self.arrays) if i not in spans}
+        self._blocks = [array.swapaxes(0, len(lead)) for array in self.arrays]
+        # The columns whose bytes are their tensors', as blocks in a stack and as values outside.
+        self._in_stacks: dict[int, np.ndarray] = {}
+        self._alone: dict[int, np.ndarray] = {}
+        for i in spans:
+            _, leaf, members = layout.columns[i]
+            if leaf.device == _CPU and leaf.dtype is not torch.bfloat16:
+                if members[0]:
+                    self._in_stacks[i] = self._blocks[i]
+                else:
+                    self._alone[i] = self._blocks[i][0, ...]
+        self._parts: list[Buffer] | None = None
+        self._origin: tuple[Buffer, int | slice] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._origin is not None:
+            return Buffer.view, self._origin
+        return Buffer, (self.layout, self.lead, self.raw, self.objects)
+
+    @property
+    def parts(self) -> list["Buffer"]:
+        """Views of each env's part."""
+        if self._parts is None:
+            self._parts = [self.view(i) for i in range(self.lead[0])]
+        return self._parts
+
+    def view(self, index: int | slice) -> "Buffer":
+        raw = self.raw[index]
+        objects = {i: array[index] for i, array in self.objects.items()}
+        part = Buffer(self.layout, raw.shape[:-1], raw, objects)
+        part._origin = self, index
+        return part
+
+    def put_objects(self, objects: Objects) -> None:
+        for i, array in objects.items():
+            self.objects[i][...] = array
+
+    def by_agent(self, column: int) -> np.ndarray:
+        """A view of a group's column with shape `(*lead, agents, ...)`, lazy or dense."""
+        array = self.arrays[column]
+        return array if self.layout.columns[column].members[0] else array.squeeze(len(self.lead))
+
+    def read(self, columns: Iterable[int]) -> TensorDictBase:
+        """A copy of these columns as a tensordict. With dynamic dims it is lazy over the envs."""
+        if self.lead and self.is_dynamic:
+            return BlockStack(*(part.read(columns) for part in self.parts))
+        found: dict[int, Values] = {}
+        for i in columns:
+            if (array := self._in_stacks.get(i)) is not None:
+                found[i] = torch.from_numpy(array.copy())
+            elif (array := self._alone.get(i)) is not None:
+                found[i] = [torch.from_numpy(array.copy())]
+            else:
+                found[i] = _converted(self._blocks[i], self.layout.columns[i].leaf)
+        data: TensorDictBase = self.layout.join(found, self.lead)
+        return data
+
+    def write(
+        self, data: TensorDictBase, columns: Collection[int], optional: Collection[int] = ()
+    ) -> list[int]:
+        """Copies in the columns that `data` has, and returns them.
+
+        A value that doesn't fit is an error for `columns`, and is left out for `optional` ones.
+        """
+        if self.lead and (self.is_dynamic or getattr(data, "stack_dim", None) == 0):
+            pairs = zip(self.parts, data.unbind(0))
+            written = [part.write(td, columns, optional) for part, td in pairs]
+            return [i for i in written[0] if all(i in others for others in written)]
+        found = self.layout.split(data, self.lead, {*columns, *optional})
+        given = [i for i in columns if i in found]
+        for i in given:
+            self._write_column(i, found[i])
+        for i in optional:
+            if i in found:
+                with suppress(SpecError):
+                    self._write_column(i, found[i])
+                    given.append(i)
+        return given
+
+    def _write_column(self, column: int, values: Values) -> None:
+        target, leaf = self._blocks[column], self.layout.columns[column].leaf
+        if leaf.dtype is None:
+            for i, value in enumerate(members_of(values)):
+                objects = unwrap_objects(None if value is MISSING else value, target.shape[1:])
+                target[i, ...] = snapshots(objects)
+            return
+        block = None if column in self.objects else stacked(values)
+        if block is not None and block.shape == target.shape and block.dtype is leaf.dtype:
+            target[...] = to_array(block)
+            return
+        at = self.layout.columns[column].at(self.lead)
+        for i, value in enumerate(members_of(values)):
+            if problem := form_problem(value, (*self.lead, *leaf.shape)):
+                raise at.error(i, *problem)
+            array, changed = cast(to_array(value), NUMPY_DTYPES[leaf.dtype])
+            if changed is not None:
+                problem_text = f"expected dtype {show_dtype(leaf.dtype)}, found {changed}"
+                raise at.error(i, problem_text, Code.DTYPE)
+            target[i] = array
+
+
+def blank(leaf: LeafForm) -> Any:
+    """What stands in a column for a member that has no value."""
+    if leaf.dtype is None:
+        return None
+    return (
+        np.zeros(shapes.concrete(leaf.shape), NUMPY_DTYPES[leaf.dtype]) if -1 in leaf.shape else 0
+    )
+
+
+def _converted(block: np.ndarray, leaf: LeafForm) -> Values:
+    def tensor(array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array.copy()).to(leaf.device, leaf.dtype)
+
+    if leaf.dtype is None:
+        return [wrap_objects(block[i, ...]) for i in range(len(block))]
+    return list(map(tensor, block)) if -1 in leaf.shape else tensor(block)

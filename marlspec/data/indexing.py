@@ -1,0 +1,77 @@
+"""Reading an index of a lazy stack that leaves the stack dim alone."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from marlspec.data.shapes import Shape
+
+_EVERYTHING = slice(None)
+
+
+class MemberIndex(NamedTuple):
+    items: tuple[Any, ...]
+    """The index of each member, as ints, slices, `None`s and tensors of positions."""
+    stack_dim: int
+    """Where the stack dim is in the result."""
+
+
+def beside_stack_dim(index: Any, shape: Shape, stack_dim: int) -> MemberIndex | None:
+    """The index as each member sees it. `None` if it picks among members, or is unusual."""
+    items = [_read(item) for item in (index if isinstance(index, tuple) else (index,))]
+    if any(item is NotImplemented for item in items):
+        return None
+    gaps = [i for i, item in enumerate(items) if item is Ellipsis] or [len(items)]
+    spare = len(shape) - sum(map(_dims_used, items))
+    if spare < 0 or len(gaps) > 1:
+        return None
+    items[gaps[0] : gaps[0] + 1] = [_EVERYTHING] * spare
+    inner: list[Any] = []
+    dim = before = 0
+    for item in items:
+        used = _dims_used(item)
+        if dim <= stack_dim < dim + used:
+            if not isinstance(item, slice) or item != _EVERYTHING:
+                return None
+            before = len(inner)
+        elif isinstance(item, Tensor) and item.dtype is torch.bool:
+            if item.shape != shape[dim : dim + used]:
+                return None
+            inner += item.nonzero().unbind(1)
+        else:
+            inner.append(item)
+        dim += used
+    tensors = [i for i, item in enumerate(inner) if isinstance(item, Tensor)]
+    new_dim = sum(not isinstance(item, int | Tensor) for item in inner[:before])
+    if tensors:
+        # Tensors that stand apart would put their dims in front of the members' dim of a block.
+        between = inner[tensors[0] : tensors[-1]]
+        if tensors[0] < before <= tensors[-1] or any(
+            i is None or type(i) is slice for i in between
+        ):
+            return None
+        new_dim += max(inner[i].ndim for i in tensors) * (tensors[0] < before)
+    return MemberIndex(tuple(inner), new_dim)
+
+
+def _dims_used(item: Any) -> int:
+    if item is None or item is Ellipsis:
+        return 0
+    return item.ndim if isinstance(item, Tensor) and item.dtype is torch.bool else 1
+
+
+def _read(item: Any) -> Any:
+    if item is None or item is Ellipsis or type(item) in (int, slice):
+        return item
+    if isinstance(item, np.integer):
+        return operator.index(item)
+    if isinstance(item, list | range) and {int, bool}.issuperset(map(type, item)):
+        item = np.array(item)
+    if isinstance(item, np.ndarray) and item.dtype.kind in "bi":
+        item = torch.from_numpy(item.copy())
+    if type(item) is not Tensor or item.dtype not in (torch.bool, torch.int32, torch.int64):
+        return NotImplemented
+    return item if item.ndim else NotImplemented if item.dtype is torch.bool else int(item)

@@ -1,0 +1,109 @@
+"""How the members of a stack are sorted into kinds."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+Partition = tuple[tuple[int, ...], ...]
+
+
+def as_index(positions: Sequence[int]) -> slice | Tensor:
+    """An index of these positions: a slice if they are evenly spaced, since that gives a view."""
+    step = max(positions[1] - positions[0], 1) if len(positions) > 1 else 1
+    if list(positions) == list(range(positions[0], positions[-1] + 1, step)):
+        return slice(positions[0], positions[-1] + 1, step)
+    with torch.inference_mode(False):
+        return torch.tensor(positions, device="cpu")
+
+
+class Piece(NamedTuple):
+    """Some members of one kind."""
+
+    kind: int
+    positions: tuple[int, ...]
+    """Where they lie within the kind."""
+    where: slice | Tensor | None
+    """The same as an index; `None` for the whole kind."""
+
+
+class Kinds:
+    """The positions of each kind's members, in rising order. Get one from `kinds_of`."""
+
+    def __init__(self, members: Partition) -> None:
+        self.members = members
+        self.count = sum(map(len, members))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return kinds_of, (self.members,)
+
+    @cached_property
+    def indices(self) -> list[slice | Tensor]:
+        return [as_index(kind) for kind in self.members]
+
+    @cached_property
+    def as_one(self) -> "Kinds":
+        """The same members as a single kind, which is what a dense group is."""
+        return kinds_of((tuple(range(self.count)),))
+
+    @cached_property
+    def _order(self) -> list[int]:
+        """Where each member comes if they are sorted by kind."""
+        by_kind = list(chain.from_iterable(self.members))
+        return sorted(range(self.count), key=by_kind.__getitem__)
+
+    @cached_property
+    def _order_index(self) -> slice | Tensor:
+        return as_index(self._order)
+
+    def by_kind(self, members: Sequence[T]) -> list[list[T]]:
+        return [[members[i] for i in kind] for kind in self.members]
+
+    def by_member(self, parts: Iterable[Iterable[T]]) -> list[T]:
+        """The inverse of `by_kind`."""
+        return list(map(list(chain.from_iterable(parts)).__getitem__, self._order))
+
+    def split(self, whole: Tensor, axis: int) -> list[Tensor]:
+        """Each kind's block of a tensor that has all members along `axis`. They may be views."""
+        whole = whole.movedim(axis, 0) if axis else whole
+        return [whole[index] for index in self.indices]
+
+    def join(self, blocks: Sequence[Tensor], axis: int) -> Tensor:
+        """The inverse of `split`, as a new contiguous tensor."""
+        whole = torch.cat(tuple(blocks))[self._order_index]
+        return whole.movedim(0, axis).contiguous() if axis else whole
+
+
+@lru_cache(maxsize=1024)
+def kinds_of(members: Partition) -> Kinds:
+    """One object for equal partitions, so that a hot path can compare them with `is`."""
+    return Kinds(members)
+
+
+def sorted_by(labels: Iterable[Hashable]) -> Kinds:
+    """The kinds of members that have these labels, in order of first appearance."""
+    found: dict[Hashable, list[int]] = {}
+    for position, label in enumerate(labels):
+        found.setdefault(label, []).append(position)
+    return kinds_of(tuple(map(tuple, found.values())))
+
+
+@lru_cache(maxsize=1024)
+def overlap(source: Kinds, target: Kinds) -> list[tuple[list[Piece], Kinds]]:
+    """For each kind of `target`: its pieces in `source`, and how these interleave within it."""
+    places = source.by_member(
+        [(kind, i) for i in range(len(members))] for kind, members in enumerate(source.members)
+    )
+    result = []
+    for own in target.by_kind(places):
+        interleaving, pieces = sorted_by(kind for kind, _ in own), []
+        for part in interleaving.by_kind(own):
+            kind, positions = part[0][0], tuple(i for _, i in part)
+            is_all = len(positions) == len(source.members[kind])
+            pieces.append(Piece(kind, positions, None if is_all else as_index(positions)))
+        result.append((pieces, interleaving))
+    return result

@@ -1,0 +1,203 @@
+"""Stacking tensordicts over time, once per kind and key."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.data.block_stack import BlockStack, members_of, tensordict_of
+from marlspec.data.blocks import Block, Values, stacked
+from marlspec.data.errors import Code, Key, Place, SpecError, show_dtype
+from marlspec.data.layout import Column, Found, Layout, Node, Record, Stack
+from marlspec.data.shapes import spliced
+from marlspec.data.stacks import StackForm
+from marlspec.data.teams import by_name, kinds_in
+from marlspec.data.values import (
+    MISSING,
+    describe,
+    is_lazy,
+    is_node,
+    snapshots,
+    unwrap_objects,
+    wrap_objects,
+)
+
+# Steps are joined this many at a time, as a small tensor's bookkeeping outweighs its data.
+_CHUNK = 64
+_WAY_OUT = "; run check_env_specs, or if this is meant, call rollout with return_contiguous=False"
+
+
+class _Seen(NamedTuple):
+    """A leaf as it was in the first step, and the dim of it that time will be."""
+
+    shape: torch.Size
+    dtype: torch.dtype | None
+    device: torch.device | None
+    axis: int
+
+
+@dataclass
+class _Track:
+    """Columns with like leaves, which one kernel copies in each step."""
+
+    leaf: _Seen
+    columns: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    steps: list[Any] = field(default_factory=list)
+    chunks: list[Tensor] = field(default_factory=list)
+
+    def add(self, found: Found) -> bool:
+        """Copies a step's values. False if any of them isn't like the first step's."""
+        leaf, parts = self.leaf, [found[i] for i in self.columns]
+        if leaf.dtype is None:
+            objects = [unwrap_objects(v, leaf.shape) for part in parts for v in members_of(part)]
+            self.steps.append(list(map(snapshots, objects)))
+            return True
+        blocks: Any = parts
+        join = torch.cat
+        if list in map(type, parts):
+            if all(type(part) is list for part in parts):
+                blocks, join = [value for part in parts for value in members_of(part)], torch.stack
+            else:
+                blocks = list(map(stacked, parts))
+        for block in blocks:
+            if not isinstance(block, Tensor) or block.dtype is not leaf.dtype:
+                return False
+        try:
+            self.steps.append(join(blocks))
+        except RuntimeError:
+            return False
+        if self.steps[-1].shape != self.shape:
+            return False
+        if len(self.steps) == _CHUNK:
+            self._compact()
+        return True
+
+    @cached_property
+    def shape(self) -> torch.Size:
+        return torch.Size((sum(self.counts), *self.leaf.shape))
+
+    def finish(self) -> Iterator[tuple[int, Values]]:
+        axis = self.leaf.axis
+        if self.leaf.dtype is None:
+            objects = (wrap_objects(np.stack(steps, axis)) for steps in zip(*self.steps))
+            return zip(self.columns, (list(islice(objects, count)) for count in self.counts))
+        self._compact()
+        chunks, self.chunks = self.chunks, []
+        whole = chunks[0] if len(chunks) == 1 else torch.cat(chunks, axis + 1)
+        # Each column gets an autograd version of its own.
+        return zip(self.columns, whole.unsafe_split_with_sizes(self.counts))
+
+    def _compact(self) -> None:
+        if self.steps:
+            self.chunks.append(torch.stack(self.steps, self.leaf.axis + 1))
+            self.steps.clear()
+
+
+class Recorder:
+    """Copies a tensordict at each step, and gives them all as one with time at dim `axis`.
+
+    The result is dense in time and lazy where the steps are. Errors start with `key`.
+    """
+
+    def __init__(self, axis: int, key: Key = ()) -> None:
+        self._axis, self._key, self._count = axis, key, 0
+        self._columns: list[Column[_Seen]] = []
+        self._tracks: dict[Any, _Track] = {}
+
+    def add(self, data: TensorDictBase, elsewhere: "Recorder | None" = None) -> None:
+        """Records a step. A key that the first step lacked may be one that `elsewhere` keeps."""
+        if not self._count:
+            self._layout = Layout(self._survey([data], Place(self._key), self._axis), self._columns)
+        strays: list[Place] = []
+        try:
+            found = self._layout.split(data, strays=strays)
+        except SpecError as error:
+            raise SpecError(f"{error}{_WAY_OUT}", error.violations) from None
+        for at in strays:
+            if at.key != ("next",) and (elsewhere is None or not elsewhere._keeps(at.key)):
+                problem = f"missing in the first step but present in step {self._count + 1}"
+                raise at.error(0, problem + _WAY_OUT, Code.UNDECLARED)
+        if len(found) < len(self._columns) or not all(t.add(found) for t in self._tracks.values()):
+            raise self._misfit(found)
+        self._count += 1
+
+    def finish(self) -> TensorDictBase:
+        columns = dict(pair for track in self._tracks.values() for pair in track.finish())
+        timed = Layout(self._with_time(self._layout.root, self._axis), self._columns)
+        data: TensorDictBase = timed.join(columns)
+        return data
+
+    def _survey(self, values: Values, at: Place, axis: int) -> Node:
+        """The layout of like values. The root's `"next"` is left to another recorder."""
+        first: Any = values if isinstance(values, Block) else values[0]
+        if is_lazy(first):
+            form = StackForm(kinds_in(first), first.stack_dim, "tensordicts")
+            inner = axis - (form.dim < axis)
+            pairs = zip(form.split_each(values, at._replace(lead=())), form.places(at))
+            return Stack(form, [self._survey(part, place, inner) for part, place in pairs], at)
+        if isinstance(first, Block) or is_node(first):
+            entries = {
+                name: self._survey(inner, at.child(name), axis)
+                for name, inner in by_name(values, at).items()
+                if at.key or name != "next"
+            }
+            return Record(entries, at, first.shape, first.device)
+        dtype = first.dtype if isinstance(first, Tensor) else None
+        leaf = _Seen(first.shape, dtype, first.device, axis)
+        # Floats stay apart by key, so that one's gradients don't spread to the others.
+        apart = at.key if dtype is None or dtype.is_floating_point else None
+        track = self._tracks.setdefault((leaf, apart, type(values)), _Track(leaf))
+        track.columns.append(len(self._columns))
+        track.counts.append(len(at.members))
+        self._columns.append(Column(at.key, leaf, at.members))
+        return track.columns[-1]
+
+    def _with_time(self, node: Node, axis: int) -> Node:
+        if isinstance(node, Record):
+            entries = {name: self._with_time(inner, axis) for name, inner in node.entries.items()}
+            shape = spliced(node.shape, axis, axis, (self._count,))
+            return Record(entries, node.at, shape, node.device)
+        if isinstance(node, Stack):
+            dim = node.form.dim
+            parts = [self._with_time(part, axis - (dim < axis)) for part in node.parts]
+            return Stack(replace(node.form, dim=dim + (dim >= axis)), parts, node.at)
+        return node
+
+    def _keeps(self, key: Key) -> bool:
+        key = self._key + key
+        return any(column.key[: len(key)] == key for column in self._columns)
+
+    def _misfit(self, found: Found) -> SpecError:
+        def form(value: Any) -> str:
+            if not isinstance(value, Tensor | _Seen):
+                return describe(value)
+            device = "" if value.device == torch.device("cpu") else f" on {value.device}"
+            return f"shape {tuple(value.shape)} and dtype {show_dtype(value.dtype)}{device}"
+
+        step = f"in step {self._count + 1}{_WAY_OUT}"
+        for i, column in enumerate(self._columns):
+            for member, value in enumerate(members_of(found.get(i, [MISSING]))):
+                if value is MISSING:
+                    problem = f"present in the first step but missing {step}"
+                    return column.at().error(member, problem, Code.MISSING)
+                if column.leaf.dtype is not None and form(value) != form(column.leaf):
+                    problem = f"expected {form(column.leaf)} as in the first step"
+                    return column.at().error(member, f"{problem}, found {form(value)} {step}")
+        return SpecError(f"expected plain tensors, found others {step}")
+
+
+def copied(value: Any) -> Any:
+    """A `clone` that copies non-tensor data too, which tensordict doesn't do under a device."""
+    if not is_node(value) or getattr(value, "blocks", None) is not None:
+        return value.clone()
+    if is_lazy(value):
+        return BlockStack(*map(copied, value.tensordicts), stack_dim=value.stack_dim)
+    entries = {name: copied(inner) for name, inner in value.items()}
+    return tensordict_of(entries, value.batch_size, value.device)

@@ -1,0 +1,149 @@
+"""The values of a stack, taken apart per kind and put together again, in every form they have."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+from tensordict import NonTensorData, NonTensorStack, is_non_tensor, is_tensor_collection
+from torch import Tensor
+
+from marlspec.data.block_stack import members_of
+from marlspec.data.blocks import Values, stacked
+from marlspec.data.errors import Code, Index, Place
+from marlspec.data.kinds import Kinds
+from marlspec.data.teams import entries_of, join_team, split_team
+from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain
+
+Split = Sequence[Values] | str
+"""The values of each kind, or what keeps a value from being split."""
+
+
+@dataclass(frozen=True)
+class StackForm:
+    """How the members of a stack lie in one value.
+
+    Attributes:
+        holds: What the members are. Tensors of unlike shapes are ragged, and their value a list.
+        names: The entries that any member has, if they are tensordicts.
+    """
+
+    kinds: Kinds
+    dim: int
+    holds: Literal["tensordicts", "tensors", "ragged", "objects"]
+    names: Collection[str] = ()
+
+    @cached_property
+    def _positions(self) -> list[list[Index]]:
+        return [[(i,) for i in kind] for kind in self.kinds.members]
+
+    def places(self, at: Place) -> list[Place]:
+        """For each kind, the place of its members."""
+        if at.members == ((),):
+            return [Place(at.key, at.lead, members) for members in self._positions]
+        return [at.inside(kind) for kind in self.kinds.members]
+
+    def split(self, value: Any, lead_ndim: int, names: Collection[str] | None = None) -> Split:
+        """Takes one value apart. Entries other than `names`, if given, may be left out."""
+        kinds, count, axis = self.kinds, self.kinds.count, lead_ndim + self.dim
+        members: Sequence[Any] | None = None
+        if self.holds == "tensordicts":
+            if is_node(value) and len(value.batch_size) > axis:
+                if value.batch_size[axis] == count:
+                    return split_team(value, kinds, axis, names)
+            elif isinstance(value, dict) or (is_node(value) and not is_lazy(value)):
+                members = self._split_entries(value, axis)
+        elif self.holds != "objects" and isinstance(value, NonTensorData):
+            return self.split(value.data, lead_ndim)
+        elif (is_plain(value) or is_non_tensor(value)) and value.shape[axis : axis + 1] == (count,):
+            if is_plain(value):
+                return kinds.split(value, axis)
+            members = value.unbind(axis)
+        elif isinstance(value, Tensor) and value.is_nested and axis == 0:
+            members = value.unbind()
+        if isinstance(value, list | tuple):
+            members = value
+        elif members is None and (value is MISSING or self.holds == "objects"):
+            members = [value] * count
+        if members is None or len(members) != count:
+            return f"expected {count} members along dim {axis}, found {describe(value)}"
+        return kinds.by_kind(members)
+
+    def _split_entries(self, value: Any, axis: int) -> list[Any] | None:
+        """Splits a dict, or a tensordict without the stack dim, as `td["a", "b"] = x` makes one."""
+        tables: list[dict[str, Any]] = [{} for _ in range(self.kinds.count)]
+        for name, entry in value.items():
+            shares = _unbound(entry, len(tables), axis)
+            if shares is None and name in self.names:
+                return None
+            for table, share in zip(tables, shares or ()):
+                table[name] = share
+        return tables
+
+    def split_each(
+        self, values: Values, at: Place, split: Callable[[Any], Split] | None = None
+    ) -> Sequence[Values]:
+        """Takes apart the stacks that several members hold, and pools their parts by kind."""
+        splits = []
+        for i, value in enumerate(members_of(values)):
+            parts = self.split(value, len(at.lead)) if split is None else split(value)
+            if isinstance(parts, str):
+                raise at.error(i, parts, Code.SHAPE)
+            splits.append(parts)
+        return pooled(splits)
+
+    def unpooled(self, parts: Sequence[Values]) -> Iterable[Sequence[Values]]:
+        """The inverse of `pooled`."""
+        sizes = [len(kind) for kind in self.kinds.members]
+        if len(parts[0]) == sizes[0]:
+            return (parts,)
+        listed = [list(members_of(part)) for part in parts]
+        return (
+            [own[i * size : (i + 1) * size] for own, size in zip(listed, sizes)]
+            for i in range(len(parts[0]) // sizes[0])
+        )
+
+    def join(self, parts: Sequence[Values], lead_ndim: int) -> Any:
+        """The inverse of `split`."""
+        kinds, axis = self.kinds, lead_ndim + self.dim
+        if self.holds == "tensordicts":
+            return join_team(parts, kinds, axis)
+        if self.holds == "tensors":
+            blocks: list[Any] = [stacked(part) for part in parts]
+            forms = {None if block is None else (block.shape[1:], block.dtype) for block in blocks}
+            if len(forms) == 1 and None not in forms:
+                return kinds.join(blocks, axis)
+        members = kinds.by_member(map(members_of, parts))
+        if self.holds == "objects" and all(map(is_non_tensor, members)):
+            return NonTensorStack(*members, stack_dim=axis)
+        return members
+
+
+def pooled(splits: Sequence[Sequence[Values]]) -> Sequence[Values]:
+    """For each kind, its parts of several stacks, one after another."""
+    if len(splits) == 1:
+        return splits[0]
+    return [[value for part in parts for value in members_of(part)] for parts in zip(*splits)]
+
+
+def as_entries(stacks: list[Any]) -> list[Any]:
+    """Stacks as a tensordict holds them: a ragged one, which is a list, as a single object."""
+    return [NonTensorData(stack) if type(stack) is list else stack for stack in stacks]
+
+
+def _unbound(value: Any, count: int, axis: int) -> Sequence[Any] | None:
+    """Each member's share of a tensor or of nested entries, or `None` if a size is off."""
+    if (is_plain(value) or is_tensor_collection(value)) and len(value.shape) > axis:
+        return value.unbind(axis) if value.shape[axis] == count else None
+    if is_non_tensor(value):
+        return [value] * count
+    if is_lazy(value) or (entries := entries_of(value)) is None:
+        return None
+    return by_position({name: _unbound(e, count, axis) for name, e in entries.items()}, count)
+
+
+def by_position(columns: dict[Any, Any], count: int) -> list[Any] | None:
+    """A dict of sequences as a list of dicts; `None` if any of them is."""
+    if any(column is None for column in columns.values()):
+        return None
+    return [{name: column[i] for name, column in columns.items()} for i in range(count)]

@@ -1,0 +1,145 @@
+"""Telling single values apart: tensors, tensordicts and non-tensor data."""
+
+import math
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cache
+from typing import Any, TypeGuard, TypeVar
+
+import numpy as np
+import torch
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDictBase,
+    is_non_tensor,
+)
+from torch import Tensor
+
+from marlspec.data.errors import Code
+from marlspec.data.shapes import Shape, fits
+
+T = TypeVar("T")
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+    def __reduce__(self) -> str:
+        return "MISSING"
+
+
+MISSING: Any = _Missing()
+"""Stands for an entry that isn't there, since `None` is a legal non-tensor value."""
+MISSING_ENTRY = "expected an entry, found it missing"
+
+
+def describe(value: Any) -> str:
+    """What kind of thing `value` is, for the "found" half of a message."""
+    if value is None or value is MISSING:
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of length {len(value)}"
+    if isinstance(value, TensorDictBase) and not is_non_tensor(value):
+        return f"a tensordict of batch size {tuple(value.batch_size)}"
+    if is_plain(value):
+        return f"a tensor of shape {tuple(value.shape)}"
+    return type(value).__name__
+
+
+def is_plain(value: Any) -> TypeGuard[Tensor]:
+    """Whether `value` is an ordinary tensor, with one shape and readable values."""
+    return (
+        isinstance(value, Tensor)
+        and value.layout is torch.strided
+        and not (value.is_nested or value.is_meta)
+    )
+
+
+def form_problem(value: Any, shape: Shape) -> tuple[str, Code] | None:
+    """What keeps `value` from being a tensor of this shape, in which -1 is any size."""
+    if value is MISSING:
+        return MISSING_ENTRY, Code.MISSING
+    if not is_plain(value):
+        return f"expected a tensor, found {describe(value)}", Code.TYPE
+    if not fits(value.shape, shape):
+        return f"expected shape {tuple(shape)}, found {tuple(value.shape)}", Code.SHAPE
+    return None
+
+
+def is_node(value: object) -> bool:
+    """Whether `value` is a tensordict with entries, and not wrapped non-tensor data."""
+    return _is_node_class(type(value))  # type: ignore[arg-type]
+
+
+def is_lazy(value: object) -> bool:
+    """Whether `value` is a lazy stack of tensordicts."""
+    return _is_lazy_class(type(value))  # type: ignore[arg-type]
+
+
+# These classes have `ABCMeta`, which makes `isinstance` several times as slow as a lookup.
+@cache
+def _is_node_class(cls: type) -> bool:
+    return issubclass(cls, TensorDictBase) and not issubclass(cls, NonTensorStack)
+
+
+@cache
+def _is_lazy_class(cls: type) -> bool:
+    return _is_node_class(cls) and issubclass(cls, LazyStackedTensorDict)
+
+
+def has_tensors(value: Any) -> bool:
+    """Whether `value` is a tensor, or a tensordict or a list with one inside."""
+    if is_node(value):
+        value = value.tensordicts if is_lazy(value) else list(value.values())
+    return any(map(has_tensors, value)) if isinstance(value, list) else isinstance(value, Tensor)
+
+
+def payload(value: Any) -> Any:
+    """The Python object behind non-tensor data, as nested lists if it differs by position."""
+    if isinstance(value, NonTensorStack):
+        return value.tolist()
+    return value.data if isinstance(value, NonTensorData) else value
+
+
+def wrap_objects(objects: np.ndarray) -> Any:
+    """Non-tensor data with the batch size and the items of an array of objects."""
+    if objects.ndim == 0:
+        return NonTensorData(objects.item(), batch_size=())
+    if objects.size == 0:
+        return NonTensorData(None, batch_size=objects.shape)
+    return NonTensorStack(*(wrap_objects(objects[i, ...]) for i in range(len(objects))))
+
+
+def unwrap_objects(value: Any, shape: Shape) -> np.ndarray:
+    """The inverse of `wrap_objects`. A single object stands for every position."""
+    objects = np.empty(shape, dtype=object)
+    if shape and isinstance(value, NonTensorStack):
+        for i, part in enumerate(value.unbind(0)):
+            objects[i, ...] = unwrap_objects(part, shape[1:])
+    else:
+        flat = objects.reshape(-1)
+        for i in range(math.prod(shape)):
+            flat[i] = payload(value)
+    return objects
+
+
+def lazy_stack(members: Sequence[Any], dim: int) -> LazyStackedTensorDict:
+    """A lazy stack that holds these very tensordicts."""
+    return LazyStackedTensorDict(*members, stack_dim=dim)
+
+
+def snapshot(value: T) -> T:
+    """A copy that its owner can't change later. An object that can't be copied is kept as it is."""
+    try:
+        return deepcopy(value)
+    except TypeError:
+        return value
+
+
+def snapshots(objects: np.ndarray) -> np.ndarray:
+    """An array of objects with a `snapshot` of each."""
+    copies = np.fromiter(map(snapshot, objects.flat), object, objects.size)
+    return copies.reshape(objects.shape)

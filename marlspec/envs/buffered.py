@@ -1,0 +1,105 @@
+"""Envs that work on a buffer, and make tensordicts only where a caller needs them."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDictBase
+
+from marlspec.data.arrays import to_array
+from marlspec.data.buffer import Buffer
+from marlspec.envs.actions import ActionReader
+from marlspec.envs.base import EnvBase, overrides
+from marlspec.envs.edits import Edits
+from marlspec.envs.flags import reset_mask
+from marlspec.envs.schema import Schema
+
+
+class BufferEnv(EnvBase):
+    """An env that reads its actions from `_buffer`, and writes its results there.
+
+    Attributes:
+        _buffer: Its `lead` is the env's batch size.
+        _served: The unbatched schema of the buffer, which no edit to the env's specs changes.
+    """
+
+    _gives_all_flags = True
+    _running = False
+
+    def _use(self, served: Schema, buffer: Buffer) -> None:
+        self._served, self._buffer = served, buffer
+        self._ends = [buffer.arrays[i] for i in served.ends]
+        self._action_reader: ActionReader | None = None
+        self._edits_seen: tuple[Schema | None, Edits | None] = None, None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy of a view is no view, so all that look into the buffer are made again.
+        self.__dict__.update(state)
+        self._use(self._served, self._buffer)
+
+    @abstractmethod
+    def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
+        """Starts the episodes of `which` envs, or of all. `given` are the input columns."""
+
+    @abstractmethod
+    def _advance(self) -> None:
+        """Steps with the actions in the buffer, which are legal."""
+
+    def _reset(self, tensordict: Any = None) -> TensorDictBase:
+        self._require_open()
+        self._edits()
+        chosen = reset_mask(tensordict, self.batch_size)
+        which = None if chosen is None or chosen.all() else to_array(chosen)
+        if which is not None and not self._running:
+            raise RuntimeError("can't reset part of a batch before all of it: call reset() first")
+        states = self._served.states
+        given = self._buffer.write(tensordict, states) if tensordict is not None and states else ()
+        self._restart(which, self.reset_options, given)
+        return self._result(self._served.at_reset)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        self._require_running()
+        self._take_step(tensordict, self._edits())
+        return self._result(self._served.at_step)
+
+    def _take_step(self, tensordict: TensorDictBase, edits: Edits | None) -> None:
+        if any(map(np.count_nonzero, self._ends)):
+            flags = np.concatenate([end.reshape(*self.batch_size, -1) for end in self._ends], -1)
+            who = f" in env {int(flags.any(-1).argmax())}" if self.batch_size else ""
+            raise RuntimeError(f"the episode{who} has ended: call reset() before the next step")
+        if self._action_reader is None:
+            limits = edits.action_limits(self._buffer, self._served.actions) if edits else ()
+            self._action_reader = ActionReader(self._served, self._buffer, limits)
+        self._action_reader.read(tensordict, self._agent_at)
+        self._advance()
+
+    def _result(self, columns: Sequence[int]) -> TensorDictBase:
+        data, edits = self._buffer.read(columns), self._edits_seen[1]
+        return data if edits is None else edits.declared(data)
+
+    def _edits(self) -> Edits | None:
+        """How the specs differ from those that the buffer was laid out for, if they do."""
+        schema = self._schema
+        if schema is not self._edits_seen[0]:
+            served = self._served.specs.expand(self.batch_size)
+            # A subclass that steps in its own way answers for its own specs.
+            edited = schema.specs != served and not self._steps_its_own_way()
+            self._edits_seen = schema, Edits(served, schema) if edited else None
+            self._action_reader = None
+        return self._edits_seen[1]
+
+    def _steps_its_own_way(self) -> bool:
+        return overrides(self, BufferEnv, "reset", "step", "_reset", "_step")
+
+    def _can_share_a_buffer(self) -> bool:
+        """Whether a vector may call `_restart` and `_advance` itself, and make no tensordict."""
+        return self._edits() is None and not self._steps_its_own_way()
+
+    def _require_open(self) -> None:
+        """Raises if the env can't be reset any more."""
+
+    def _require_running(self) -> None:
+        self._require_open()
+        if not self._running:
+            raise RuntimeError("no episode is running: call reset() before step()")

@@ -1,0 +1,75 @@
+"""A user's edits to the specs of an env whose data comes from elsewhere."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDictBase
+
+from marlspec.data.buffer import Buffer
+from marlspec.data.errors import Code, SpecError, Violation, error_for
+from marlspec.data.layout import Found
+from marlspec.data.shapes import concrete
+from marlspec.data.values import is_lazy
+from marlspec.envs.schema import Schema
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.interface import layout_of, merged
+from marlspec.specs.leaves.interface import filled, nearest
+
+_RESULTS = ("observation", "reward", "done")
+
+
+class Edits:
+    """Specs that differ from those that the raw env serves, in ways that it can still serve.
+
+    Bounds may change, except that integer actions can only get fewer. Results may be left out.
+
+    Raises:
+        SpecError: For any other edit.
+    """
+
+    def __init__(self, served: CompositeSpec, edited: Schema) -> None:
+        self._schema, self._actions = edited, edited.specs["action"]
+        roles = (*_RESULTS, "action")
+        example = merged(served[role] for role in roles).zero()
+        found = merged(edited.specs[role] for role in roles).violations(example)
+        faults = [fault for fault in found if fault.code not in (Code.VALUE, Code.NAN)]
+        columns = layout_of(self._actions).columns
+        floats = {key for key, leaf, _ in columns if leaf.dtype and leaf.dtype.is_floating_point}
+        for end in () if faults else (-torch.inf, torch.inf):
+            outside = served["action"].violations(self._extreme_actions(end))
+            faults += [fault for fault in outside if fault.key not in floats]
+        if faults:
+            raise _refusal(faults)
+
+    def declared(self, data: TensorDictBase) -> TensorDictBase:
+        """Just the entries that the edited specs have, in their kinds."""
+        if is_lazy(data):
+            return data
+        layout = self._schema.layout
+        result: TensorDictBase = layout.join(layout.split(data))
+        return result
+
+    def action_limits(self, like: Buffer, actions: Sequence[int]) -> list[Buffer]:
+        """Buffers with each agent's least and greatest action."""
+        limits = [Buffer(like.layout, like.lead) for _ in range(2)]
+        for buffer, end in zip(limits, (-torch.inf, torch.inf)):
+            buffer.write(self._extreme_actions(end), actions)
+        return limits
+
+    def _extreme_actions(self, end: float) -> TensorDictBase:
+        layout = layout_of(self._actions)
+        columns: Found = {}
+        for i, column in enumerate(layout.columns):
+            leaf, at = column.leaf, column.at()
+            if leaf.dtype is None:
+                columns[i] = filled(leaf, at, 0)
+            else:
+                far = torch.full((len(at.members), *concrete(leaf.shape)), end, device=leaf.device)
+                columns[i] = nearest(leaf, far)
+        actions: TensorDictBase = layout.join(columns)
+        return actions
+
+
+def _refusal(faults: list[Violation]) -> SpecError:
+    lines = "the env can't serve its edited specs; a Transform can change its data too:\n"
+    return SpecError(f"{lines}{error_for(faults)}", faults)

@@ -1,0 +1,96 @@
+"""Comparing one result of an env with its specs, agent by agent."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from marlspec.data.errors import Code, Place, SpecError, Violation
+from marlspec.data.values import MISSING
+from marlspec.envs.base import EnvBase
+from marlspec.envs.findings import Finding
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.interface import (
+    as_stack,
+    entries_in,
+    layout_of,
+    merged,
+    take,
+    violations_of,
+    with_entries,
+)
+
+
+class Expectation:
+    """The data that an env should give at a reset, or at a step."""
+
+    def __init__(self, env: EnvBase, *roles: str) -> None:
+        self._env = env
+        self._required = merged(env._specs[role] for role in roles)
+        self._allowed = merged(env._specs[role] for role in (*roles, "state"))
+        self._by_env: dict[tuple[int, ...], tuple[Any, Any]] = {}
+
+    def findings(self, data: Any, restarted: Tensor | None = None) -> list[Finding]:
+        """After a partial reset, only the `restarted` envs count, and keys may be left over."""
+        undeclared = restarted is None
+        if not self._violations(data, self._required, self._allowed, undeclared):
+            return []
+        found = []
+        for index in np.ndindex(*self._env.batch_size):
+            if restarted is not None and not restarted[index]:
+                continue
+            part = data[index] if index else data
+            for violation in self._violations(part, *self._specs_of(index), undeclared):
+                if not self._is_excused(violation, part):
+                    found.append(self._named(violation, index).in_env(index))
+        return found
+
+    def _violations(
+        self, data: Any, required: Any, allowed: Any, undeclared: bool
+    ) -> list[Violation]:
+        strays: list[Place] = []
+        # Whatever keeps the data from being split is a violation already.
+        with suppress(SpecError):
+            layout_of(allowed).split(data, wanted=None if undeclared else (), strays=strays)
+        problem = "undeclared: no spec has this key"
+        places = [(at, i) for at in strays if undeclared for i in range(len(at.members))]
+        return violations_of(required, data) + [
+            at.violation(i, problem, Code.UNDECLARED) for at, i in places
+        ]
+
+    def _specs_of(self, index: tuple[int, ...]) -> tuple[Any, Any]:
+        """One env's specs, with lazy groups, so that violations say which agent they are about."""
+        if index not in self._by_env:
+            pair = [self._required, self._allowed]
+            for position in index:
+                pair = [take(spec, 0, position) for spec in pair]
+            pair = [_with_lazy_groups(spec, self._env.groups) for spec in pair]
+            self._by_env[index] = pair[0], pair[1]
+        return self._by_env[index]
+
+    def _is_excused(self, violation: Violation, data: Any) -> bool:
+        """Whether it is about the zeros that an unobserved agent holds."""
+        key, index = violation.key, violation.index
+        if not index or key[1:2] not in (("observation",), ("info",)):
+            return False
+        observed = data[key[0]].select("observed", strict=False)[index[0]].get("observed", None)
+        about_form = violation.code in (Code.SHAPE, Code.DTYPE)
+        return observed is not None and not observed.any() and not about_form
+
+    def _named(self, violation: Violation, env: tuple[int, ...]) -> Finding:
+        key, index = violation.key, violation.index
+        in_group = key and index and key[0] in self._env.groups
+        agent = self._env._agent_at(key[0], index[0], env) if in_group else MISSING
+        return Finding(key, violation.problem, agent, index, violation.code)
+
+
+def _with_lazy_groups(spec: Any, groups: Collection[str]) -> Any:
+    if not isinstance(spec, CompositeSpec):
+        return spec
+    entries = dict(entries_in(spec))
+    for name, entry in entries.items():
+        if name in groups and isinstance(entry, CompositeSpec) and entry.ndim:
+            entries[name] = as_stack(entry, 0)
+    return with_entries(spec, entries)

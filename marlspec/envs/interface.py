@@ -1,0 +1,27 @@
+"""What the layers above may do with an env beyond its public methods."""
+
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.envs.base import EnvBase
+from marlspec.envs.schema import Schema
+
+
+def schema_of(env: EnvBase) -> Schema:
+    """The layout of the env's data as its specs are now, and the columns of each role."""
+    return env._schema
+
+
+def finished(env: EnvBase, data: TensorDictBase) -> Tensor | None:
+    """Which envs of the batch have ended their episode in `data`, or `None` if none has."""
+    return env._finished(data)
+
+
+def has_rules_for_actions(env: EnvBase) -> bool:
+    """Whether it takes `rand_action`, and not just the spec's `rand`, to draw a legal action."""
+    return bool(env._schema.mask_of or env._samplers)
+
+
+def pin_specs(env: EnvBase) -> None:
+    """Says that a wrapper has copied the specs, so a later seed must not change them."""
+    env._pin_specs()

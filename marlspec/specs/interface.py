@@ -1,0 +1,124 @@
+"""What the layers above may do with a spec beyond its public verbs."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from marlspec.data.errors import Key, Place, Violation
+from marlspec.data.kinds import Partition
+from marlspec.data.layout import Layout
+from marlspec.data.shapes import Shape
+from marlspec.specs.audit import Audit
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.composite_stack import LazyStackedCompositeSpec
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.mapping import SpecMapping, leaves_of
+from marlspec.specs.stack import LazyStackedTensorSpec
+
+Container = TypeVar("Container", bound=CompositeSpec | LazyStackedTensorSpec)
+Stack = TypeVar("Stack", bound=LazyStackedTensorSpec)
+
+
+def layout_of(spec: TensorSpec) -> Layout[Leaf]:
+    """The layout of a spec's values as it is now, with a column for each leaf of each kind."""
+    return spec._columns()
+
+
+def is_composite(spec: TensorSpec) -> bool:
+    """Whether the values are tensordicts, as they are for a composite and for a stack of them."""
+    return not spec._leaves_only
+
+
+def entries_in(spec: CompositeSpec) -> Mapping[str, Any]:
+    """The entries by name, not copied."""
+    return spec._entries
+
+
+def representatives_of(stack: LazyStackedTensorSpec) -> list[Any]:
+    """The first member of each kind."""
+    return stack._representatives()
+
+
+def composites_in(spec: SpecMapping) -> Sequence[CompositeSpec]:
+    """One dense composite for each kind that a composite or a stack of them is made of."""
+    return spec._parts()
+
+
+def signature_of(spec: TensorSpec) -> Hashable:
+    """A snapshot that is equal exactly for equal specs."""
+    return spec._signature()
+
+
+def free_ndim(spec: TensorSpec) -> int:
+    """How many leading dims may be reshaped and indexed. The others hold options."""
+    return spec._free_ndim
+
+
+def lead_of(spec: TensorSpec, value: Any) -> Shape | None:
+    """The dims that a value has in front of the spec's, if it tells."""
+    return spec._lead(value)
+
+
+def violations_of(spec: TensorSpec, value: Any) -> list[Violation]:
+    """`spec.violations` for a value that must have no dims in front."""
+    audit = Audit()
+    spec._audit([value], Place(), audit)
+    return audit.violations()
+
+
+def keys_of(spec: TensorSpec) -> list[Key]:
+    """The key of every leaf, exclusive ones too."""
+    return list(dict.fromkeys(key for key, _ in leaves_of(spec)))
+
+
+# These make new specs without changing any, so they outdate no cache.
+
+
+def take(spec: TensorSpec, dim: int, position: int) -> Any:
+    """One position of any dim, also of a stack's."""
+    return spec._take(dim, position)
+
+
+def map_parts(spec: Container, change: Callable[[Any], Any]) -> Container:
+    """A composite with each entry changed, or a stack with each kind changed."""
+    return cast(Container, spec._each(change))
+
+
+def with_entries(spec: CompositeSpec, entries: dict[str, Any]) -> CompositeSpec:
+    """A composite of the same shape and device, with entries that are known to fit."""
+    return spec._like(entries)
+
+
+def with_kinds(stack: Stack, representatives: Sequence[Any], dim: int) -> Stack:
+    """A stack with these members in place of each kind's."""
+    return stack._of_kinds(representatives, dim)
+
+
+def stack_of_kinds(representatives: Sequence[Any], kinds: Partition, dim: int) -> Any:
+    """A lazy stack with a copy of each representative at the positions of its kind."""
+    first = representatives[0]
+    cls = LazyStackedCompositeSpec if is_composite(first) else LazyStackedTensorSpec
+    members = {i: spec._fork() for spec, kind in zip(representatives, kinds) for i in kind}
+    return cls(first)._of([members[i] for i in range(len(members))], dim, kinds)
+
+
+def as_stack(spec: CompositeSpec, dim: int) -> Any:
+    """The same positions as the members of a lazy stack."""
+    return spec._as_stack(dim)
+
+
+def fitted(holder: CompositeSpec, spec: Any, key: Key) -> Any:
+    """A spec, or a dict of them, in the shape and on the device of an entry of `holder`."""
+    return holder._fitted(spec, key)
+
+
+def merged(specs: Iterable[Any]) -> Any:
+    """A new composite with the entries of all. What is lazy in one of them is lazy in it."""
+    result, *others = specs
+    result = result.clone()
+    for spec in others:
+        if isinstance(result, CompositeSpec) and not isinstance(spec, CompositeSpec):
+            result = result._as_stack(spec.stack_dim)
+        # Not `update`, which would outdate every cached schema although only `result` changes.
+        result._update(spec, ())
+    return result

@@ -1,0 +1,1 @@
+"""Leaves: the specs of single tensors, and of non-tensor values."""

@@ -1,0 +1,1 @@
+"""From rollouts to what a loss needs."""
