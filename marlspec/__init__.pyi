@@ -1,5 +1,6 @@
 # Where each public name is defined. lazy_loader reads this file at run time.
 
+from .adapters.gymnasium import from_gymnasium as from_gymnasium
 from .adapters.pettingzoo.build import from_pettingzoo as from_pettingzoo
 from .adapters.pettingzoo.roster import Slots as Slots
 from .adapters.spaces import space_from_spec as space_from_spec
@@ -7,6 +8,7 @@ from .adapters.spaces import spec_from_space as spec_from_space
 from .adapters.to_pettingzoo import to_pettingzoo as to_pettingzoo
 from .adapters.torchrl import from_torchrl as from_torchrl
 from .adapters.torchrl import to_torchrl as to_torchrl
+from .adapters.vmas import from_vmas as from_vmas
 from .consolidation import check_no_exclusive_keys as check_no_exclusive_keys
 from .consolidation import consolidate_data as consolidate_data
 from .consolidation import consolidate_spec as consolidate_spec
@@ -17,13 +19,18 @@ from .distributions import distribution as distribution
 from .distributions import num_params as num_params
 from .envs.base import EnvBase as EnvBase
 from .envs.check import check_env_specs as check_env_specs
+from .envs.transforms.agent_index import AgentIndex as AgentIndex
+from .envs.transforms.apply import Apply as Apply
 from .envs.transforms.base import Compose as Compose
 from .envs.transforms.base import Transform as Transform
 from .envs.transforms.base import TransformedEnv as TransformedEnv
 from .envs.transforms.consolidate import Consolidate as Consolidate
 from .envs.transforms.counters import RewardSum as RewardSum
 from .envs.transforms.counters import StepCounter as StepCounter
+from .envs.transforms.frame_stack import FrameStack as FrameStack
+from .envs.transforms.normalize import Normalize as Normalize
 from .envs.transforms.primer import TensorDictPrimer as TensorDictPrimer
+from .envs.transforms.rescale import RescaleActions as RescaleActions
 from .envs.vector.processes import ParallelEnv as ParallelEnv
 from .envs.vector.ray import RayEnv as RayEnv
 from .envs.vector.serial import SerialEnv as SerialEnv
@@ -44,6 +51,10 @@ from .storage import diff as diff
 from .storage import from_json as from_json
 from .storage import load as load
 from .storage import save as save
+from .training.advantages import gae as gae
+from .training.returns import episode_returns as episode_returns
+from .training.team_policy import TeamPolicy as TeamPolicy
+from .training.turns import OwnTurns as OwnTurns
 from .training.turns import own_turns as own_turns
 from .views import ByKind as ByKind
 from .views import Flat as Flat
