@@ -1,0 +1,153 @@
+"""A VMAS env behind the `EnvBase` API."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.adapters.vmas import specs
+from marlspec.adapters.vmas.actions import Actions
+from marlspec.adapters.vmas.results import RawStep, Results
+from marlspec.adapters.vmas.stream import Stream
+from marlspec.data.blocks import stacked
+from marlspec.data.layout import Found
+from marlspec.envs.base import EnvBase, overrides
+from marlspec.envs.edits import Edits
+from marlspec.envs.flags import reset_mask
+from marlspec.envs.schema import Schema
+from marlspec.specs.composite import CompositeSpec
+
+
+class VmasEnv(EnvBase):
+    """What `from_vmas` returns.
+
+    Attributes:
+        unwrapped: The VMAS env.
+        render_mode: `"rgb_array"` or `"human"`.
+    """
+
+    _gives_all_flags = True
+
+    def __init__(
+        self, raw: Any, groups: Any, info: Any, device: torch.device | None, render_mode: str
+    ) -> None:
+        super().__init__((raw.num_envs,), device)
+        self.unwrapped, self.render_mode = raw, render_mode
+        self._wants_infos = info is not None and info is not False
+        self._stream = Stream(self.generator.initial_seed(), raw.device)
+        self._part_generator_from_stream()
+        seats = specs.seats_of(raw)
+        self._names = [seat.name for seat in seats]
+        first_infos: list[Any] = [{}] * len(seats)
+        if info is True:
+            with Stream(0, raw.device).in_use():
+                (first_infos,) = raw.get_from_scenario(False, False, True, False)
+        grouped, roles = specs.lay_out(seats, groups, info, first_infos, raw.num_envs)
+        self.groups = {group: [seat.name for seat in own] for group, own in grouped.items()}
+        unbatched = CompositeSpec(roles, device=device)
+        for role, spec in unbatched.expand(self.batch_size).items():
+            self._specs.set(role, spec)
+        self._served = Schema(unbatched)
+        self._columns = specs.team_columns(self._served, grouped)
+        self._results = Results(self._served, self._columns, seats, info is True)
+        self._edits_seen: tuple[Schema, Edits | None, Actions] | None = None
+        self._masks: Found = {}
+        self._ends: Tensor | None = None
+        """The latest `RawStep.ends`; `None` while no episode is running."""
+
+    def render(self, env_index: int = 0) -> Any:
+        """Draws one env of the batch, as an array unless `render_mode` is `"human"`."""
+        with Stream(0, self.unwrapped.device).in_use():
+            return self.unwrapped.render(self.render_mode, env_index)
+
+    def close(self) -> None:
+        self._ends = None
+        if self.unwrapped.viewer is not None:
+            self.unwrapped.viewer.close()
+            self.unwrapped.viewer = None
+
+    # Running
+
+    def _reset(self, tensordict: Any = None) -> TensorDictBase:
+        edits, _ = self._edits()
+        raw, chosen = self.unwrapped, reset_mask(tensordict, self.batch_size)
+        if self.reset_options:
+            warnings.warn("ignored the reset's options, as VMAS takes none", stacklevel=3)
+        ends, self._ends = self._ends, None
+        with self._stream.in_use():
+            if chosen is None or chosen.all():
+                raw.reset(return_observations=False)
+                ends = torch.zeros(2, raw.num_envs, dtype=torch.bool, device=raw.device)
+            elif ends is None:
+                raise RuntimeError(
+                    "can't reset part of a batch before all of it: call reset() first"
+                )
+            else:
+                for index in chosen.nonzero()[:, 0].tolist():
+                    raw.reset_at(index, return_observations=False)
+                ends = ends & ~chosen.to(ends.device)
+            observations, *infos = raw.get_from_scenario(True, False, self._wants_infos, False)
+        return self._result(RawStep(observations, None, ends, infos[0] if infos else ()), edits)
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._ends is None:
+            raise RuntimeError("no episode is running: call reset() before step()")
+        if self._ends.any():
+            index = int(self._ends.any(0).nonzero()[0])
+            raise RuntimeError(
+                f"the episode in env {index} has ended: call reset() before the next step"
+            )
+        edits, reader = self._edits()
+        by_name = reader.read(tensordict, self._masks)
+        actions = [by_name[name] for name in self._names]
+        # If the scenario raises, its world is left in the middle of a step.
+        self._ends = None
+        with self._stream.in_use():
+            observations, rewards, terminated, truncated, infos = self.unwrapped.step(actions)
+        ends = torch.stack(
+            [flag.reshape(self.batch_size).bool() for flag in (terminated, truncated)]
+        )
+        return self._result(RawStep(observations, rewards, ends, infos), edits)
+
+    def _result(self, step: RawStep, edits: Edits | None) -> TensorDictBase:
+        columns = self._results.columns(step)
+        # A copy of the masks, as a policy may write into those that it is given.
+        masks = {i: stacked(columns[i]) for i in self._served.mask_of.values()}
+        self._masks = {i: mask.clone() for i, mask in masks.items() if mask is not None}
+        self._ends = step.ends
+        data: TensorDictBase = self._served.layout.join(columns, self.batch_size)
+        return data if edits is None else edits.declared(data)
+
+    def _edits(self) -> tuple[Edits | None, Actions]:
+        """How the specs differ from the scenario's, if they do, and the reader of actions."""
+        schema, raw = self._schema, self.unwrapped
+        if self._edits_seen is None or schema is not self._edits_seen[0]:
+            served = self._served.specs.expand(self.batch_size)
+            # A subclass that steps in its own way answers for its own specs.
+            own_way = overrides(self, VmasEnv, "reset", "step", "_reset", "_step")
+            edits = None if own_way or schema.specs == served else Edits(served, schema)
+            reader = Actions(self._served, self._columns, raw.num_envs, raw.clamp_action, edits)
+            self._edits_seen = schema, edits, reader
+        return self._edits_seen[1:]
+
+    # Randomness
+
+    def _set_seed(self, seed: int) -> None:
+        self._stream = Stream(seed, self.unwrapped.device)
+        self._part_generator_from_stream()
+
+    def _part_generator_from_stream(self) -> None:
+        """With one seed for both, random actions would repeat the draws that placed the agents."""
+        seeds = np.random.SeedSequence([self.generator.initial_seed(), 1])
+        self.generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
+
+    def _own_state(self) -> dict[str, Any]:
+        return {"stream": self._stream.state()}
+
+    def _state_loader(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        stream = Stream.of(state["stream"], self.unwrapped.device)
+        return lambda: setattr(self, "_stream", stream)
