@@ -1,8 +1,7 @@
 """The base class of environments."""
 
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,12 +13,14 @@ from marlspec.data.overlay import merge, overlay, where
 from marlspec.data.shapes import ShapeLike, as_shape
 from marlspec.data.teams import in_kinds
 from marlspec.data.values import describe, is_lazy, is_node
-from marlspec.envs import rollout
+from marlspec.envs import agents, checkpoints
+from marlspec.envs.checkpoints import State
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import complete_flags, reset_mask
-from marlspec.envs.rollout import Policy
+from marlspec.envs.rollout import Loop, Policy
 from marlspec.envs.sampling import Samplers, random_actions
 from marlspec.envs.schema import ROLES, Schema, completed_flags
+from marlspec.envs.seeding import derived, nesting, read_seed
 from marlspec.specs.base import Device, TensorSpec, as_device
 from marlspec.specs.cache import Cached
 from marlspec.specs.composite import CompositeSpec
@@ -70,7 +71,6 @@ class EnvBase(ABC):
     Attributes:
         batch_size: The dims that lead every spec and all data.
         device: Where the data lies.
-        generator: The source of random actions and random primers.
         reset_options: The `options` of the latest `reset`, for `_reset` to read.
 
     >>> class Countdown(EnvBase):
@@ -100,6 +100,7 @@ class EnvBase(ABC):
     done_spec = _short_spec("done")
 
     _gives_all_flags = False
+    _is_inside = False
     _latest_data: Any = None
     """What the latest `reset` returned, or the latest `step` put under `"next"`."""
 
@@ -108,8 +109,9 @@ class EnvBase(ABC):
         self.device = None if device is None else as_device(device)
         self.reset_options: dict[str, Any] | None = None
         drawn_on = self.device or torch.get_default_device()
-        self.generator = torch.Generator("cpu" if drawn_on.type == "meta" else drawn_on)
-        self.generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
+        drawn_on = torch.device("cpu") if drawn_on.type == "meta" else drawn_on
+        self._generator, self._inner_generator = (torch.Generator(drawn_on) for _ in range(2))
+        self._seed_generators(int(torch.randint(2**62, (), device="cpu")))
         self._groups: dict[str, list[Hashable]] | None = None
         self._samplers: Samplers = {}
         self._cached_schema: Cached[Schema] = Cached()
@@ -209,6 +211,18 @@ class EnvBase(ABC):
             spec = take(spec, 0, 0)
         return LazyStackedCompositeSpec(*spec.unbind(0))
 
+    def by_agent(self, data: TensorDictBase) -> dict[Hashable, TensorDictBase]:
+        """Each agent's part of a step, of a rollout or of their `"next"`, by id, for reading.
+
+        If groups share an id, all are named `"{group}_{id}"`, as `to_pettingzoo` names them.
+
+        >>> from marlspec import from_pettingzoo
+        >>> env = from_pettingzoo("mpe2.simple_speaker_listener_v4")
+        >>> env.by_agent(env.rollout(5))["listener_0"]["observation"].shape
+        torch.Size([5, 11])
+        """
+        return agents.by_agent(self.groups, data)
+
     def fake_tensordict(self) -> TensorDictBase:
         """Zeros with the keys, shapes and dtypes of one step, `"next"` included."""
         spec = self._specs
@@ -218,11 +232,29 @@ class EnvBase(ABC):
 
     # Running
 
+    @property
+    def generator(self) -> torch.Generator:
+        """The source of random actions and random primers.
+
+        While `_reset`, `_step` or `_set_seed` runs it is a second stream, so that an env's own
+        draws don't depend on where its actions come from. One that is assigned serves as both.
+        """
+        return self._inner_generator if self._is_inside else self._generator
+
+    @generator.setter
+    def generator(self, generator: torch.Generator) -> None:
+        self._generator = self._inner_generator = generator
+
     def set_seed(self, seed: int) -> None:
-        """Seeds the env and `generator`, so that what follows can be repeated."""
-        seed = operator.index(seed)
-        self.generator.manual_seed(seed)
-        self._set_seed(seed)
+        """Seeds the env and `generator`, so that what follows can be repeated.
+
+        Raises:
+            ValueError: The seed doesn't fit 64 bits.
+        """
+        seed = read_seed(seed)
+        with nesting(self._generator) as depth:
+            self._seed_generators(seed, depth)
+            self._inside(self._set_seed, seed)
 
     def reset(
         self,
@@ -244,13 +276,13 @@ class EnvBase(ABC):
             self.set_seed(seed)
         self.reset_options = options
         if tensordict is None:
-            self._latest_data = fresh = self._completed(self._reset(None), "_reset")
+            self._latest_data = fresh = self._completed(self._inside(self._reset, None), "_reset")
             return fresh
         chosen = reset_mask(tensordict, self.batch_size)
         kept: TensorDictBase = overlay(tensordict, None, {"_reset": True, "next": True})
         if chosen is not None and not chosen.any():
             return kept
-        fresh = self._completed(self._reset(tensordict), "_reset")
+        fresh = self._completed(self._inside(self._reset, tensordict), "_reset")
         fresh = fresh if chosen is None or chosen.all() else where(chosen, fresh, kept)
         self._latest_data = kept = overlay(kept, fresh, not_new={"_reset": True})
         return kept
@@ -264,7 +296,7 @@ class EnvBase(ABC):
         if not is_node(tensordict):
             raise TypeError(f"expected a tensordict with the actions, found {describe(tensordict)}")
         written = tensordict.get("next", None)
-        result = self._step(tensordict)
+        result = self._inside(self._step, tensordict)
         if result is tensordict:
             result = overlay(result, None, {"next": True})
         result = self._completed(result, "_step")
@@ -306,6 +338,7 @@ class EnvBase(ABC):
         return_contiguous: bool = True,
         auto_reset: bool = True,
         tensordict: TensorDictBase | None = None,
+        options: dict[str, Any] | None = None,
     ) -> TensorDictBase:
         """Runs up to `max_steps` steps, and stacks them along a last batch dim named `"time"`.
 
@@ -319,20 +352,58 @@ class EnvBase(ABC):
             auto_reset: Whether to reset first. If not, `tensordict` is where to go on from.
             tensordict: The input of the first reset, or of the first step. A whole step, such as
                 the last of another rollout, is gone on from at its `"next"`.
+            options: Given to every `reset` of this rollout.
 
         Returns:
             The steps, with batch size `(*env.batch_size, time)`.
         """
-        if operator.index(max_steps) < 1:
-            raise ValueError(f"expected max_steps of at least 1, found {max_steps}")
-        if return_contiguous and self._schema.is_dynamic:
-            raise RuntimeError(
-                "The environment specs are dynamic. Call rollout with return_contiguous=False."
-            )
-        restart = not break_when_any_done
-        first = self.reset(tensordict) if auto_reset else self._resumed(tensordict, restart)
-        act = self.rand_action if policy is None else policy
-        return rollout.run(self, first, max_steps, act, restart, return_contiguous)
+        loop = Loop(self, max_steps, policy, not break_when_any_done, return_contiguous, options)
+        return loop.run(loop.reset(tensordict) if auto_reset else loop.resume(tensordict))[0]
+
+    def batches(
+        self,
+        steps: int,
+        policy: Policy | None = None,
+        *,
+        return_contiguous: bool = True,
+        options: dict[str, Any] | None = None,
+    ) -> Iterator[TensorDictBase]:
+        """Consecutive rollouts of `steps` steps each, without end. The arguments are `rollout`'s.
+
+        It resets when the first is asked for, and restarts finished envs. Joined, the batches equal
+        one `rollout(..., break_when_any_done=False)`, but no gradient passes between them.
+
+        >>> from marlspec import from_pettingzoo
+        >>> batches = from_pettingzoo("mpe2.simple_v3", max_cycles=3).batches(2)
+        >>> [next(batches)["next", "done"].flatten().tolist() for _ in range(2)]
+        [[False, False], [True, False]]
+        """
+        return Loop(self, steps, policy, True, return_contiguous, options).batches()
+
+    # Checkpoints
+
+    def state_dict(self) -> State:
+        """Generators, seed streams and transforms' statistics, in a form that `torch.save` takes.
+
+        A new env that loads it gives, from its next `reset()`, what this one gives from its next,
+        if this one was seeded and draws only from its seeds. The running episode isn't kept.
+
+        >>> from marlspec import from_pettingzoo
+        >>> env, twin = (from_pettingzoo("mpe2.simple_v3") for _ in range(2))
+        >>> env.set_seed(0)
+        >>> twin.load_state_dict(env.state_dict())
+        >>> (env.rollout(3) == twin.rollout(3)).all()
+        True
+        """
+        return checkpoints.state_of(self)
+
+    def load_state_dict(self, state: State) -> None:
+        """Takes what `state_dict` gave. Call `reset`, or start a rollout, afterwards.
+
+        Raises:
+            SpecError: The state is that of an env with other specs or transforms. Nothing changes.
+        """
+        checkpoints.loader(self, state)()
 
     def __repr__(self) -> str:
         if "_specs" not in vars(self):
@@ -409,17 +480,29 @@ class EnvBase(ABC):
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.occupants
 
-    def _resumed(self, tensordict: Any, restart: bool) -> Any:
-        if tensordict is None:
-            raise ValueError("with auto_reset=False, pass the tensordict to go on from")
-        if self._schema.is_a_step(tensordict.get("next", None)):
-            current = self.step_mdp(tensordict)
-        else:
-            current = overlay(tensordict, None, {"next": True})
-        finished = self._finished(current) if restart else None
-        if finished is None:
-            return current
-        return self.reset(current.set("_reset", finished.unsqueeze(-1)))
+    def _own_state(self) -> State:
+        """What this class adds to `state_dict`. A wrapper adds its inner env's `state_dict()`."""
+        return {}
+
+    def _state_loader(self, state: State) -> Callable[[], None]:
+        """Checks what `_own_state` gave, changing nothing, and returns what applies it.
+
+        A wrapper gets its inner env's part of that from `checkpoints.deferred_load`.
+        """
+        return lambda: None
+
+    def _seed_generators(self, seed: int, depth: int = 0) -> None:
+        # The batch size sets a vector's random actions apart from those of its env 0.
+        self._inner_generator.manual_seed(derived(seed, "own"))
+        self._generator.manual_seed(derived(seed, "actions", depth, *self.batch_size))
+
+    def _inside(self, method: Callable[[Any], Any], argument: Any) -> Any:
+        """Calls one of a subclass's three methods, with `generator` as the env's own stream."""
+        before, self._is_inside = self._is_inside, True
+        try:
+            return method(argument)
+        finally:
+            self._is_inside = before
 
     def _report_to(self, findings: list[Finding] | None) -> None:  # noqa: B027
         """Makes an adapter list what it would put right or refuse, until it is given `None`."""

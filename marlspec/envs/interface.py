@@ -1,10 +1,18 @@
 """What the layers above may do with an env beyond its public methods."""
 
+from collections.abc import Hashable
+
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec.envs.agents import unique_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.schema import Schema
+
+
+def agent_names(env: EnvBase) -> dict[str, list[Hashable]]:
+    """Each group's agents by names that no two share: their ids, or else `"{group}_{id}"`."""
+    return unique_names(env.groups)
 
 
 def schema_of(env: EnvBase) -> Schema:

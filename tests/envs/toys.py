@@ -39,6 +39,29 @@ class Counting(ms.EnvBase):
         self.seeds.append(seed)
 
 
+class Secret(ms.EnvBase):
+    """Draws a secret of 10 before each step, and rewards the action that matches it."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = {"secret": ms.DiscreteTensorSpec(10)}
+        self.action_spec = ms.DiscreteTensorSpec(10)
+
+    def draw(self):
+        return torch.randint(10, (), generator=self.generator)
+
+    def _reset(self, tensordict=None):
+        self.secret = self.draw()
+        return {"secret": self.secret}
+
+    def _step(self, tensordict):
+        reward = (tensordict["action"] == self.secret).float().reshape(1)
+        return self._reset() | {"reward": reward}
+
+    def _set_seed(self, seed):
+        pass
+
+
 class Scouts(ms.EnvBase):
     """Two unlike agents with masks. One has a lidar, which grows each step if `dynamic`."""
 

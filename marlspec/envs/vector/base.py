@@ -13,9 +13,11 @@ from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError, show_lines
 from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv
+from marlspec.envs.checkpoints import State
 from marlspec.envs.edits import Edits
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
+from marlspec.envs.seeding import read_seed
 from marlspec.envs.vector.shard import Description
 from marlspec.storage import diff
 
@@ -63,6 +65,28 @@ class VectorEnv(BufferEnv):
         """What each env's `render` returns."""
         return [each for shard in self._call("render") for each in shard]
 
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of each raw env, and gives the list of results.
+
+        The raw env is `unwrapped`, or the env itself if it has none. A wrapper of PettingZoo's
+        that lacks the method is looked through.
+
+        Raises:
+            AttributeError: An env has no such method. None is called then.
+
+        >>> from marlspec import SerialEnv, from_pettingzoo
+        >>> with SerialEnv(2, lambda: from_pettingzoo("mpe2.simple_v3")) as env:
+        ...     env.call("action_space", "agent_0")
+        [Discrete(5), Discrete(5)]
+        """
+        if lacking := [i for shard in self._call("lacking", name) for i in shard]:
+            raise AttributeError(f"env {lacking[0]} has no method {name!r}")
+        return [each for shard in self._call("call", name, args, kwargs) for each in shard]
+
+    def set_seed(self, seed: int) -> None:
+        """Seeds `generator`, and env `i` with `seed + i`."""
+        super().set_seed(read_seed(seed, self.batch_size[0]))
+
     def close(self) -> None:
         if not self._closed:
             self._closed, self._running = True, False
@@ -78,6 +102,18 @@ class VectorEnv(BufferEnv):
 
     def _set_seed(self, seed: int) -> None:
         self._call("seed", seed)
+
+    def _own_state(self) -> State:
+        return {"envs": [each for shard in self._call("states") for each in shard]}
+
+    def _state_loader(self, state: State) -> Callable[[], None]:
+        if refusals := [text for shard in self._call("refusals", state["envs"]) for text in shard]:
+            raise SpecError(refusals[0])
+
+        def load() -> None:
+            self._call("load", state["envs"])
+
+        return load
 
     def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
         self._running = False

@@ -9,9 +9,11 @@ from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
 from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv
+from marlspec.envs.checkpoints import State, loader
 from marlspec.envs.findings import EnvFailure, Finding
 from marlspec.envs.sampling import Samplers
 from marlspec.envs.schema import Schema
+from marlspec.envs.seeding import nesting
 from marlspec.envs.vector.runners import BufferRunner, TensorDictRunner
 from marlspec.specs.composite import CompositeSpec
 
@@ -85,9 +87,31 @@ class Shard:
         return result
 
     def seed(self, seed: int) -> None:
-        for i, env in enumerate(self.envs):
-            with self._blaming(i):
-                env.set_seed(seed + self._first + i)
+        with nesting(None):
+            self._each(lambda i, env: env.set_seed(seed + i))
+
+    def states(self) -> list[State]:
+        return self._each(lambda _, env: env.state_dict())
+
+    def refusals(self, states: Sequence[State]) -> list[str]:
+        """Why envs can't load their states, out of those of the whole vector."""
+        found = []
+        for i, env in enumerate(self.envs, self._first):
+            try:
+                loader(env, states[i])
+            except (KeyError, TypeError, ValueError) as error:
+                found.append(f"env {i}: {error}")
+        return found
+
+    def load(self, states: Sequence[State]) -> None:
+        self._each(lambda i, env: env.load_state_dict(states[i]))
+
+    def lacking(self, name: str) -> list[int]:
+        """The envs that have no such method."""
+        return [i for i, env in enumerate(self.envs, self._first) if not _method(env, name)]
+
+    def call(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+        return self._each(lambda _, env: _method(env, name)(*args, **kwargs))
 
     def reset(self, which: Sequence[bool] | None, options: Any, given: Sequence[int]) -> None:
         for i, runner in enumerate(self._runners):
@@ -112,6 +136,14 @@ class Shard:
     def close(self) -> None:
         while self.envs:
             self.envs.pop().close()
+
+    def _each(self, function: Callable[[int, EnvBase], Any]) -> list[Any]:
+        """Calls `function` with each env's index in the vector, and the env."""
+        results = []
+        for i, env in enumerate(self.envs):
+            with self._blaming(i):
+                results.append(function(self._first + i, env))
+        return results
 
     @contextmanager
     def _blaming(self, i: int) -> Iterator[None]:
@@ -138,8 +170,15 @@ def _checked(env: Any) -> EnvBase:
     return env
 
 
-def _innermost(env: EnvBase) -> object:
+def _innermost(env: object) -> object:
     return getattr(env, "unwrapped", env)
+
+
+def _method(env: EnvBase, name: str) -> Any:
+    """The raw env's method, or `None`. Not all of PettingZoo's wrappers pass attributes on."""
+    raw = _innermost(env)
+    method = getattr(raw, name, None) or getattr(_innermost(raw), name, None)
+    return method if callable(method) else None
 
 
 def _is_adapted(env: EnvBase) -> bool:

@@ -1,0 +1,89 @@
+"""The part of `state_dict` that every env has, and the checks on loading a state."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from marlspec.data.errors import SpecError, show_dtype, show_some
+from marlspec.data.values import describe
+
+if TYPE_CHECKING:
+    from marlspec.envs.base import EnvBase
+
+State = dict[str, Any]
+"""Tensors, numbers and strings in dicts and lists: all that a default `torch.load` takes."""
+
+
+def state_of(env: "EnvBase") -> State:
+    generators = [generator.get_state() for generator in _generators(env)]
+    return {"outline": _outline(env), "generators": generators, "own": env._own_state()}
+
+
+def loader(env: "EnvBase", state: State) -> Callable[[], None]:
+    """Checks `state`, changing nothing, and returns what applies it."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"expected what state_dict() gives, found {describe(state)}")
+    # A subclass's `state_dict` may have further entries.
+    if not {"outline", "generators", "own"} <= state.keys():
+        raise _other_entries(("outline", "generators", "own"), state)
+    expected, given = _outline(env), state["outline"]
+    for name in expected | given:
+        if expected.get(name) != given.get(name):
+            ours, theirs = (side.get(name, "none") for side in (expected, given))
+            raise another_envs(f"{name}: expected {ours}, found {theirs}")
+    if (own := env._own_state()).keys() != state["own"].keys():
+        raise _other_entries(own, state["own"])
+    generators = _generators(env)
+    positions = _checked(generators, state["generators"])
+    load_own = env._state_loader(state["own"])
+
+    def load() -> None:
+        load_own()
+        for generator, position in zip(generators, positions):
+            generator.set_state(position)
+
+    return load
+
+
+def deferred_load(env: "EnvBase", state: State) -> Callable[[], None]:
+    """`loader` for an env inside another. A subclass's `load_state_dict` runs too."""
+    loader(env, state)
+    return lambda: env.load_state_dict(state)
+
+
+def another_envs(problem: str) -> SpecError:
+    return SpecError(f"the state is another env's: {problem}")
+
+
+def _other_entries(expected: Collection[str], found: Collection[str]) -> SpecError:
+    ours, theirs = (show_some(list(keys), 10) or "none" for keys in (expected, found))
+    return another_envs(f"expected the entries {ours}, found {theirs}")
+
+
+def _generators(env: "EnvBase") -> list[torch.Generator]:
+    return [env._generator, env._inner_generator]
+
+
+def _outline(env: "EnvBase") -> dict[str, str]:
+    """The batch size, and each key's shapes and dtypes: what tells one env from another."""
+    forms: dict[str, list[str]] = {}
+    for key, leaf, members in env._schema.columns:
+        dtype = "objects" if leaf.dtype is None else show_dtype(leaf.dtype)
+        form = f"{len(members)} of " * bool(members[0]) + f"{dtype} {tuple(leaf.shape)}"
+        forms.setdefault(f"key {key[0] if len(key) == 1 else key!r}", []).append(form)
+    keys = {key: " and ".join(sorted(own)) for key, own in forms.items()}
+    return {"batch size": str(tuple(env.batch_size)), **keys}
+
+
+def _checked(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> list[Tensor]:
+    # `torch.load(map_location=...)` may have moved them, and a generator takes them on the CPU.
+    states = [state.cpu() for state in states]
+    try:
+        for generator, state in zip(generators, states, strict=True):
+            torch.Generator(generator.device).set_state(state)
+    except (RuntimeError, TypeError, ValueError) as error:
+        problem = f"expected the states of generators on {generators[0].device}: {error}"
+        raise another_envs(problem) from None
+    return states
