@@ -1,6 +1,6 @@
 """A PettingZoo env behind the `EnvBase` API."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -146,10 +146,25 @@ class PettingZooEnv(BufferEnv):
         if self._specs_follow_seed and differs:
             self._lay_out()
 
+    def _own_state(self) -> dict[str, Any]:
+        seeds = None if self._seeds is None else self._seeds.bit_generator.state
+        return {"seeds": seeds, "next_seed": self._next_seed}
+
+    def _state_loader(self, state: dict[str, Any]) -> Callable[[], None]:
+        seeds = None
+        if state["seeds"] is not None:
+            seeds = np.random.default_rng()
+            seeds.bit_generator.state = state["seeds"]
+
+        def load() -> None:
+            self._seeds, self._next_seed = seeds, state["next_seed"]
+
+        return load
+
     def _restart(self, which: Any, options: Any, given: Sequence[int] = ()) -> None:
         seed, self._next_seed = self._next_seed, None
         if seed is not None:
-            self._seeds = np.random.default_rng([abs(seed), 1])
+            self._seeds = np.random.default_rng([abs(seed), 2 if seed < 0 else 1])
         elif self._seeds is not None:
             # Some envs reseed from the system on an unseeded reset, and would never repeat.
             seed = int(self._seeds.integers(2**31))
