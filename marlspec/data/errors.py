@@ -122,3 +122,14 @@ def show_some(items: Sequence[object], most: int = 6) -> str:
 def show_dtype(dtype: object) -> str:
     """A dtype without its library's prefix."""
     return str(dtype).removeprefix("torch.")
+
+
+def show_id(agent: object) -> str:
+    """An id as its author would type it, without NumPy's wrappers."""
+
+    def plain(part: object) -> object:
+        if type(part) is tuple:
+            return tuple(map(plain, part))
+        return part.item() if type(part).__module__ == "numpy" else part
+
+    return repr(plain(agent))

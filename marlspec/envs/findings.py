@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from marlspec.data.errors import Code, Index, Key, SpecError, Violation, locate
+from marlspec.data.errors import show_id as show_id
 from marlspec.data.values import MISSING
 
 
@@ -48,14 +49,3 @@ class EnvFailure(RuntimeError):
     def __init__(self, message: str, spec_problem: str | None = None) -> None:
         super().__init__(message)
         self.spec_problem = spec_problem
-
-
-def show_id(agent: Any) -> str:
-    """An id as its author would type it, without NumPy's wrappers."""
-
-    def plain(part: Any) -> Any:
-        if type(part) is tuple:
-            return tuple(map(plain, part))
-        return part.item() if type(part).__module__ == "numpy" else part
-
-    return repr(plain(agent))

@@ -1,13 +1,14 @@
 """The differences between two specs, as lines of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from marlspec.data.arrays import to_array
-from marlspec.data.errors import Key, locate, show_dtype, show_some
+from marlspec.data.errors import Key, locate, show_dtype, show_id, show_some
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import (
@@ -39,13 +40,70 @@ def diff(a: TensorSpec, b: TensorSpec) -> list[str]:
     return list(_compare(a, b, _Spot()))
 
 
+class EnvSide(NamedTuple):
+    """One of two envs to compare.
+
+    Attributes:
+        specs: Its `env.specs`, or a spec from a file.
+        groups: Its `env.groups`, or `None` for a file, which has no ids.
+    """
+
+    specs: TensorSpec
+    groups: Mapping[str, Sequence[object]] | None = None
+
+
+def diff_envs(a: EnvSide, b: EnvSide) -> list[str]:
+    """`diff` for two unbatched envs, with agents' ids in place of positions, in dense groups too.
+
+    Agents are paired by position, as data is. A pair is named by its id on the side that has one,
+    or as `'old'/'new'` if the two differ. Ids alone make no difference.
+
+    >>> from marlspec import DiscreteTensorSpec
+    >>> def side(n):
+    ...     team = CompositeSpec(action=DiscreteTensorSpec(n)).expand(1)
+    ...     specs = CompositeSpec({("input_spec", "full_action_spec", "team"): team})
+    ...     return EnvSide(specs, {"team": ["scout"]})
+    >>> diff_envs(side(4), side(5))
+    ["agent 'scout', key ('input_spec', 'full_action_spec', 'team', 'action'): n 4 != 5"]
+    """
+    first, second = a.groups or {}, b.groups or {}
+    names = {}
+    for group in {**first, **second}:
+        pairs = zip_longest(*(map(show_id, side.get(group, ())) for side in (first, second)))
+        names[group] = ["/".join(dict.fromkeys(filter(None, pair))) for pair in pairs]
+    return list(_compare(a.specs, b.specs, _Spot(names=names)))
+
+
+_GROUP_DEPTH = 3
+"""In `env.specs`, a group's key is like `("input_spec", "full_action_spec", group)`."""
+
+
 class _Spot(NamedTuple):
     key: Key = ()
     members: tuple[list[int], ...] = ()
     """The positions in each stack on the way."""
 
+    names: Mapping[str, list[str]] = {}
+    """For each group of an env, what to call the agent at each position."""
+
+    def agents(self, positions: Sequence[int]) -> str:
+        """These members of the group on the way, by id; empty if their ids aren't known."""
+        names = self.names.get(self.key[_GROUP_DEPTH - 1], []) if self.is_in_group else []
+        if not positions or max(positions) >= len(names):
+            return ""
+        more = f", ... ({len(positions)} in all)" * (len(positions) > 6)
+        return (
+            f"agent{'s' * (len(positions) > 1)} {', '.join(names[i] for i in positions[:6])}{more}"
+        )
+
+    @property
+    def is_in_group(self) -> bool:
+        return len(self.key) >= _GROUP_DEPTH and self.key[_GROUP_DEPTH - 1] in self.names
+
     def line(self, text: str) -> str:
-        if all(len(positions) == 1 for positions in self.members):
+        if len(self.members) == 1 and (agents := self.agents(self.members[0])):
+            where = f"{agents}, {locate(self.key)}"
+        elif all(len(positions) == 1 for positions in self.members):
             where = locate(self.key, tuple(positions[0] for positions in self.members))
         else:
             levels = [f"member{'s' * (len(p) > 1)} {show_some(p)}" for p in reversed(self.members)]
@@ -59,7 +117,9 @@ def _compare(a: Any, b: Any, at: _Spot) -> Iterator[str]:
     if isinstance(a, Leaf) and type(a) is type(b):
         yield at.line("; ".join(_leaf_fields(a, b)))
     elif isinstance(a, CompositeSpec) and isinstance(b, CompositeSpec):
-        yield from _composites(a, b, at)
+        is_group = at.is_in_group and len(at.key) == _GROUP_DEPTH and not at.members
+        by_agent = is_group and a.ndim == b.ndim == 1 and min(*a.shape, *b.shape) > 0
+        yield from _members_in_turn(a, b, 0, at) if by_agent else _composites(a, b, at)
     elif is_composite(a) == is_composite(b) and (_is_stack(a) or _is_stack(b)):
         yield from _stacks(a, b, at)
     else:
@@ -70,7 +130,7 @@ def _composites(a: CompositeSpec, b: CompositeSpec, at: _Spot) -> Iterator[str]:
     if fields := list(_common_fields(a, b)):
         yield at.line("; ".join(fields))
     for name in {**entries_in(a), **entries_in(b)}:
-        inner = _Spot((*at.key, name), at.members)
+        inner = at._replace(key=(*at.key, name))
         if name not in entries_in(b):
             yield inner.line(f"only in the first: {_brief(entries_in(a)[name])}")
         elif name not in entries_in(a):
@@ -88,16 +148,23 @@ def _stacks(a: Any, b: Any, at: _Spot) -> Iterator[str]:
         dense = b if _is_stack(a) else a
         if len(dims) == 2 or dim >= free_ndim(dense) or -1 in dense.shape[: dim + 1]:
             return
-    elif a.shape[dim] != b.shape[dim]:
-        yield at.line(f"number of members {a.shape[dim]} != {b.shape[dim]}")
-    count = min(a.shape[dim], b.shape[dim])
+    yield from _members_in_turn(a, b, dim, at)
+
+
+def _members_in_turn(a: Any, b: Any, dim: int, at: _Spot) -> Iterator[str]:
+    count, most = sorted((a.shape[dim], b.shape[dim]))
+    if count != most and _is_stack(a) == _is_stack(b):
+        extra = "" if at.members else at.agents(range(count, most))
+        side = "first" if a.shape[dim] == most else "second"
+        only = f"; only the {side} has the place of {extra}" if extra else ""
+        yield at.line(f"number of members {a.shape[dim]} != {b.shape[dim]}{only}")
     first, second = (_members(spec, dim, count) for spec in (a, b))
     pairs: dict[tuple[int, int], list[int]] = {}
     for i in range(count):
         pairs.setdefault((id(first[i]), id(second[i])), []).append(i)
     for positions in pairs.values():
         i = positions[0]
-        yield from _compare(first[i], second[i], _Spot(at.key, (*at.members, positions)))
+        yield from _compare(first[i], second[i], at._replace(members=(*at.members, positions)))
 
 
 def _members(spec: Any, dim: int, count: int) -> dict[int, Any]:

@@ -11,6 +11,7 @@ from marlspec import (
     diff,
 )
 from marlspec import DiscreteTensorSpec as Index
+from marlspec.storage.compare import EnvSide, diff_envs
 from tests import strategies
 
 
@@ -83,3 +84,36 @@ def test_there_are_lines_exactly_for_unequal_specs(a, b):
         assert bool(lines) == (a != other)
         assert len(lines) == len(diff(other, a))
         assert all(line and not line.endswith(": ") and "\n" not in line for line in lines)
+
+
+def env_side(spec, ids=None):
+    specs = CompositeSpec({("input_spec", "full_action_spec", "team"): spec})
+    return EnvSide(specs, ids and {"team": ids})
+
+
+def dense(n, count):
+    return CompositeSpec(action=Index(n)).expand(count)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "who"),
+    [
+        (env_side(team(2, 3), ["a", 7]), env_side(team(2, 4), ["a", 7]), "agent 7"),
+        (env_side(team(2, 3)), env_side(team(2, 4), ["a", "b"]), "agent 'b'"),
+        (env_side(team(2, 3), ["a", "b"]), env_side(team(2, 4), ["a", "c"]), "agent 'b'/'c'"),
+        (env_side(dense(3, 2), ["a", "b"]), env_side(dense(4, 2)), "agents 'a', 'b'"),
+        (env_side(team(2, 3)), env_side(team(2, 4)), "member 1"),
+    ],
+)
+def test_the_agents_of_envs_are_named_by_id(a, b, who):
+    key = ("input_spec", "full_action_spec", "team", "action")
+    assert diff_envs(a, b) == [f"{who}, key {key}: n 3 != 4"]
+
+
+def test_an_agent_that_one_env_lacks_is_named():
+    (line,) = diff_envs(env_side(dense(2, 1), ["a"]), env_side(dense(2, 2), ["a", "b"]))
+    assert line.endswith("number of members 1 != 2; only the second has the place of agent 'b'")
+
+
+def test_ids_alone_make_no_difference():
+    assert diff_envs(env_side(team(2), ["a"]), env_side(team(2), ["b"])) == []
