@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
-from tensordict import TensorDict
 
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Block, Values
@@ -48,11 +47,16 @@ Node: TypeAlias = "int | Record | Stack"
 """A part of a layout. A leaf is the number of its column."""
 
 
-class _Splitting(NamedTuple):
-    lead: Shape
-    wanted: Collection[int] | None
-    found: Found
-    strays: list[Place] | None
+class _Splitting:
+    """The arguments and the result of one `Layout.split`."""
+
+    __slots__ = ("found", "lead", "strays", "wanted")
+
+    def __init__(
+        self, lead: Shape, wanted: Collection[int] | None, strays: list[Place] | None
+    ) -> None:
+        self.lead, self.wanted, self.strays = lead, wanted, strays
+        self.found: Found = {}
 
 
 class Record:
@@ -64,23 +68,23 @@ class Record:
         self.entries, self.at, self.device = entries, at, device
         self.shape = torch.Size(concrete(shape))
         self.numbers = frozenset(n for node in entries.values() for n in _numbers(node))
+        self._leaves = [(name, node) for name, node in entries.items() if isinstance(node, int)]
+        self._nested = [(name, node) for name, node in entries.items() if not isinstance(node, int)]
 
     def split(self, values: Values, job: _Splitting) -> None:
         wanted, found = job.wanted, job.found
         if type(values) is Block:
             table = values.entries
-        elif len(values) == 1 and type(values) is list and type(values[0]) is TensorDict:
-            table = {name: [value] for name, value in values[0].items()}
         else:
             table = by_name(values, self.at, self.entries if job.strays is None else None)
         if job.strays is not None and not table.keys() <= self.entries.keys():
             for name in (name for name in table if name not in self.entries):
                 job.strays.append(self.at.child(name).only(holders(table[name])))
-        for name, node in self.entries.items():
-            if isinstance(node, int):
-                if name in table and (wanted is None or node in wanted):
-                    found[node] = table[name]
-            elif name in table and (wanted is None or not node.numbers.isdisjoint(wanted)):
+        for name, number in self._leaves:
+            if (wanted is None or number in wanted) and name in table:
+                found[number] = table[name]
+        for name, node in self._nested:
+            if name in table and (wanted is None or not node.numbers.isdisjoint(wanted)):
                 node.split(table[name], job)
 
     def join(self, columns: Mapping[int, Values], lead: Shape, keep: bool = False) -> Any:
@@ -105,9 +109,8 @@ class Stack:
         self.numbers = frozenset(n for node in parts for n in _numbers(node))
 
     def split(self, values: Values, job: _Splitting) -> None:
-        form, lead_ndim = self.form, len(job.lead)
-        names = None if job.strays is not None else self._names(job.wanted)
-        parts = form.split_each(values, self.at, lambda value: form.split(value, lead_ndim, names))
+        names = None if job.strays is not None else lambda: self._names(job.wanted)
+        parts = self.form.split_each(values, self.at, len(job.lead), names)
         for node, part in zip(self.parts, parts):
             if not isinstance(node, int):
                 node.split(part, job)
@@ -132,11 +135,12 @@ class Stack:
 
     def join(self, columns: Mapping[int, Values], lead: Shape, keep: bool = False) -> Any:
         parts: list[Any] = [_joined(node, columns, lead) for node in self.parts]
-        absent = [part is None for part in parts]
-        if any(absent):
-            if self.form.holds != "tensordicts" or (all(absent) and not keep):
+        if type(None) in map(type, parts):
+            if self.form.holds != "tensordicts" or not (keep or any(parts)):
                 return None
             parts = [_joined(node, columns, lead, keep=True) for node in self.parts]
+        if len(self.at.members) == 1:
+            return [self.form.join(parts, len(lead))]
         return [self.form.join(own, len(lead)) for own in self.form.unpooled(parts)]
 
 
@@ -166,7 +170,7 @@ class Layout(Generic[L]):
         """
         if isinstance(self.root, int):
             return {self.root: [data]}
-        job = _Splitting(lead, wanted, {}, strays)
+        job = _Splitting(lead, wanted, strays)
         self.root.split([data], job)
         return job.found
 

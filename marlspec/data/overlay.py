@@ -72,18 +72,17 @@ def _batched_like(data: Any, other: Any) -> Any:
 
 def overlay(old: Any, new: Any, not_old: KeyTree = _NO_KEYS, not_new: KeyTree = _NO_KEYS) -> Any:
     """Fresh tensordicts with the entries of `new` over those of `old`. Either may be `None`."""
-    lazy = new if is_lazy(new) else old if is_lazy(old) else None
-    if lazy is not None:
-        (olds, news), stack = _aligned(lazy, old, new)
+    if type(old if new is None else new) is not Block and (is_lazy(new) or is_lazy(old)):
+        (olds, news), stack = _aligned(new if is_lazy(new) else old, old, new)
         return stack([overlay(a, b, not_old, not_new) for a, b in zip(olds, news)])
     olds, news = _without(old, not_old), _without(new, not_new)
     entries = olds | news
-    for name in [name for name, value in entries.items() if type(value) is not Tensor]:
-        if _is_nested(entries[name]):
-            before = olds.get(name)
-            trees = _inside(not_old, name), _inside(not_new, name)
-            node = overlay(before if _is_nested(before) else None, news.get(name), *trees)
-            entries[name] = node
+    for name, value in [item for item in entries.items() if type(item[1]) is not Tensor]:
+        if type(value) is Block or is_node(value):
+            before, trees = olds.get(name), (_inside(not_old, name), _inside(not_new, name))
+            entries[name] = node = overlay(
+                before if _is_nested(before) else None, news.get(name), *trees
+            )
             if any(trees) and not is_lazy(node) and not list(node.keys()):
                 del entries[name]
     if old is None or new is None or (old.shape == new.shape and old.device == new.device):
@@ -96,10 +95,13 @@ def overlay(old: Any, new: Any, not_old: KeyTree = _NO_KEYS, not_new: KeyTree = 
 
 
 def _without(data: Any, keys: KeyTree) -> dict[str, Any]:
-    entries = {} if data is None else dict(data.items())
+    if data is None:
+        return {}
+    entries = data.entries if type(data) is Block else dict(data.items())
     for name, inner in keys.items():
-        if inner is True:
-            entries.pop(name, None)
+        if inner is True and name in entries:
+            entries = entries.copy()
+            del entries[name]
     return entries
 
 
@@ -113,8 +115,8 @@ def merge(target: Any, source: Any, *, overwrite: bool = True) -> Any:
 
     Returns `target`, or a lazy form of it if it is dense and `source` is lazy.
     """
-    lazy = target if is_lazy(target) else source if is_lazy(source) else None
-    if lazy is not None:
+    if type(target) is not Block and (is_lazy(target) or is_lazy(source)):
+        lazy = target if is_lazy(target) else source
         (targets, sources), stack = _aligned(lazy, target, source)
         if type(targets[0]) is Block and not all(map(editing.can_update, targets, sources)):
             targets, sources = (td.unbind(lazy.stack_dim) for td in (target, source))
@@ -127,7 +129,7 @@ def merge(target: Any, source: Any, *, overwrite: bool = True) -> Any:
         return target
     for name, value in list(source.items()):
         old = target.get(name, None)
-        if _is_nested(old) and _is_nested(value):
+        if type(value) is not Tensor and _is_nested(old) and _is_nested(value):
             value = merge(old, value, overwrite=overwrite)
             if value is not old:
                 target.set(name, value)

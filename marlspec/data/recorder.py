@@ -1,9 +1,8 @@
 """Stacking tensordicts over time, once per kind and key."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.data.block_stack import BlockStack, members_of, tensordict_of
-from marlspec.data.blocks import Block, Values, stacked
+from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Key, Place, SpecError, show_dtype
 from marlspec.data.layout import Column, Found, Layout, Node, Record, Stack
 from marlspec.data.shapes import spliced
@@ -42,60 +41,56 @@ class _Seen(NamedTuple):
     axis: int
 
 
-@dataclass
 class _Track:
     """Columns with like leaves, which one kernel copies in each step."""
 
-    leaf: _Seen
-    columns: list[int] = field(default_factory=list)
-    counts: list[int] = field(default_factory=list)
-    steps: list[Any] = field(default_factory=list)
-    chunks: list[Tensor] = field(default_factory=list)
+    def __init__(self, leaf: _Seen) -> None:
+        self.leaf, self.shape = leaf, torch.Size((0,))
+        self.columns: list[int] = []
+        self.counts: list[int] = []
+        self.steps: list[Any] = []
+        self.chunks: list[Tensor] = []
+
+    def include(self, column: int, count: int) -> None:
+        self.columns.append(column)
+        self.counts.append(count)
+        self.shape = torch.Size((self.shape[0] + count, *self.leaf.shape))
 
     def add(self, found: Found) -> bool:
         """Copies a step's values. False if any of them isn't like the first step's."""
-        leaf, parts = self.leaf, [found[i] for i in self.columns]
-        if leaf.dtype is None:
-            objects = [unwrap_objects(v, leaf.shape) for part in parts for v in members_of(part)]
-            self.steps.append(list(map(snapshots, objects)))
+        dtype = self.leaf.dtype
+        parts: list[Any] = [found[i] for i in self.columns]
+        if dtype is None:
+            values = chain.from_iterable(map(members_of, parts))
+            self.steps.append([snapshots(unwrap_objects(v, self.leaf.shape)) for v in values])
             return True
-        blocks: Any = parts
         join = torch.cat
-        if list in map(type, parts):
-            if all(type(part) is list for part in parts):
-                blocks, join = [value for part in parts for value in members_of(part)], torch.stack
-            else:
-                blocks = list(map(stacked, parts))
-        for block in blocks:
-            if not isinstance(block, Tensor) or block.dtype is not leaf.dtype:
-                return False
         try:
-            self.steps.append(join(blocks))
-        except RuntimeError:
+            if list in map(type, parts):
+                parts, join = list(chain.from_iterable(parts)), torch.stack
+            # Both would promote a dtype without a word.
+            for part in parts:
+                if part.dtype is not dtype:
+                    return False
+            step = join(parts) if join is torch.stack or len(parts) > 1 else parts[0].clone()
+        except (AttributeError, RuntimeError, TypeError):
             return False
-        if self.steps[-1].shape != self.shape:
-            return False
-        if len(self.steps) == _CHUNK:
-            self._compact()
-        return True
-
-    @cached_property
-    def shape(self) -> torch.Size:
-        return torch.Size((sum(self.counts), *self.leaf.shape))
+        self.steps.append(step)
+        return isinstance(step, Tensor) and step.shape == self.shape
 
     def finish(self) -> Iterator[tuple[int, Values]]:
         axis = self.leaf.axis
         if self.leaf.dtype is None:
             objects = (wrap_objects(np.stack(steps, axis)) for steps in zip(*self.steps))
             return zip(self.columns, (list(islice(objects, count)) for count in self.counts))
-        self._compact()
+        self.compact()
         chunks, self.chunks = self.chunks, []
         whole = chunks[0] if len(chunks) == 1 else torch.cat(chunks, axis + 1)
         # Each column gets an autograd version of its own.
         return zip(self.columns, whole.unsafe_split_with_sizes(self.counts))
 
-    def _compact(self) -> None:
-        if self.steps:
+    def compact(self) -> None:
+        if self.steps and self.leaf.dtype is not None:
             self.chunks.append(torch.stack(self.steps, self.leaf.axis + 1))
             self.steps.clear()
 
@@ -124,9 +119,12 @@ class Recorder:
             if at.key != ("next",) and (elsewhere is None or not elsewhere._keeps(at.key)):
                 problem = f"missing in the first step but present in step {self._count + 1}"
                 raise at.error(0, problem + _WAY_OUT, Code.UNDECLARED)
-        if len(found) < len(self._columns) or not all(t.add(found) for t in self._tracks.values()):
-            raise self._misfit(found)
+        for track in self._tracks.values():
+            if len(found) < len(self._columns) or not track.add(found):
+                raise self._misfit(found)
         self._count += 1
+        for track in self._tracks.values() if self._count % _CHUNK == 0 else ():
+            track.compact()
 
     def finish(self) -> TensorDictBase:
         columns = dict(pair for track in self._tracks.values() for pair in track.finish())
@@ -140,7 +138,7 @@ class Recorder:
         if is_lazy(first):
             form = StackForm(kinds_in(first), first.stack_dim, "tensordicts")
             inner = axis - (form.dim < axis)
-            pairs = zip(form.split_each(values, at._replace(lead=())), form.places(at))
+            pairs = zip(form.split_each(values, at, 0), form.places(at))
             return Stack(form, [self._survey(part, place, inner) for part, place in pairs], at)
         if isinstance(first, Block) or is_node(first):
             entries = {
@@ -154,8 +152,7 @@ class Recorder:
         # Floats stay apart by key, so that one's gradients don't spread to the others.
         apart = at.key if dtype is None or dtype.is_floating_point else None
         track = self._tracks.setdefault((leaf, apart, type(values)), _Track(leaf))
-        track.columns.append(len(self._columns))
-        track.counts.append(len(at.members))
+        track.include(len(self._columns), len(at.members))
         self._columns.append(Column(at.key, leaf, at.members))
         return track.columns[-1]
 

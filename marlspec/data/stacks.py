@@ -1,6 +1,6 @@
 """The values of a stack, taken apart per kind and put together again, in every form they have."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -12,7 +12,7 @@ from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, Index, Place
 from marlspec.data.kinds import Kinds
-from marlspec.data.teams import entries_of, join_team, split_team
+from marlspec.data.teams import Needed, entries_of, join_team, split_team
 from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain
 
 Split = Sequence[Values] | str
@@ -43,8 +43,8 @@ class StackForm:
             return [Place(at.key, at.lead, members) for members in self._positions]
         return [at.inside(kind) for kind in self.kinds.members]
 
-    def split(self, value: Any, lead_ndim: int, names: Collection[str] | None = None) -> Split:
-        """Takes one value apart. Entries other than `names`, if given, may be left out."""
+    def split(self, value: Any, lead_ndim: int, names: Needed | None = None) -> Split:
+        """Takes one value apart. `names` is as for `split_team`."""
         kinds, count, axis = self.kinds, self.kinds.count, lead_ndim + self.dim
         members: Sequence[Any] | None = None
         if self.holds == "tensordicts":
@@ -81,16 +81,10 @@ class StackForm:
         return tables
 
     def split_each(
-        self, values: Values, at: Place, split: Callable[[Any], Split] | None = None
+        self, values: Values, at: Place, lead_ndim: int, names: Needed | None = None
     ) -> Sequence[Values]:
         """Takes apart the stacks that several members hold, and pools their parts by kind."""
-        splits = []
-        for i, value in enumerate(members_of(values)):
-            parts = self.split(value, len(at.lead)) if split is None else split(value)
-            if isinstance(parts, str):
-                raise at.error(i, parts, Code.SHAPE)
-            splits.append(parts)
-        return pooled(splits)
+        return pooled([self.split(value, lead_ndim, names) for value in members_of(values)], at)
 
     def unpooled(self, parts: Sequence[Values]) -> Iterable[Sequence[Values]]:
         """The inverse of `pooled`."""
@@ -119,11 +113,15 @@ class StackForm:
         return members
 
 
-def pooled(splits: Sequence[Sequence[Values]]) -> Sequence[Values]:
-    """For each kind, its parts of several stacks, one after another."""
-    if len(splits) == 1:
-        return splits[0]
-    return [[value for part in parts for value in members_of(part)] for parts in zip(*splits)]
+def pooled(splits: Sequence[Split], at: Place) -> Sequence[Values]:
+    """For each kind, its parts of the stacks of the members `at` a place, one after another."""
+    for i, parts in enumerate(splits):
+        if isinstance(parts, str):
+            raise at.error(i, parts, Code.SHAPE)
+    whole: Sequence[Any] = splits
+    if len(whole) == 1:
+        return whole[0]  # type: ignore[no-any-return]
+    return [[value for part in parts for value in members_of(part)] for parts in zip(*whole)]
 
 
 def as_entries(stacks: list[Any]) -> list[Any]:

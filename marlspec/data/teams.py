@@ -1,6 +1,6 @@
 """Between any data of a team, dense or lazy, and its values per kind."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
@@ -11,6 +11,8 @@ from marlspec.data.blocks import Block, Values, named, regroup, stacked
 from marlspec.data.errors import Place
 from marlspec.data.kinds import Kinds, sorted_by
 from marlspec.data.values import MISSING, describe, is_lazy, is_node
+
+Needed = Callable[[], Collection[str] | None]
 
 
 class _LazyEntries(Mapping[str, Any]):
@@ -47,6 +49,8 @@ class _LazyEntries(Mapping[str, Any]):
 
 def entries_of(value: Any) -> Mapping[str, Any] | None:
     """The entries of a tensordict or a dict; `None` for anything else."""
+    if type(value) is dict:
+        return value
     if type(value) is TensorDict:
         return dict(value.items())
     if is_lazy(value):
@@ -57,9 +61,14 @@ def entries_of(value: Any) -> Mapping[str, Any] | None:
 
 
 def by_name(values: Values, at: Place, names: Collection[str] | None = None) -> dict[str, Values]:
-    """The values of each entry that any of some tensordicts or dicts has; of `names`, if given."""
+    """The values of each entry that any of some tensordicts or dicts has.
+
+    Entries other than `names`, if given, may be left out.
+    """
     if type(values) is Block:
         return values.entries
+    if len(values) == 1 and type(values) is list and type(values[0]) is TensorDict:
+        return {name: [value] for name, value in values[0].items()}
     tables = []
     for i, value in enumerate(members_of(values)):
         table = {} if value is MISSING else entries_of(value)
@@ -71,17 +80,17 @@ def by_name(values: Values, at: Place, names: Collection[str] | None = None) -> 
     return {name: [table.get(name, MISSING) for table in tables] for name in wanted}
 
 
-def split_team(
-    data: Any, kinds: Kinds, axis: int, names: Collection[str] | None = None
-) -> Sequence[Values]:
+def split_team(data: Any, kinds: Kinds, axis: int, names: Needed | None = None) -> Sequence[Values]:
     """Each kind's part of a tensordict that has all members along `axis`. It makes none of them.
 
-    Entries other than `names`, if given, may be left out.
+    `names` gives the entries that are needed, and is asked only if that can spare a copy.
     """
     if type(data) is TensorDict:
         return dense_blocks(data, kinds, axis)  # type: ignore[no-any-return]
     if type(data) is BlockStack and data.stack_dim == axis and (blocks := data.blocks) is not None:
-        return regroup(blocks, data.kinds, kinds, names)
+        return (
+            blocks if data.kinds is kinds else regroup(blocks, data.kinds, kinds, names and names())
+        )
     return kinds.by_kind(data.unbind(axis))
 
 
@@ -116,10 +125,10 @@ def dense_form(block: Block, axis: int) -> TensorDict:
     """A contiguous tensordict with the members along `axis`, less the entries that don't stack."""
     entries: dict[str, Any] = {}
     for name, values in block.entries.items():
-        if type(values) is Block:
-            entries[name] = dense_form(values, axis)
-        elif type(values) is not list:
+        if isinstance(values, Tensor):
             entries[name] = (values.movedim(0, axis) if axis else values).contiguous()
+        elif type(values) is Block:
+            entries[name] = dense_form(values, axis)
         elif all(is_non_tensor(value) and value.shape == values[0].shape for value in values):
             entries[name] = NonTensorStack(*values, stack_dim=axis)
     shape, names = block.shape, block.names

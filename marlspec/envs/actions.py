@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,7 @@ class _ActionColumn:
         self._is_dense = not self._members[0]
         self._shape = tuple(self._leaf.shape[self._is_dense :])
         self._axis, self._is_variable = len(buffer.lead), i in buffer.objects
+        self._is_float = self._leaf.dtype is not None and self._leaf.dtype.is_floating_point
         self._target = buffer.by_agent(i)
         acting, masks = schema.layout.beside(i, (self.key[0], "mask")), schema.mask_of.get(i)
         assert acting is not None
@@ -86,7 +88,7 @@ class _ActionColumn:
             interval = interval_of(self._leaf)
             self._limits = [to_array(interval.low), to_array(interval.high)]
             if not self._is_variable:
-                self._limits = [np.broadcast_to(end, self._target.shape) for end in self._limits]
+                self._limits = [np.broadcast_to(x, self._target.shape).copy() for x in self._limits]
 
     def read(self, given: Values | None, data: TensorDictBase) -> None:
         if self._branches:
@@ -139,9 +141,9 @@ class _ActionColumn:
 
     def _store(self, values: np.ndarray, index: Any) -> None:
         """Checks and keeps the action of the agent at `index`, or those of all for `...`."""
-        leaf = self._leaf
-        if leaf.dtype.is_floating_point:
-            self._refuse(values != values, values, index, Code.NAN, lambda _: "a number")
+        if self._is_float:
+            if np.count_nonzero(nan := values != values):
+                self._refuse(nan, values, index, Code.NAN, lambda _: "a number")
         else:
             low, high = self._limits
             if index is not ... and not self._is_variable:
@@ -149,21 +151,19 @@ class _ActionColumn:
             outside = (values < low) | (values > high)
             if values.dtype.kind == "f":
                 outside |= values != np.floor(values)
-
-            def expected(position: tuple[int, ...]) -> str:
-                least, most = (
-                    int(np.broadcast_to(end, values.shape)[position]) for end in (low, high)
-                )
-                noun = "a value" if not takes_mask(leaf) else "an integer"
-                return f"{noun} in [{least}, {most}]"
-
-            if self._refuse(outside, values, index, Code.VALUE, expected):
+            if np.count_nonzero(outside):
+                expected = partial(self._range, *np.broadcast_arrays(low, high, values)[:2])
+                self._refuse(outside, values, index, Code.VALUE, expected)
                 values = np.where(outside, low, values)
         if self._is_variable:
-            values = values.astype(NUMPY_DTYPES[leaf.dtype])
+            values = values.astype(NUMPY_DTYPES[self._leaf.dtype])
         if self._masks is not None:
             self._check_mask(values, self._masks[index], index)
         self._target[index] = values
+
+    def _range(self, low: np.ndarray, high: np.ndarray, position: tuple[int, ...]) -> str:
+        noun = "an integer" if takes_mask(self._leaf) else "a value"
+        return f"{noun} in [{int(low[position])}, {int(high[position])}]"
 
     def _check_mask(self, values: np.ndarray, mask: np.ndarray, index: Any) -> None:
         sizes = np.array(choices_of(self._leaf).sizes)
@@ -182,10 +182,8 @@ class _ActionColumn:
 
     def _refuse(
         self, wrong: Any, values: np.ndarray, index: Any, code: Code, expected: Any
-    ) -> bool:
-        """Raises if an agent who acts has a wrong value. Returns whether an idle one has."""
-        if not np.count_nonzero(wrong):
-            return False
+    ) -> None:
+        """Raises if any wrong value is that of an agent who acts."""
         for position in map(tuple, np.argwhere(wrong).tolist()):
             split = self._acting.ndim if index is ... else 0
             agent = position[:split] if index is ... else index
@@ -195,7 +193,6 @@ class _ActionColumn:
                 raise self._error(
                     agent, f"expected {expected(position)}, found {values[position]}{at}", code
                 )
-        return True
 
     def _error(self, index: tuple[int, ...], problem: str, code: Code) -> _Refusal:
         position = index[-1] if self._is_dense else self._members[index[-1]][0]

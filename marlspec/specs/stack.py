@@ -314,7 +314,7 @@ class LazyStackedTensorSpec(TensorSpec):
                 splits.append(parts)
                 kept.append(i)
         places = form.places(at if len(kept) == len(values) else at.only(kept))
-        for spec, part, place in zip(self._representatives(), pooled(splits), places):
+        for spec, part, place in zip(self._representatives(), pooled(splits, at), places):
             spec._audit(part, place, audit)
 
     def _converted(
@@ -322,7 +322,11 @@ class LazyStackedTensorSpec(TensorSpec):
     ) -> Iterable[Sequence[Values]]:
         """For each value, what a step makes of each kind's part of it."""
         form = self._form()
-        kinds = zip(self._representatives(), form.split_each(values, at, split), form.places(at))
+        if split is None:
+            parts = form.split_each(values, at, len(at.lead))
+        else:
+            parts = pooled(list(map(split, members_of(values))), at)
+        kinds = zip(self._representatives(), parts, form.places(at))
         return form.unpooled([getattr(spec, step)(part, place) for spec, part, place in kinds])
 
     def _project(self, values: Values, at: Place) -> Values:

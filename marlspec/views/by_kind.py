@@ -13,7 +13,7 @@ from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
 from marlspec.views.team import Team
-from marlspec.views.template import Leading, as_tensordict, fault
+from marlspec.views.template import Leading, as_nested, fault
 
 
 class ByKind:
@@ -71,7 +71,7 @@ class ByKind:
         for name in given.keys() - self._kinds.keys():
             problem = f"expected only the kinds {show_some(list(self._kinds))}"
             raise fault((str(name),), problem, code=Code.UNDECLARED)
-        parts = {name: as_tensordict(part) for name, part in given.items()}
+        parts = {name: as_nested(part) for name, part in given.items()}
         lead = self._leading(dense, parts)
         blocks = [
             k.template.read(parts.get(name), lead, (name,)) for name, k in self._kinds.items()

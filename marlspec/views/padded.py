@@ -18,7 +18,7 @@ from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.views.padding import WAY_OUT, Padding
 from marlspec.views.team import Kind, Team
-from marlspec.views.template import Leading, Template, as_tensordict, fault
+from marlspec.views.template import Leading, Template, as_nested, fault
 
 
 class Padded:
@@ -80,7 +80,7 @@ class Padded:
 
     def inverse(self, dense: TensorDictBase | Mapping[Any, Any]) -> TensorDictBase:
         """The team's data without the padding: lazy unless there is one kind."""
-        dense = as_tensordict(dense)
+        dense = as_nested(dense)
         lead = Leading.of(dense, self._template.lead_of(dense))
         whole = self._template.read(dense, lead)
         blocks = [self._cropped(whole, kind, kind.template, lead, ()) for kind in self._team.kinds]

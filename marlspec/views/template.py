@@ -50,7 +50,7 @@ class Leading(NamedTuple):
 
     def block(self, entries: dict[str, Any], count: int, shape: Shape) -> Block:
         batch = (*self.shape, *shape)
-        return Block(entries, count, batch, self.device, self.names_for(len(batch)))
+        return Block(entries, count, batch, self.device, self.names and self.names_for(len(batch)))
 
 
 class Template:
@@ -71,26 +71,25 @@ class Template:
             else:
                 self.leaves[name] = entry.dtype and spliced(entry.shape, dim, dim + 1)
         self.is_empty = spec.is_empty()
+        self._latest: tuple[Shape | None, dict[str, Shape | None]] = None, {}
 
     def inside(self, name: str) -> "Template":
         """The template of a nested entry. One that the spec lacks expects nothing."""
         if name in self.nested:
             return self.nested[name]
         blank = object.__new__(Template)
-        vars(blank).update(vars(self), leaves={}, nested={}, is_empty=False)
+        vars(blank).update(vars(self), leaves={}, nested={}, is_empty=False, _latest=(None, {}))
         return blank
 
     def checked(self, values: Values, lead: Leading, at: Place) -> Block:
         """The agents' data as a block in which each entry that the spec has is one tensor."""
-        entries = {}
+        entries, leaves = {}, self._block_shapes(lead.shape)
         for name, own in by_name(values, at).items():
-            own = own if type(own) is Tensor else gathered(own)
-            if name in self.leaves:
-                shape = self.leaves[name]
-                if shape is not None and not (
-                    isinstance(own, Tensor) and own.shape[1:] == lead.shape + shape
-                ):
-                    raise error_for(list(_misfits(own, lead.shape + shape, at.child(name))))
+            own = gathered(own) if type(own) is list else own
+            if name in leaves:
+                shape = leaves[name]
+                if shape is not None and not (isinstance(own, Tensor) and own.shape == shape):
+                    raise error_for(list(_misfits(own, shape[1:], at.child(name))))
             elif type(own) is Block or name in self.nested:
                 inner = self.inside(name)
                 own = inner.checked(own, lead, at.child(name))
@@ -101,7 +100,7 @@ class Template:
 
     def lead_of(self, dense: Any) -> Shape:
         """The dims of `dense` in front of the spec's. Its batch size may omit the last ones."""
-        batch, shape = tuple(dense.batch_size), self._with_agents(self.shape)
+        batch, shape = tuple(getattr(dense, "batch_size", ())), self._with_agents(self.shape)
         for value, expected in self._tensors(dense):
             lead = leading(value.shape, len(expected))
             if value.shape[len(lead) :] == expected or not batch:
@@ -139,6 +138,16 @@ class Template:
             entries[name] = value.movedim(axis, 0) if axis else value
         return lead.block(entries, self.count, self.shape)
 
+    def _block_shapes(self, lead: Shape) -> dict[str, Shape | None]:
+        """The shape of each leaf's block. The latest are kept, since `lead` seldom changes."""
+        if self._latest[0] != lead:
+            front = (self.count, *lead)
+            self._latest = (
+                lead,
+                {n: None if s is None else front + s for n, s in self.leaves.items()},
+            )
+        return self._latest[1]
+
     def _with_agents(self, shape: Shape) -> Shape:
         return spliced(shape, self.dim, self.dim, (self.count,))
 
@@ -150,13 +159,16 @@ class Template:
                 yield from self.nested[name]._tensors(value)
 
 
-def as_tensordict(dense: Any) -> Any:
-    """A dense form that may be a dict, as a tensordict."""
+def as_nested(dense: Any) -> Any:
+    """A dense form as a tensordict, unless it is a dict of just tensors by name."""
     if is_node(dense):
         return dense
     if not isinstance(dense, Mapping):
         raise SpecError(f"expected a tensordict, found {describe(dense)}")
-    return TensorDict(dict(dense))
+    for name, value in dense.items():
+        if type(name) is not str or type(value) is not Tensor:
+            return TensorDict(dict(dense))
+    return dense
 
 
 def _misfits(values: Values, shape: Shape, at: Place) -> Iterator[Violation]:
