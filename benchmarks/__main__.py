@@ -5,24 +5,31 @@ from pathlib import Path
 import matplotlib
 import torch
 
-from benchmarks import envs, floors, scaling, specs, views
+from benchmarks import (
+    batches,
+    envs,
+    policies,
+    scaling,
+    specs,
+    step_profile,
+    training,
+    transforms,
+    views,
+    vmas,
+)
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "scaling.png"
 
 
-def draw(spec_rows: list[specs.Row], env_rows: list[envs.Row]) -> None:
+def draw(spec_rows: list[specs.Row], policy_rows: list[policies.Row]) -> None:
     matplotlib.use("Agg")
     from matplotlib import pyplot
 
-    panels = {
+    steps = [(r.agents, r.ours, r.theirs) for r in policy_rows if r.case == policies.NETWORK]
+    panels = {"a step with a network per kind": steps} | {
         verb: [(row.agents, row.ours, row.other) for row in spec_rows if row.verb == verb]
         for verb in ("rand", "is_in")
     }
-    panels["a step of a random rollout"] = [
-        (row.agents, row.ours, row.theirs)
-        for row in env_rows
-        if row.case == "random rollout, one group"
-    ]
     figure, axes = pyplot.subplots(1, 3, figsize=(10, 3.2), sharey=True, layout="constrained")
     for axis, (title, points) in zip(axes, panels.items()):
         agents, ours, theirs = zip(*points)
@@ -38,10 +45,8 @@ def draw(spec_rows: list[specs.Row], env_rows: list[envs.Row]) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    spec_rows = specs.main()
-    env_rows = envs.measure()
-    envs.show(env_rows)
-    views.main()
-    scaling.report()
-    floors.main()
-    draw(spec_rows, env_rows)
+    policy_rows = policies.main()
+    step_profile.main()
+    draw(specs.main(), policy_rows)
+    for module in (batches, training, transforms, vmas, views, envs, scaling):
+        module.main()

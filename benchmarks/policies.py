@@ -16,7 +16,9 @@ from benchmarks.idle import IdleEnv
 from benchmarks.teams import KINDS, SIZES
 from benchmarks.timing import alternate, show_seconds
 
-STEPS = {4: 100, 64: 50, 1024: 20}
+STEPS = {4: 100, 64: 40, 1024: 20}
+NETWORK, BY_HAND = "a network per kind", "the same networks in a NumPy loop by hand"
+RANDOM = "random actions, against our own networks"
 
 
 class Row(NamedTuple):
@@ -26,6 +28,7 @@ class Row(NamedTuple):
     agents: int
     ours: float
     theirs: float
+    """TorchRL's, except in the row of random actions."""
 
 
 def networks() -> nn.ModuleList:
@@ -116,15 +119,14 @@ def measure() -> Iterator[Row]:
             (counted, through_by_kind(counted, nets)),
             (counted_theirs, by_group),
             (ours, None),
-            (theirs, None),
         ]
         calls = [lambda env=env, act=act, n=steps: env.rollout(n, act) for env, act in runs]
-        seconds = alternate(*calls, by_hand(count, nets, steps), rounds=2 if count > 64 else 5)
+        seconds = alternate(*calls, by_hand(count, nets, steps), rounds=2 if count > 64 else 4)
         each = [total / steps for total in seconds]
-        yield Row("a network per kind", count, *each[0:2])
+        yield Row(NETWORK, count, *each[0:2])
         yield Row("the same under StepCounter and RewardSum", count, *each[2:4])
-        yield Row("random actions", count, *each[4:6])
-        yield Row("the networks in a NumPy loop by hand", count, each[6], each[1])
+        yield Row(BY_HAND, count, each[5], each[1])
+        yield Row(RANDOM, count, each[4], each[0])
 
 
 def main() -> list[Row]:
@@ -132,7 +134,7 @@ def main() -> list[Row]:
         warnings.simplefilter("ignore")
         rows = list(measure())
     table = Table("rollout of an idle env", *(f"{count:,} agents" for count in SIZES))
-    table.caption = "times as fast as TorchRL (and the time of a step)"
+    table.caption = "times as fast as TorchRL, and the time of a step"
     for case in dict.fromkeys(row.case for row in rows):
         own = [row for row in rows if row.case == case]
         table.add_row(case, *(f"{r.theirs / r.ours:.1f} ({show_seconds(r.ours)})" for r in own))

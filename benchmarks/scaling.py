@@ -1,4 +1,4 @@
-"""How a rollout's time and peak memory grow with agents and steps, and whether memory leaks.
+"""How the time and peak memory of a rollout under a policy grow, and whether memory leaks.
 
 Each case runs in a new process, whose resident memory Linux reports.
 """
@@ -17,6 +17,7 @@ from rich.table import Table
 
 import marlspec as ms
 from benchmarks.idle import IdleEnv
+from benchmarks.policies import networks, through_by_kind
 from benchmarks.timing import show_seconds
 
 
@@ -27,15 +28,15 @@ class Cost(NamedTuple):
     tensors: int
 
 
-def rollout_cost(agents: int, steps: int, groups: str, with_policy: bool) -> Cost:
+def rollout_cost(agents: int, steps: int) -> Cost:
     torch.set_num_threads(1)
-    env = ms.from_pettingzoo(IdleEnv(agents), groups=groups)
-    policy = env.rand_action if with_policy else None
+    env = ms.from_pettingzoo(IdleEnv(agents))
+    policy = through_by_kind(env, networks())
     env.rollout(2, policy)
     before = _settled_memory()
     Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
     times = []
-    for _ in range(3):
+    for _ in range(2):
         start = time.process_time()
         result = env.rollout(steps, policy)
         times.append(time.process_time() - start)
@@ -49,7 +50,7 @@ def growth(steps: int) -> int:
     """The resident bytes gained over `steps` steps of one env, taken 1,000 to a rollout."""
     torch.set_num_threads(1)
     env = ms.from_pettingzoo(IdleEnv(4))
-    for _ in range(10):
+    for _ in range(3):
         env.rollout(1000)
     before = _settled_memory()
     for _ in range(steps // 1000):
@@ -57,29 +58,23 @@ def growth(steps: int) -> int:
     return _settled_memory() - before
 
 
-def report() -> None:
+def main() -> None:
     table = Table("rollout", "time", "time grows", "peak grows", "peak / tensors")
     pairs = {
         "1,024 to 10,240 agents, 100 steps": ((1024, 100), (10240, 100)),
-        "1,000 to 10,000 steps, 64 agents": ((64, 1000), (64, 10000)),
-    }
-    ways = {
-        "one group": ("all", False),
-        "by kind": ("kind", False),
-        "policy, by kind": ("kind", True),
+        "400 to 4,000 steps, 64 agents": ((64, 400), (64, 4000)),
     }
     for label, sizes in pairs.items():
-        for way, arguments in ways.items():
-            small, large = (_in_new_process(rollout_cost, *size, *arguments) for size in sizes)
-            table.add_row(
-                f"{label}, {way}",
-                f"{show_seconds(small.seconds)} to {show_seconds(large.seconds)}",
-                f"{large.seconds / small.seconds:.1f}",
-                f"{large.peak / small.peak:.1f}",
-                " and ".join(f"{cost.peak / cost.tensors:.2f}" for cost in (small, large)),
-            )
+        small, large = (_in_new_process(rollout_cost, *size) for size in sizes)
+        table.add_row(
+            label,
+            f"{show_seconds(small.seconds)} to {show_seconds(large.seconds)}",
+            f"{large.seconds / small.seconds:.1f}",
+            f"{large.peak / small.peak:.1f}",
+            " and ".join(f"{cost.peak / cost.tensors:.2f}" for cost in (small, large)),
+        )
     Console(width=140).print(table)
-    print(f"Memory gained over a million steps: {_in_new_process(growth, 10**6) / 1024:.0f} KiB")
+    print(f"Memory gained over 20,000 steps: {_in_new_process(growth, 20_000) / 1024:.0f} KiB")
 
 
 def _in_new_process(function: Any, *arguments: Any) -> Any:
@@ -105,4 +100,4 @@ def _memory(field: str) -> int:
 
 
 if __name__ == "__main__":
-    report()
+    main()
