@@ -1,8 +1,7 @@
 """Runs the Python blocks of the README and the manual, and the examples, as a reader would."""
 
+import multiprocessing
 import re
-import subprocess
-import sys
 from pathlib import Path
 from textwrap import dedent
 
@@ -11,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 # These train for minutes, so they have tests of their own, with fewer steps.
-TRAINING = {"mappo.py", "recurrent.py"}
+TRAINING = {"mappo.py", "recurrent.py", "self_play.py", "vdn.py"}
 
 
 def script_of(markdown):
@@ -24,8 +23,21 @@ def script_of(markdown):
 
 
 def run(script, folder):
-    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr
+    """In a process of its own, forked from one that has spent the seconds on importing torch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "tensordict", "pettingzoo", "mpe2"])
+    code = f"""
+import os, runpy, sys
+os.chdir({str(folder)!r})
+sys.argv = [{str(script)!r}]
+os.dup2(os.open("output.log", os.O_WRONLY | os.O_CREAT), 1)
+os.dup2(1, 2)
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+    process = context.Process(target=exec, args=(code, {}))
+    process.start()
+    process.join()
+    assert process.exitcode == 0, (folder / "output.log").read_text("utf-8")[-4000:]
 
 
 def name_of(path):

@@ -1,6 +1,9 @@
+import ast
+import re
 import subprocess
 import sys
 import sysconfig
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -8,7 +11,18 @@ import pytest
 from marlspec import extras
 
 ROOT = Path(__file__).parents[1]
-OPTIONAL = {"ray", "torchrl", "mpe2", "magent2", "matplotlib", "pygame", "supersuit"}
+OWN = r"(self|cls|super\(\))\.\w+$"
+OPTIONAL = {
+    "vmas",
+    "imageio",
+    "ray",
+    "torchrl",
+    "mpe2",
+    "magent2",
+    "matplotlib",
+    "pygame",
+    "supersuit",
+}
 
 
 def packages_loaded_by(code):
@@ -21,6 +35,21 @@ def test_imports_point_down():
     linter = Path(sysconfig.get_path("scripts"), "lint-imports")
     result = subprocess.run([linter, "--no-cache"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_no_layer_uses_the_private_members_of_another():
+    package, own, used = ROOT / "marlspec", defaultdict(set), set()
+    for path in package.rglob("*.py"):
+        layer = path.relative_to(package).parts[0]
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.FunctionDef):
+                own[layer].add(node.name)
+            elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
+                own[layer].add(node.attr if isinstance(node, ast.Attribute) else node.id)
+            elif isinstance(node, ast.Attribute) and not re.match(OWN, ast.unparse(node)):
+                used.add((layer, node.attr, path.name))
+    ours = {name for names in own.values() for name in names if re.match("_[a-z]", name)}
+    assert not {use for use in used if use[1] in ours - own[use[0]]}
 
 
 def test_the_package_and_the_command_line_load_without_torch():
