@@ -1,16 +1,17 @@
 """The head for everything with a finite set of options: indices, one-hots, bits and integers."""
 
 import math
-from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.distributions import Categorical, Distribution
+from torch.distributions import constraints, register_kl
 
 from marlspec.data.errors import Place
-from marlspec.distributions.events import batch_of
+from marlspec.data.shapes import Shape
+from marlspec.distributions.base import Head, LeafPlan
 from marlspec.specs.interface import free_ndim
+from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.choices import Choices
 from marlspec.specs.leaves.discrete import BinaryDiscreteTensorSpec, OneHotLeaf
 from marlspec.specs.leaves.interface import (
@@ -20,112 +21,181 @@ from marlspec.specs.leaves.interface import (
     read_mask,
     takes_mask,
 )
+from marlspec.specs.leaves.ranges import RangeLeaf
 
 # The log-probability of what can't happen. Its exp is 0, and sums and products stay finite.
 _IMPOSSIBLE = -1e9
 _MOST_INTEGERS = 2**16
 
 
-class _Plan(NamedTuple):
-    choices: Choices
-    """All choices of one action, side by side."""
-    exists: Tensor | None
-    """Which options each position of the batch has, if they differ."""
+class ChoicePlan(LeafPlan):
+    """The choices that one action of a leaf consists of.
+
+    Attributes:
+        choices: All of them, side by side.
+        exists: Which options each position of the batch has, as a table, if they differ.
+        low: The value of each element's first option, unless all are 0.
+        options: The shape of one action's mask.
+    """
+
+    def __init__(self, leaf: Leaf, batch_ndim: int, at: Place, device: torch.device) -> None:
+        if batch_ndim > free_ndim(leaf):
+            raise at.error(0, f"expected options behind the batch dims, found {leaf!r}")
+        super().__init__(leaf, batch_ndim, at)
+        self.is_one_hot = isinstance(leaf, OneHotLeaf)
+        self.is_binary = isinstance(leaf, BinaryDiscreteTensorSpec)
+        self.exists: Tensor | None = None
+        self.low: Tensor | None = None
+        if isinstance(leaf, RangeLeaf):
+            self._count_integers(leaf, device)
+        else:
+            self.choices = Choices(choices_of(leaf).sizes * math.prod(self.event[:-1]))
+        self.width = len(self.choices.sizes) if self.is_binary else self.choices.total
+        self.options: Shape = (self.choices.total,)
+        if takes_mask(leaf) and (rows := len(self.event) - choices_ndim(leaf)) >= 0:
+            self.options = (*self.event[:rows], choices_of(leaf).total)
+
+    def head(self, params: Tensor, mask: Any) -> "MultiCategorical":
+        batch, choices = params.shape[:-1], self.choices
+        if self.is_binary:
+            logits = torch.stack([torch.zeros_like(params), params], -1)
+        else:
+            logits = choices.table(params, -math.inf)
+        if self.exists is not None:
+            logits = logits.where(self.exists, -math.inf)
+        if mask is not None:
+            shape = (*batch, *self.options)
+            options = read_mask(self.leaf, mask, shape, self.at).to(params.device)
+            legal = choices.table(options.expand(shape).reshape(*batch, choices.total), False)
+            legal = legal & (logits != -math.inf)
+            # `>=` of bools: legal, or of a choice with nothing legal.
+            logits = logits.where(legal >= legal.any(-1, keepdim=True), -math.inf)
+        return MultiCategorical(self, logits.log_softmax(-1).clamp(min=_IMPOSSIBLE))
+
+    def value_of(self, picks: Tensor) -> Tensor:
+        """The values that one index per choice stands for."""
+        values = self.choices.one_hot(picks) if self.is_one_hot else picks
+        values = values.reshape((*picks.shape[:-1], *self.event))
+        return (values if self.low is None else values + self.low).to(self.dtype)
+
+    def picks_of(self, value: Tensor, batch: Shape) -> Tensor:
+        """The inverse of `value_of`. What is no one-hot, or no whole number, gives -1."""
+        if self.is_one_hot:
+            table = self.choices.table(value.reshape(*batch, self.choices.total).float(), 0)
+            top, picks = table.max(-1)
+            return picks.where((top == 1) & (table.count_nonzero(-1) == 1), -1)
+        picks = value.long() if self.low is None else value.long() - self.low
+        if value.is_floating_point():
+            picks = picks.where(value == value.round(), -1)
+        return picks.reshape(*picks.shape[: picks.ndim - len(self.event)], len(self.choices.sizes))
+
+    def _count_integers(self, leaf: RangeLeaf, device: torch.device) -> None:
+        low, high = interval_of(leaf).low.long(), interval_of(leaf).high.long()
+        # A difference that overflows comes out negative.
+        spans = high - low
+        if not takes_mask(leaf) and ((spans < 0) | (spans >= _MOST_INTEGERS)).any():
+            problem = f"expected at most {_MOST_INTEGERS} integers to pick from, found {leaf!r}"
+            raise self.at.error(0, problem)
+        self.low = low.to(device, copy=True) if low.any() else None
+        self.high = high.to(device, copy=True)
+        if spans.ndim <= len(self.event):
+            self.choices = Choices(tuple((spans + 1).expand(self.event).flatten().tolist()))
+            return
+        counts = (spans + 1).expand(leaf.shape).reshape(*self.batch, math.prod(self.event))
+        self.choices = Choices(tuple(counts.flatten(0, -2).amax(0).tolist()))
+        steps = torch.arange(max(self.choices.sizes), device=device)
+        self.exists = steps < counts.to(device).unsqueeze(-1)
 
 
-class MultiCategorical(Distribution):
+class MultiCategorical(Head):
     """Independent choices with one logit per option. A bit has one logit, as in a Bernoulli."""
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
+    def __init__(self, plan: ChoicePlan, log_probs: Tensor) -> None:
+        """`log_probs` has a row for each choice, and a column for each option."""
+        super().__init__(log_probs.shape[:-2], plan.event)
+        self.plan, self.log_probs = plan, log_probs
 
-    def __init__(self, leaf: Any, batch_ndim: int, params: Tensor, mask: Any, at: Place) -> None:
-        super().__init__(params.shape[:-1], leaf.shape[batch_ndim:], validate_args=False)
-        self._leaf = leaf
-        self._choices, exists = _plan(leaf, batch_ndim, at)
-        if isinstance(leaf, BinaryDiscreteTensorSpec):
-            params = torch.stack([torch.zeros_like(params), params], -1).flatten(-2)
-        logits = self._choices.table(params, -torch.inf)
-        if exists is not None:
-            logits = logits.where(self._choices.table(exists.to(params.device), False), -torch.inf)
-        if mask is not None:
-            legal = self._choices.table(self._read(mask, at).to(params.device), False)
-            legal = legal & (logits > -torch.inf)
-            logits = logits.where(legal | ~legal.any(-1, keepdim=True), -torch.inf)
-        self._log_probs = logits.log_softmax(-1).clamp(min=_IMPOSSIBLE)
+    @property
+    def logits(self) -> Tensor:
+        """The log-probability of each option, side by side as in a mask."""
+        options = self.plan.choices.side_by_side(self.log_probs)
+        return options.reshape(*self.batch_shape, *self.plan.options)
 
-    @staticmethod
-    def count(leaf: Any, batch_ndim: int, at: Place) -> int:
-        choices = _plan(leaf, batch_ndim, at).choices
-        return len(choices.sizes) if isinstance(leaf, BinaryDiscreteTensorSpec) else choices.total
+    @property
+    def probs(self) -> Tensor:
+        """The probability of each option, side by side as in a mask."""
+        return self.logits.exp()
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        draw = Categorical(logits=self._log_probs.detach(), validate_args=False)
-        return self._value(draw.sample(sample_shape))
+    @property
+    def support(self) -> constraints.Constraint:
+        plan = self.plan
+        if plan.is_one_hot:
+            return _OneHots(plan)
+        whole = constraints.integer_interval(0 if plan.low is None else plan.low, plan.high)
+        return constraints.independent(whole, len(plan.event))
 
     @property
     def mode(self) -> Tensor:
-        return self._value(self._log_probs.argmax(-1))
+        return self.plan.value_of(self.log_probs.argmax(-1))
+
+    @property
+    def mean(self) -> Tensor:
+        if self.plan.is_one_hot:
+            return self._per_element(self.probs)
+        mean = self._per_element((self.log_probs.exp() * self._steps()).sum(-1))
+        return mean if self.plan.low is None else mean + self.plan.low
+
+    @property
+    def variance(self) -> Tensor:
+        if self.plan.is_one_hot:
+            return self.mean * (1 - self.mean)
+        probs, steps = self.log_probs.exp(), self._steps()
+        offsets = steps - (probs * steps).sum(-1, keepdim=True)
+        return self._per_element((probs * offsets.square()).sum(-1))
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = self.log_probs.shape
+        probs, count = self.log_probs.detach().exp().flatten(0, -2), math.prod(sample_shape)
+        picks = torch.multinomial(probs, max(count, 1), replacement=True)
+        picks = picks if count == 1 else picks.T[:count]
+        return self.plan.value_of(picks.reshape(*sample_shape, *shape[:-1]))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        batch = batch_of(value, self.event_shape)
-        if isinstance(self._leaf, OneHotLeaf):
-            picks = self._choices.best(value.reshape(*batch, self._choices.total).float())
-        else:
-            picks = (value.long() - self._low(value)).reshape(*batch, len(self._choices.sizes))
-        picks = picks.expand(torch.broadcast_shapes(picks.shape, self._log_probs.shape[:-1]))
-        table = self._log_probs.expand(*picks.shape, -1)
+        picks, table = self.plan.picks_of(value, self._batch_of(value)), self.log_probs
+        if picks.shape != table.shape[:-1]:
+            picks = torch.broadcast_tensors(picks, table[..., 0])[0]
+            table = table.expand(*picks.shape, -1)
         inside = picks.clamp(0, table.shape[-1] - 1)
         chosen = table.gather(-1, inside.unsqueeze(-1)).squeeze(-1)
         return chosen.where(inside == picks, _IMPOSSIBLE).sum(-1)
 
     def entropy(self) -> Tensor:
-        return -(self._log_probs.exp() * self._log_probs).sum((-2, -1))
+        return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
 
-    def _low(self, like: Tensor) -> Tensor:
-        return interval_of(self._leaf).low.to(like.device, torch.int64)
+    def _expanded(self, batch_shape: Shape) -> Self:
+        return type(self)(self.plan, self.log_probs.expand(*batch_shape, -1, -1))
 
-    def _value(self, picks: Tensor) -> Tensor:
-        shape = (*picks.shape[:-1], *self.event_shape)
-        if isinstance(self._leaf, OneHotLeaf):
-            return self._choices.one_hot(picks).reshape(shape).to(self._leaf.dtype)
-        return (picks.reshape(shape) + self._low(picks)).to(self._leaf.dtype)
+    def _steps(self) -> Tensor:
+        return torch.arange(self.log_probs.shape[-1], device=self.log_probs.device)
 
-    def _read(self, mask: Any, at: Place) -> Tensor:
-        """A mask as the leaf takes it, with all options of an action along one dim."""
-        leaf, total = self._leaf, self._choices.total
-        rows, width = self.event_shape[:0], total
-        if takes_mask(leaf) and choices_ndim(leaf) <= len(self.event_shape):
-            rows = self.event_shape[: len(self.event_shape) - choices_ndim(leaf)]
-            width = choices_of(leaf).total
-        shape = (*self.batch_shape, *rows, width)
-        options: Tensor = read_mask(leaf, mask, shape, at)
-        return options.expand(shape).reshape(*self.batch_shape, total)
+    def _per_element(self, values: Tensor) -> Tensor:
+        return values.reshape((*self.batch_shape, *self.event_shape))
 
 
-def _plan(leaf: Any, batch_ndim: int, at: Place) -> _Plan:
-    if batch_ndim > free_ndim(leaf):
-        raise at.error(0, f"expected options behind the batch dims, found {leaf!r}")
-    plan = _cached_plan(leaf, batch_ndim)
-    if plan is None:
-        raise at.error(
-            0, f"expected at most {_MOST_INTEGERS} integers to pick from, found {leaf!r}"
-        )
-    return plan
+@register_kl(MultiCategorical, MultiCategorical)
+def _divergence(p: MultiCategorical, q: MultiCategorical) -> Tensor:
+    p.plan.require_same(q.plan)
+    terms = p.log_probs.exp() * (p.log_probs - q.log_probs)
+    ruled_out = (q.log_probs <= _IMPOSSIBLE) & (p.log_probs > _IMPOSSIBLE)
+    return terms.masked_fill(ruled_out, math.inf).sum((-2, -1))
 
 
-@lru_cache(maxsize=1024)
-@torch.inference_mode(False)
-def _cached_plan(leaf: Any, batch_ndim: int) -> _Plan | None:
-    batch, event = leaf.shape[:batch_ndim], leaf.shape[batch_ndim:]
-    if isinstance(leaf, OneHotLeaf):
-        return _Plan(Choices(choices_of(leaf).sizes * math.prod(event[:-1])), None)
-    # A difference that overflows comes out negative.
-    spans = interval_of(leaf).high.long() - interval_of(leaf).low.long()
-    if not takes_mask(leaf) and ((spans < 0) | (spans >= _MOST_INTEGERS)).any():
-        return None
-    if spans.ndim <= len(event):
-        return _Plan(Choices(tuple((spans + 1).expand(event).flatten().tolist())), None)
-    counts = (spans + 1).expand(leaf.shape).reshape(*batch, event.numel())
-    sizes = counts.flatten(0, -2).amax(0).tolist()
-    exists = [torch.arange(size) < counts[..., i, None] for i, size in enumerate(sizes)]
-    return _Plan(Choices(tuple(sizes)), torch.cat(exists, -1))
+class _OneHots(constraints.Constraint):
+    is_discrete = True
+
+    def __init__(self, plan: ChoicePlan) -> None:
+        self._plan, self.event_dim = plan, len(plan.event)
+
+    def check(self, value: Tensor) -> Tensor:
+        picks = self._plan.picks_of(value, value.shape[: value.ndim - self.event_dim])
+        return (picks >= 0).all(-1)

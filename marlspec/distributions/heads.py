@@ -1,26 +1,31 @@
 """Which distribution a spec gets, and how a network's output is shared out among its leaves."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 from torch.distributions import Distribution
 
-from marlspec.data.errors import Key, Place, SpecError, show_some
-from marlspec.data.teams import entries_of
+from marlspec.data.compiling import constant
+from marlspec.data.errors import Key, Place, SpecError
 from marlspec.data.values import describe, is_plain
-from marlspec.distributions.categorical import MultiCategorical
-from marlspec.distributions.normal import SquashedNormal
+from marlspec.distributions.base import Plan
+from marlspec.distributions.categorical import ChoicePlan
+from marlspec.distributions.joint import JointPlan
+from marlspec.distributions.normal import RealPlan
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import free_ndim, representatives_of
+from marlspec.specs.interface import entries_in, free_ndim, layout_of, representatives_of
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import takes_mask
 from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedContinuousTensorSpec
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.specs.stacking import stack_specs
+
+# A spec gets a new layout when it changes, so its plans can't outlive what they were made for.
+_BY_LAYOUT: WeakKeyDictionary[object, dict[object, list[Plan]]] = WeakKeyDictionary()
 
 
 def num_params(spec: TensorSpec) -> int:
@@ -33,14 +38,12 @@ def num_params(spec: TensorSpec) -> int:
     >>> num_params(CompositeSpec(gear=DiscreteTensorSpec(3), steer=BoundedTensorSpec(-1, 1, 2)))
     7
     """
-    spec = _dense(spec, ())
-    return _count(spec, spec.ndim if isinstance(spec, CompositeSpec) else 0, ())
+    return _plans(spec, torch.device("cpu"), torch.float32)[0].width
 
 
 def distribution(spec: TensorSpec, params: Tensor, mask: Any = None) -> Distribution:
     """The distribution over the values of `spec` that a network's output describes.
 
-    It has `sample`, `log_prob`, `entropy` and `mode`, and `rsample` if all leaves are real numbers.
     Samples are in the spec. `log_prob` and `entropy` have the batch shape, `params.shape[:-1]`.
 
     Args:
@@ -52,6 +55,11 @@ def distribution(spec: TensorSpec, params: Tensor, mask: Any = None) -> Distribu
             finite `log_prob`. A choice with nothing legal counts as unmasked. Keys that the spec
             lacks are ignored, unless there are no others.
 
+    Returns:
+        A distribution with `sample`, `log_prob`, `entropy`, `mode`, `support` and `expand`, and a
+        `kl_divergence` from others of the same spec. It has `rsample` for real numbers, `probs`
+        and `logits` for options, and `mean` and `variance` unless real numbers have bounds.
+
     Raises:
         SpecError: For params or a mask of the wrong form, and for a spec that has no head: a stack
             of unlike members, a dynamic dim, non-tensor data or an unbounded integer.
@@ -61,109 +69,87 @@ def distribution(spec: TensorSpec, params: Tensor, mask: Any = None) -> Distribu
     >>> distribution(DiscreteTensorSpec(3), torch.tensor([1.0, 9.0, 2.0]), legal).mode
     tensor(2)
     """
-    spec = _dense(spec, ())
     if not is_plain(params) or not params.is_floating_point() or not params.ndim:
         found = f"{describe(params)} and dtype {params.dtype}" if is_plain(params) else None
         raise SpecError(f"expected a vector of floats as params, found {found or describe(params)}")
-    batch_ndim = _batch_ndim(spec, params)
-    work = params.to(torch.promote_types(params.dtype, torch.float32))
-    return _build(spec, batch_ndim, work, mask, ())
+    if params.dtype not in (torch.float32, torch.float64):
+        params = params.float()
+    plans = _plans(spec, params.device, params.dtype)
+    # A leaf doesn't know which of its dims are agents, but params with a row for each show it.
+    for plan in plans:
+        if params.shape[-1 - len(plan.batch) :] == (*plan.batch, plan.width):
+            return plan.head(params, mask)
+    expected = (*plans[0].batch, plans[0].width)
+    raise SpecError(f"expected params whose shape ends in {expected}, found {tuple(params.shape)}")
 
 
-class Joint(Distribution):
-    """Independent distributions by name, whose values make up a tensordict."""
+def _plans(spec: TensorSpec, device: torch.device, dtype: torch.dtype) -> list[Plan]:
+    """A plan for each number of the spec's dims that may be batch dims, the least first."""
+    if not isinstance(spec, TensorSpec):
+        raise TypeError(f"expected a spec, found {type(spec).__name__}")
+    watched = _leaves(spec) if torch.compiler.is_compiling() else ()
+    return _kept_plans(spec, device, dtype, *watched)
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, spec: CompositeSpec, parts: dict[str, Any], zero: Tensor, ndim: int) -> None:
-        self._spec, self._parts, self._zero = spec, parts, zero
-        self._batch_size = (*zero.shape, *spec.shape[ndim:])
-        self._inner_ndim = spec.ndim - ndim
-        self.has_rsample = all(part.has_rsample for part in parts.values())
-        super().__init__(zero.shape, validate_args=False)
+def _leaves(spec: Any) -> list[Leaf]:
+    if isinstance(spec, CompositeSpec):
+        return [leaf for entry in entries_in(spec).values() for leaf in _leaves(entry)]
+    if isinstance(spec, LazyStackedTensorSpec):
+        return [leaf for member in spec.unbind(spec.dim) for leaf in _leaves(member)]
+    return [spec]
 
-    def sample(self, sample_shape: Any = ()) -> Any:
-        return self._gathered(lambda part: part.sample(sample_shape), sample_shape)
 
-    def rsample(self, sample_shape: Any = ()) -> Any:
-        return self._gathered(lambda part: part.rsample(sample_shape), sample_shape)
+@constant
+def _kept_plans(
+    spec: TensorSpec, device: torch.device, dtype: torch.dtype, *watched: Leaf
+) -> list[Plan]:
+    """Being given the leaves makes compiled code notice when one is replaced."""
+    if isinstance(spec, Leaf):
+        return [_leaf_plan(spec, n, (), device, dtype) for n in range(free_ndim(spec) + 1)]
+    layout = layout_of(spec)
+    known = _BY_LAYOUT.get(layout) or _BY_LAYOUT.setdefault(layout, {})
+    if (device, dtype) not in known:
+        dense = _dense(spec, ())
+        known[device, dtype] = (
+            _kept_plans(dense, device, dtype)
+            if isinstance(dense, Leaf)
+            else [_plan(dense, dense.ndim, (), device, dtype)]
+        )
+    return known[device, dtype]
 
-    @property
-    def mode(self) -> Any:
-        return self._gathered(lambda part: part.mode, ())
 
-    def log_prob(self, value: Any) -> Tensor:
-        if not self._parts:
-            return self._zero.expand(value.shape[: value.ndim - self._inner_ndim])
-        return sum((part.log_prob(value[name]) for name, part in self._parts.items()), self._zero)
+def _plan(spec: Any, batch_ndim: int, key: Key, device: torch.device, dtype: torch.dtype) -> Plan:
+    spec = _dense(spec, key)
+    if isinstance(spec, Leaf):
+        return _leaf_plan(spec, batch_ndim, key, device, dtype)
+    parts = {
+        name: _plan(entry, batch_ndim, (*key, name), device, dtype)
+        for name, entry in entries_in(spec).items()
+    }
+    return JointPlan(spec, batch_ndim, Place(key), parts)
 
-    def entropy(self) -> Tensor:
-        return sum((part.entropy() for part in self._parts.values()), self._zero)
 
-    def _gathered(self, read: Callable[[Any], Any], lead: Any) -> TensorDict:
-        values = {name: read(part) for name, part in self._parts.items()}
-        return TensorDict(values, (*lead, *self._batch_size), self._spec.device)
+@lru_cache(maxsize=1024)
+@torch.inference_mode(False)
+def _leaf_plan(
+    leaf: Leaf, batch_ndim: int, key: Key, device: torch.device, dtype: torch.dtype
+) -> Plan:
+    at = Place(key)
+    if leaf.is_dynamic:
+        raise at.error(0, f"expected a fixed shape, found the dynamic shape {tuple(leaf.shape)}")
+    if isinstance(leaf, BoundedTensorSpec | UnboundedContinuousTensorSpec):
+        if leaf.dtype is not None and leaf.dtype.is_floating_point:
+            return RealPlan(leaf, batch_ndim, at, device, dtype)
+    elif not takes_mask(leaf):
+        raise at.error(0, f"expected real numbers or a finite set of options, found {leaf!r}")
+    return ChoicePlan(leaf, batch_ndim, at, device)
 
 
 def _dense(spec: Any, key: Key) -> Leaf | CompositeSpec:
     if isinstance(spec, LazyStackedTensorSpec) and len(spec.kinds) == 1:
-        spec = stack_specs(
-            [_dense(representatives_of(spec)[0], key)] * spec.shape[spec.dim], spec.dim
-        )
+        member = _dense(representatives_of(spec)[0], key)
+        spec = stack_specs([member] * spec.shape[spec.dim], spec.dim)
     if isinstance(spec, Leaf | CompositeSpec):
         return spec
-    if isinstance(spec, LazyStackedTensorSpec):
-        problem = "found a stack of unlike members: take one member, or a view's spec"
-        raise Place(key).error(0, f"expected a leaf or a dense composite, {problem}")
-    raise TypeError(f"expected a spec, found {type(spec).__name__}")
-
-
-def _head(leaf: Leaf, key: Key) -> type[MultiCategorical] | type[SquashedNormal]:
-    ranged = isinstance(leaf, BoundedTensorSpec | UnboundedContinuousTensorSpec)
-    if leaf.is_dynamic:
-        problem = f"expected a fixed shape, found the dynamic shape {tuple(leaf.shape)}"
-        raise Place(key).error(0, problem)
-    if ranged and leaf.dtype is not None and leaf.dtype.is_floating_point:
-        return SquashedNormal
-    if ranged or takes_mask(leaf):
-        return MultiCategorical
-    raise Place(key).error(0, f"expected real numbers or a finite set of options, found {leaf!r}")
-
-
-def _count(spec: Any, batch_ndim: int, key: Key) -> int:
-    spec = _dense(spec, key)
-    if isinstance(spec, CompositeSpec):
-        return sum(_count(entry, batch_ndim, (*key, name)) for name, entry in spec.items())
-    return _head(spec, key).count(spec, batch_ndim, Place(key))
-
-
-def _batch_ndim(spec: Leaf | CompositeSpec, params: Tensor) -> int:
-    """How many of the spec's dims are the last batch dims of `params`."""
-    *batch, width = params.shape
-    least = spec.ndim if isinstance(spec, CompositeSpec) else 0
-    # A leaf doesn't know which of its dims are agents, but params with a row for each show it.
-    for ndim in range(least, free_ndim(spec) + 1):
-        ending = tuple(batch[max(len(batch) - ndim, 0) :])
-        if ending == spec.shape[:ndim] and width == _count(spec, ndim, ()):
-            return ndim
-    expected = (*spec.shape[:least], _count(spec, least, ()))
-    raise SpecError(f"expected params whose shape ends in {expected}, found {tuple(params.shape)}")
-
-
-def _build(spec: Any, batch_ndim: int, params: Tensor, mask: Any, key: Key) -> Distribution:
-    spec, at = _dense(spec, key), Place(key)
-    if isinstance(spec, Leaf):
-        return _head(spec, key)(spec, batch_ndim, params, mask, at)
-    masks = entries_of({} if mask is None else mask)
-    if masks is None:
-        raise at.error(0, f"expected a tensordict of masks, found {describe(mask)}")
-    given = list(masks.keys())
-    if given and not any(name in spec for name in given):
-        known = show_some(list(spec.keys()))
-        raise at.error(0, f"expected a mask for one of {known}, found {show_some(given)}")
-    widths = [_count(entry, batch_ndim, (*key, name)) for name, entry in spec.items()]
-    parts = {
-        name: _build(entry, batch_ndim, share, masks.get(name, None), (*key, name))
-        for (name, entry), share in zip(spec.items(), params.split(widths or [0], -1))
-    }
-    return Joint(spec, parts, params.new_zeros(params.shape[:-1]), batch_ndim)
+    problem = "found a stack of unlike members: take one member, or a view's spec"
+    raise Place(key).error(0, f"expected a leaf or a dense composite, {problem}")

@@ -1,100 +1,196 @@
 """The head for real numbers: a normal, squashed into whichever bounds there are."""
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Normal
-from torch.nn.functional import logsigmoid, softplus
+from torch.distributions import constraints, register_kl
+from torch.nn.functional import softplus
 
 from marlspec.data.errors import Place
-from marlspec.distributions.events import batch_of
+from marlspec.data.shapes import Shape
+from marlspec.distributions.base import Head, LeafPlan
+from marlspec.distributions.squashes import Between, Beyond, Identity
 from marlspec.specs.leaves.interface import interval_of
-from marlspec.specs.leaves.interval import Interval
+from marlspec.specs.leaves.ranges import RangeLeaf
 
 _LEAST_SCALE = 1e-4
+_LOG_ROOT_TAU = math.log(math.tau) / 2
 # Environments write float32's largest number to mean "no bound".
 _FAR = torch.finfo(torch.float32).max
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(64)
+_DRAWS_KEPT = 16
 
 
-class SquashedNormal(Distribution):
+class RealPlan(LeafPlan):
+    """The range of each element of a leaf, and the map onto it.
+
+    Attributes:
+        varies: Which elements have unequal bounds, unless all do.
+        squashes: The maps in use, each with the elements at which it replaces those before it.
+    """
+
+    def __init__(
+        self, leaf: RangeLeaf, batch_ndim: int, at: Place, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(leaf, batch_ndim, at)
+        self.width = 2 * math.prod(self.event)
+        self.work = work = torch.promote_types(dtype, self.dtype)
+        interval, largest = interval_of(leaf), torch.finfo(self.dtype).max
+        low, high = (end.to(device, work, copy=True) for end in (interval.low, interval.high))
+        self.low, self.high = low.clamp(min=-largest), high.clamp(max=largest)
+        has_low, has_high, varies = low > -_FAR, high < _FAR, low < high
+        self.varies = None if varies.all() else varies
+        self.is_bounded = bool((has_low | has_high).any())
+
+        between, beyond = has_low & has_high & varies, (has_low ^ has_high) & varies
+        # Each map sees all elements, so those of other maps get bounds that keep it finite.
+        edge, sign = low.where(has_low, high).where(beyond, 0), 2 * has_low.to(work) - 1
+        squashes = [
+            (Identity(), ~(between | beyond)),
+            (Between(low.where(between, -1), high.where(between, 1), self.dtype), between),
+            (Beyond(edge, sign, self.dtype), beyond),
+        ]
+        self.squashes = [(squash, where) for squash, where in squashes if where.any()]
+        self.is_squashed = bool((between | beyond).any())
+        self.nodes, self.weights = low.new_tensor(_NODES), low.new_tensor(_WEIGHTS / _WEIGHTS.sum())
+
+    def head(self, params: Tensor, mask: Any) -> "SquashedNormal":
+        if mask is not None:
+            problem = f"expected no mask, as a {type(self.leaf).__name__} has no options"
+            raise self.at.error(0, problem)
+        batch = params.shape[:-1]
+        loc, raw = params.to(self.work).reshape(*batch, 2, *self.event).unbind(len(batch))
+        scale = softplus(raw) * ((1 - _LEAST_SCALE) / math.log(2)) + _LEAST_SCALE
+        return SquashedNormal(self, loc, scale)
+
+    def each(self, apply: Callable[[Identity], Tensor]) -> Tensor:
+        """For each element, what `apply` gives for its map."""
+        result = apply(self.squashes[0][0])
+        for squash, where in self.squashes[1:]:
+            result = apply(squash).where(where, result)
+        return result
+
+    def value_of(self, u: Tensor) -> Tensor:
+        values = self.each(lambda squash: squash.forward(u))
+        return values.clamp(self.low, self.high).to(self.dtype)
+
+    def total(self, terms: Tensor, outside: Tensor | None = None) -> Tensor:
+        """The sum over one action's elements that vary; `-inf` if any is `outside`."""
+        if self.varies is not None:
+            terms = terms.where(self.varies, 0)
+        if outside is not None:
+            terms = terms.masked_fill(outside, -math.inf)
+        return terms.sum(tuple(range(-len(self.event), 0))) if self.event else terms
+
+
+class _Draw(NamedTuple):
+    value: Tensor
+    original: Tensor
+    """A copy, which shows what was changed in place since."""
+    noise: Tensor
+
+
+class SquashedNormal(Head):
     """Independent normals, each mapped into its own range.
 
     The map is a tanh between two bounds, a softplus from one bound, and the identity without any.
     An element with equal bounds is constant, and adds nothing to `log_prob` or `entropy`. A scale
     parameter of 0 gives a standard deviation of 1, and `mode` is the image of the normal's mode.
+
+    A saturated value no longer tells where it came from, so the head remembers that for the latest
+    results of `rsample`. It doesn't for those of `sample`: they are scored again by a later head,
+    and a ratio of the two scores must be 1 for equal params.
     """
 
-    arg_constraints: ClassVar[dict[str, Any]] = {}
     has_rsample = True
 
-    def __init__(self, leaf: Any, batch_ndim: int, params: Tensor, mask: Any, at: Place) -> None:
-        if mask is not None:
-            raise at.error(0, f"expected no mask, as a {type(leaf).__name__} has no options")
-        batch, event = params.shape[:-1], leaf.shape[batch_ndim:]
-        super().__init__(batch, event, validate_args=False)
-        self._dtype: torch.dtype = leaf.dtype
-        params = params.to(torch.promote_types(params.dtype, leaf.dtype))
-        loc, raw = params.reshape(*batch, 2, *event).unbind(len(batch))
-        scale = softplus(raw) * ((1 - _LEAST_SCALE) / math.log(2)) + _LEAST_SCALE
-        self._normal = Normal(loc, scale, validate_args=False)
+    def __init__(self, plan: RealPlan, loc: Tensor, scale: Tensor) -> None:
+        super().__init__(loc.shape[: loc.ndim - len(plan.event)], plan.event)
+        self.plan, self.normal = plan, (loc, scale)
+        self._draws: list[_Draw] = []
 
-        interval: Interval = interval_of(leaf)
-        low, high = interval.low.to(params), interval.high.to(params)
-        largest = torch.finfo(leaf.dtype).max
-        self._ends = low.clamp(min=-largest), high.clamp(max=largest)
-        has_low, has_high = low > -_FAR, high < _FAR
-        self._varies = low < high
-        self._between = has_low & has_high & self._varies
-        self._beyond = (has_low ^ has_high) & self._varies
-        # Each element is `origin + stretch * f(u)`, for its own `f`.
-        edge = low.where(has_low, high.where(has_high, 0))
-        self._origin: Tensor = (low / 2 + high / 2).where(self._between, edge)
-        direction = 1 - 2 * (has_high & self._beyond).to(params.dtype)
-        self._stretch: Tensor = (high / 2 - low / 2).where(self._between, direction)
-
-    @staticmethod
-    def count(leaf: Any, batch_ndim: int, at: Place) -> int:
-        return 2 * math.prod(leaf.shape[batch_ndim:])
-
-    def rsample(self, sample_shape: Any = ()) -> Tensor:
-        return self._squashed(self._normal.rsample(sample_shape))
+    @property
+    def support(self) -> constraints.Constraint:
+        plan = self.plan
+        each = constraints.interval(plan.low, plan.high) if plan.is_bounded else constraints.real
+        return constraints.independent(each, len(plan.event))
 
     @property
     def mode(self) -> Tensor:
-        return self._squashed(self._normal.loc)
+        return self.plan.value_of(self.normal[0])
+
+    @property
+    def mean(self) -> Tensor:
+        self._require_closed_form("mean")
+        return self.mode
+
+    @property
+    def variance(self) -> Tensor:
+        self._require_closed_form("variance")
+        variance = self.normal[1].square()
+        return variance if self.plan.varies is None else variance.where(self.plan.varies, 0)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        loc, scale = self.normal
+        return self.plan.value_of(loc.detach() + scale.detach() * self._noise(sample_shape))
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        (loc, scale), noise = self.normal, self._noise(sample_shape)
+        value = self.plan.value_of(loc + scale * noise)
+        self._draws = [_Draw(value, value.detach().clone(), noise), *self._draws[: _DRAWS_KEPT - 1]]
+        return value
 
     def log_prob(self, value: Tensor) -> Tensor:
-        batch_of(value, self.event_shape)
-        y = (value.to(self._origin.dtype) - self._origin) / self._stretch
-        # A saturated sample lies on its bound, whose preimage is infinite.
-        eps = torch.finfo(y.dtype).eps
-        gap = y.clamp(min=eps)
-        beyond = (gap + (-torch.expm1(-gap)).log()) * self._stretch.sign()
-        u = y.clamp(eps - 1, 1 - eps).atanh().where(self._between, beyond.where(self._beyond, y))
-        u = u.where(self._varies, 0)
-        return self._total(self._normal.log_prob(u) - self._log_slope(u))
+        self._batch_of(value)
+        plan, (loc, scale) = self.plan, self.normal
+        given = value.to(plan.work)
+        inside = given.clamp(plan.low, plan.high)
+        u = plan.each(lambda squash: squash.inverse(inside))
+        noise = (u - loc) / scale
+        for draw in self._draws:
+            if draw.value is value:
+                unchanged = value == draw.original
+                u = (loc + scale * draw.noise).where(unchanged, u)
+                noise = draw.noise.where(unchanged, noise)
+        terms = noise.square() / -2 - scale.log() - _LOG_ROOT_TAU
+        if plan.is_squashed:
+            terms = terms - plan.each(lambda squash: squash.log_slope(u))
+        return plan.total(terms, outside=(given < plan.low) | (given > plan.high))
 
     def entropy(self) -> Tensor:
         """Exact without bounds; with them, by Gauss-Hermite quadrature."""
-        loc, scale = self._normal.loc, self._normal.scale
-        nodes, weights = loc.new_tensor(_NODES), loc.new_tensor(_WEIGHTS / _WEIGHTS.sum())
-        slopes = self._log_slope(loc + scale * nodes.reshape(-1, *[1] * loc.ndim))
-        return self._total(self._normal.entropy() + torch.tensordot(weights, slopes, 1))
+        plan, (loc, scale) = self.plan, self.normal
+        terms = scale.log() + (0.5 + _LOG_ROOT_TAU)
+        if plan.is_squashed:
+            u = loc + scale * plan.nodes.reshape(-1, *[1] * loc.ndim)
+            slopes = plan.each(lambda squash: squash.log_slope(u))
+            terms = terms + torch.tensordot(plan.weights, slopes, 1)
+        return plan.total(terms)
 
-    def _squashed(self, u: Tensor) -> Tensor:
-        beyond = softplus(u * self._stretch.sign())
-        y = u.tanh().where(self._between, beyond.where(self._beyond, u))
-        return (self._origin + self._stretch * y).clamp(*self._ends).to(self._dtype)
+    def _expanded(self, batch_shape: Shape) -> Self:
+        (loc, scale), shape = self.normal, (*batch_shape, *self.event_shape)
+        return type(self)(self.plan, loc.expand(shape), scale.expand(shape))
 
-    def _log_slope(self, u: Tensor) -> Tensor:
-        between = self._stretch.abs().log() + math.log(4) + logsigmoid(2 * u) + logsigmoid(-2 * u)
-        beyond = logsigmoid(u * self._stretch.sign())
-        return between.where(self._between, beyond.where(self._beyond, 0))
+    def _noise(self, sample_shape: Shape) -> Tensor:
+        loc = self.normal[0]
+        return torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
 
-    def _total(self, terms: Tensor) -> Tensor:
-        batch = terms.shape[: terms.ndim - len(self.event_shape)]
-        return terms.where(self._varies, 0).reshape(*batch, self.event_shape.numel()).sum(-1)
+    def _require_closed_form(self, name: str) -> None:
+        if self.plan.is_squashed:
+            raise NotImplementedError(
+                f"a normal that is squashed into bounds has no {name} in closed form: "
+                "use mode, or estimate it from samples"
+            )
+
+
+@register_kl(SquashedNormal, SquashedNormal)
+def _divergence(p: SquashedNormal, q: SquashedNormal) -> Tensor:
+    """That of the normals, as one invertible map of both changes nothing."""
+    p.plan.require_same(q.plan)
+    (p_loc, p_scale), (q_loc, q_scale) = p.normal, q.normal
+    ratio, shift = p_scale / q_scale, (p_loc - q_loc) / q_scale
+    return p.plan.total((ratio.square() + shift.square() - 1) / 2 - ratio.log())

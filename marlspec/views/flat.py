@@ -190,7 +190,7 @@ class _Segment:
             block = torch.stack([value.to(dtype) for value in members_of(values)])
         block = block.movedim(0, axis)
         if _is_index(leaf):
-            require_inside(leaf, block.double().movedim(axis, 0), at)
+            require_inside(leaf, block.movedim(axis, 0), at)
             picks = (*block.shape[: block.ndim - choices_ndim(leaf)], len(choices_of(leaf).sizes))
             block = choices_of(leaf).one_hot(block.long().reshape(picks))
         return block.to(dtype).reshape(*shape[:axis], self._members, self.width)

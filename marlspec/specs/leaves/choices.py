@@ -1,66 +1,83 @@
 """Several discrete choices laid side by side, as masks and one-hots have them."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from marlspec.data.compiling import constant
 
-@dataclass(frozen=True)
+_NOISE = 2**53
+
+
+class _Grid(NamedTuple):
+    """How the options of unequal choices lie in a table with a row for each choice."""
+
+    starts: Tensor
+    options: Tensor
+    """The option in each cell."""
+    is_blank: Tensor
+    cells: Tensor
+    """The flat position of each option."""
+
+
 class Choices:
     """`len(sizes)` choices, each among its own number of options.
 
     Options lie along one dim of width `total`; picks are indices along a dim of `len(sizes)`.
     """
 
-    sizes: tuple[int, ...]
-
-    @cached_property
-    def total(self) -> int:
-        return sum(self.sizes)
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self.sizes, self.total, self._widest = sizes, sum(sizes), max(sizes, default=1)
+        self._is_even = self.total == self._widest * len(sizes)
+        self._grids: dict[torch.device, _Grid] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Choices, (self.sizes,)
 
     def table(self, options: Tensor, fill: float) -> Tensor:
         """`(..., total)` as `(..., len(sizes), max(sizes))`, with `fill` where no option is."""
-        if len(set(self.sizes)) <= 1:
-            return torch.unflatten(options, -1, (len(self.sizes), max(self.sizes, default=1)))
-        sizes, starts = self._sizes_and_starts(options.device)
-        steps = torch.arange(max(self.sizes), device=options.device)
-        real = steps < sizes[:, None]
-        return options[..., (starts[:, None] + steps) * real].masked_fill(~real, fill)
+        if self._is_even:
+            return torch.unflatten(options, -1, (len(self.sizes), self._widest))
+        grid = self._grid(options.device)
+        return options[..., grid.options].masked_fill(grid.is_blank, fill)
+
+    def side_by_side(self, table: Tensor) -> Tensor:
+        """The inverse of `table`."""
+        cells = table.flatten(-2)
+        return cells if self._is_even else cells[..., self._grid(table.device).cells]
 
     def one_hot(self, picks: Tensor) -> Tensor:
         """`(..., len(sizes))` indices as `(..., total)` bools."""
         hot = picks.new_zeros((*picks.shape[:-1], self.total), dtype=torch.bool)
         if len(self.sizes) > 1:
-            picks = picks + self._sizes_and_starts(picks.device)[1]
+            picks = picks + self._grid(picks.device).starts
         return hot.scatter_(-1, picks.long(), True)
 
     def best(self, scores: Tensor) -> Tensor:
         """The index of the first highest score of each choice."""
-        return self.table(scores, -torch.inf).argmax(-1)
+        lowest = -math.inf if scores.is_floating_point() else torch.iinfo(scores.dtype).min
+        return self.table(scores, lowest).argmax(-1)
 
     def draw(self, mask: Tensor, generator: torch.Generator | None) -> Tensor:
         """A uniform pick among the legal options; among all, for a choice with none legal."""
-        noise = torch.rand(mask.shape, dtype=torch.float64, device=mask.device, generator=generator)
-        return self.best(noise + mask * 2)
+        # Integers, since float32 would have ties and not every device has float64.
+        noise = torch.randint(_NOISE, mask.shape, device=mask.device, generator=generator)
+        return self.best(noise.add_(mask, alpha=_NOISE))
 
     def has_legal(self, mask: Tensor) -> Tensor:
         """For each choice, whether `mask` leaves it an option."""
         return self.table(mask, False).any(-1)
 
-    def _sizes_and_starts(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        known = self._by_device
-        if device not in known:
+    @constant
+    def _grid(self, device: torch.device) -> _Grid:
+        if device not in self._grids:
             with torch.inference_mode(False):
-                sizes = torch.tensor(self.sizes, device=device)
-                known[device] = sizes, sizes.cumsum(0) - sizes
-        return known[device]
-
-    @cached_property
-    def _by_device(self) -> dict[torch.device, tuple[Tensor, Tensor]]:
-        return {}
+                sizes = torch.tensor(self.sizes, device="cpu")
+                starts, steps = sizes.cumsum(0) - sizes, torch.arange(self._widest, device="cpu")
+                real = steps < sizes[:, None]
+                cells = real.flatten().nonzero().squeeze(-1)
+                grid = starts, (starts[:, None] + steps) * real, ~real, cells
+                self._grids[device] = _Grid(*[part.to(device) for part in grid])
+        return self._grids[device]

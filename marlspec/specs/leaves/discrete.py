@@ -15,7 +15,7 @@ from marlspec.data.shapes import Shape, ShapeLike
 from marlspec.specs.base import Device
 from marlspec.specs.leaves.base import Leaf, Move
 from marlspec.specs.leaves.choices import Choices
-from marlspec.specs.leaves.interval import Interval, limits
+from marlspec.specs.leaves.interval import Interval, limits, to_ordinal
 from marlspec.specs.leaves.ranges import RangeLeaf
 
 
@@ -185,9 +185,12 @@ class BinaryDiscreteTensorSpec(IndexLeaf):
     def _arguments(self) -> dict[str, Any]:
         return {"n": self.n}
 
-    @property
+    @cached_property
     def _choices(self) -> Choices:
         return Choices((2,) * self.n)
+
+    def _placeholder(self, shape: Shape) -> Self:
+        return type(self)(shape[-1], shape, self._device, self._dtype)
 
     def _options(self, mask: Tensor) -> Tensor:
         if mask.shape[-1:] != (self.n,):
@@ -227,7 +230,9 @@ class OneHotLeaf(Leaf):
         return "a one-hot" if len(sizes) == 1 else f"one-hots of sizes {list(sizes)}"
 
     def _picks(self, block: Tensor) -> Tensor:
-        return self._layout.best(block.double().nan_to_num(0.0, torch.inf, -torch.inf))
+        if block.is_floating_point():
+            return self._layout.best(block.nan_to_num(0.0, torch.inf, -torch.inf))
+        return self._layout.best(to_ordinal(block, block.dtype))
 
     def _from_raw(self, block: np.ndarray, at: Place) -> Tensor:
         if not self._layout.sizes or (
@@ -329,8 +334,13 @@ class MultiOneHotDiscreteTensorSpec(OneHotLeaf):
 
 def _checked(spec: Leaf, x: Tensor) -> Tensor:
     """`x`, whose values must be in `spec` whatever its dtype."""
-    other = isinstance(x, Tensor) and x.dtype is not spec.dtype
-    (spec.to(torch.float64) if other else spec).assert_is_in(x.double() if other else x)
+    if isinstance(x, Tensor) and x.dtype is not spec.dtype:
+        wide = (
+            x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.long()
+        )
+        spec.to(wide.dtype).assert_is_in(wide)
+    else:
+        spec.assert_is_in(x)
     return x
 
 

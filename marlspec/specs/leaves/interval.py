@@ -67,12 +67,12 @@ class Interval:
         if self.dtype.is_floating_point:
             if x.dtype is not self.dtype:
                 cast = x.to(self.dtype)
-                x = torch.where(cast.isinf() & x.double().isfinite(), cast.nan_to_num(), cast)
+                x = torch.where(cast.isinf() & x.isfinite(), cast.nan_to_num(), cast)
             x = x.nan_to_num(0.0, torch.inf, -torch.inf)
             return x if self._is_whole else x.clamp(*self._bounds(x.device))
         if x.dtype is self.dtype and self.dtype not in _STORAGE_ONLY:
             return x.clamp(*self._bounds(x.device))
-        return _from_ordinal(_to_ordinal(x, self.dtype).clamp(*self._bounds(x.device)), self.dtype)
+        return _from_ordinal(to_ordinal(x, self.dtype).clamp(*self._bounds(x.device)), self.dtype)
 
     def sample(
         self, shape: Shape, device: torch.device, generator: torch.Generator | None
@@ -132,7 +132,7 @@ class Interval:
         if bounds is None:
             low, high = self.low, self.high
             if self.dtype in _STORAGE_ONLY:
-                low, high = _to_ordinal(low, self.dtype), _to_ordinal(high, self.dtype)
+                low, high = to_ordinal(low, self.dtype), to_ordinal(high, self.dtype)
             with torch.inference_mode(False):
                 bounds = self._by_device[device] = low.to(device).clone(), high.to(device).clone()
         return bounds
@@ -212,13 +212,13 @@ def _compact(bound: Tensor) -> Tensor:
     return torch.from_numpy(array.copy()).to(bound.dtype)
 
 
-def _to_ordinal(x: Tensor, dtype: torch.dtype) -> Tensor:
+def to_ordinal(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Any numbers as the closest int64s. For `dtype` uint64 they are shifted down by 2**63."""
     if x.dtype is torch.uint64:
         bits = x.view(torch.int64)
         return bits ^ _MIN if dtype is torch.uint64 else bits.masked_fill(bits < 0, _MAX)
     if x.is_floating_point():
-        x = x.double().nan_to_num().round()
+        x = x.to(torch.promote_types(x.dtype, torch.float32)).nan_to_num().round()
         whole = _saturated(x)
         if dtype is torch.uint64:
             return torch.where(x < 2.0**63, whole.clamp(min=0) + _MIN, _saturated(x - 2.0**63))
