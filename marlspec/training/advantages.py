@@ -1,0 +1,129 @@
+"""Generalised advantage estimates along each agent's own moves."""
+
+from typing import NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.data.errors import SpecError, show_dtype
+from marlspec.data.values import describe
+from marlspec.training.lives import Lives, next_true
+
+
+class Advantages(NamedTuple):
+    """What `gae` gives. Each tensor has the shape of the values."""
+
+    advantage: Tensor
+    target: Tensor
+    valid: Tensor
+
+
+@torch.no_grad()
+def gae(
+    rollout: TensorDictBase,
+    values: Tensor,
+    next_values: Tensor,
+    *,
+    gamma: float = 0.99,
+    lmbda: float = 0.95,
+    group: str = "agents",
+) -> Advantages:
+    """Advantages and value targets for each move, discounted once per move of that agent.
+
+    A move's reward is what the agent gets from that step to its outcome: the first step after
+    which it is to move again, or in which its life ends. There the return goes on from
+    `next_values`, or from 0 if the agent was terminated. The chain of advantages stays within
+    the life and the rollout. A reward after a life's end is in no move, and gets a warning.
+
+    Args:
+        rollout: Steps with batch size `(*envs, time)`.
+        values: The critic's estimates before each step, as `(*envs, time, agents)` or with a
+            further 1. Only those at moves are used.
+        next_values: Its estimates after each step. Only those at outcomes are used.
+        gamma: The discount from one move to the agent's next.
+        lmbda: The weight of later advantages, from 0 for one move to 1 for whole returns.
+        group: The agents' group.
+
+    Returns:
+        A named tuple `(advantage, target, valid)`, shaped like `values` and without gradients.
+        `valid` is true for a move whose outcome is in the rollout, and is a termination or is
+        `"observed"`. Elsewhere `advantage` is 0 and `target` is `values`.
+
+    Raises:
+        SpecError: If the values have another shape, or the rewards are vectors.
+        KeyError: If the rollout lacks the group or a reward.
+
+    >>> from marlspec import from_pettingzoo
+    >>> env = from_pettingzoo("classic/tictactoe-v3")
+    >>> game = env.rollout(9)
+    >>> values = torch.zeros(len(game), 2)
+    >>> advantage, target, valid = gae(game, values, values, gamma=1.0, lmbda=1.0)
+    >>> torch.equal(valid, game["agents", "mask"])
+    True
+    >>> bool(target[0, 0] == game["next", "agents", "reward"][-1, 0])
+    True
+    """
+    for name, factor in {"gamma": gamma, "lmbda": lmbda}.items():
+        if not 0 <= factor <= 1:
+            raise ValueError(f"expected {name} in [0, 1], found {factor}")
+    lives = Lives(rollout, group)
+    lives.require_free_slots()
+    shape = (*rollout.batch_size, lives.kinds.count)
+    _check_values(values, next_values, shape)
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    reward = lives.of_all(lambda kind: _scalar_reward(lives, kind).to(dtype))
+    if reward.masked_fill(lives.alive, 0).any():
+        lives.warn_of_late_rewards()
+
+    terminated = lives.of_all(lambda kind: lives.after.flag(kind, "terminated"))
+    known = lives.stops & (terminated | lives.of_all(lives.after.observed))
+    counts = known
+    if not lives.stops.all():
+        # A step counts if the outcome that it leads to does. Without one, the last step says no.
+        counts = known.gather(-1, next_true(lives.stops).clamp_(max=shape[-2] - 1))
+    counts = counts & lives.alive
+
+    def by_time(by_agent: Tensor) -> Tensor:
+        return by_agent.movedim(0, -1).to(values.device).contiguous()
+
+    valid, stops, counts = by_time(lives.moves & counts), by_time(lives.stops), by_time(counts)
+    goes_on = by_time(known & ~terminated)
+    # The steps of a move add up to its TD error, and only its outcome discounts what follows.
+    error = by_time(reward) - values.reshape(shape).where(valid, 0)
+    error = error.add_(next_values.reshape(shape).where(goes_on, 0), alpha=gamma).where(counts, 0)
+    weight = (goes_on & ~by_time(lives.ends)).to(dtype).mul_(gamma * lmbda)
+    weight = weight.where(stops, 1).mul_(counts)
+    errors, weights = error.unbind(-2), weight.unbind(-2)
+    for time in range(shape[-2] - 2, -1, -1):
+        errors[time].addcmul_(weights[time], errors[time + 1])
+    advantage = error.where(valid, 0).to(values.dtype).reshape(values.shape)
+    return Advantages(advantage, values + advantage, valid.reshape(values.shape))
+
+
+def _check_values(values: Tensor, next_values: Tensor, shape: tuple[int, ...]) -> None:
+    for name, given in {"values": values, "next_values": next_values}.items():
+        if not isinstance(given, Tensor) or given.shape not in (shape, (*shape, 1)):
+            raise SpecError(
+                f"expected {name} of shape {shape} or {(*shape, 1)}, which is "
+                f"(*envs, time, agents), found {describe(given)}"
+            )
+        if not given.is_floating_point():
+            raise SpecError(f"expected {name} of a float dtype, found {show_dtype(given.dtype)}")
+    if next_values.shape != values.shape:
+        raise SpecError(
+            f"expected next_values of the values' shape {tuple(values.shape)}, "
+            f"found {describe(next_values)}"
+        )
+
+
+def _scalar_reward(lives: Lives, kind: int) -> Tensor:
+    reward, ndim = lives.reward(kind), lives.alive.ndim
+    if reward.shape[ndim:].numel() != 1:
+        raise lives.after.agents.error(
+            kind,
+            ("reward",),
+            f"expected one reward in each step, found a vector of shape "
+            f"{tuple(reward.shape[ndim:])}: replace it with a weighted sum first",
+        )
+    return reward.reshape(reward.shape[:ndim])

@@ -1,0 +1,205 @@
+"""Lives, moves and outcomes: who is there in each step of a rollout, and who acts."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from marlspec.data.block_stack import tensordict_of
+from marlspec.data.errors import Key, Place, SpecError
+from marlspec.data.kinds import Kinds
+from marlspec.data.values import describe, is_node
+from marlspec.training.agents import Agents, kinds_across, with_agent_dim
+
+
+class Side:
+    """The agents before or after a step, with what stands in for the entries that they lack.
+
+    Each method gives one kind's values, with shape `(agents, *root.batch_size, ...)`.
+    """
+
+    def __init__(self, agents: Agents, root: TensorDictBase) -> None:
+        self.agents, self.root = agents, root
+
+    def acting(self, kind: int) -> Tensor:
+        mask = self.agents.flag(kind, "mask")
+        return self.present(kind) if mask is None else mask
+
+    def present(self, kind: int) -> Tensor:
+        present = self.agents.flag(kind, "present")
+        return ~self.flag(kind, "done") if present is None else present
+
+    def observed(self, kind: int) -> Tensor:
+        observed = self.agents.flag(kind, "observed")
+        return self._for_all(kind, self._filled(True)) if observed is None else observed
+
+    def flag(self, kind: int, name: str) -> Tensor:
+        """A done flag: the agents' own, or else the root's."""
+        own = self.agents.flag(kind, name)
+        return self._for_all(kind, self.root_flag(name)) if own is None else own
+
+    def get(self, kind: int, name: str) -> Tensor | None:
+        """An entry: the agents' own, or else the root's."""
+        own = self.agents.get(kind, (name,))
+        if own is not None:
+            return own
+        shared = self.root.get(name, None)
+        return self._for_all(kind, shared) if isinstance(shared, Tensor) else None
+
+    def root_flag(self, key: str | Key) -> Tensor:
+        """For each env and step, whether any flag under this key is set."""
+        flag = self.root.get(key, None)
+        if flag is None:
+            return self._filled(False)
+        further = flag.shape[self.root.ndim :].numel()
+        flag = flag.bool().reshape(*self.agents.lead, further)
+        return flag[..., 0] if further == 1 else flag.any(-1)  # type: ignore[no-any-return]
+
+    def _for_all(self, kind: int, values: Tensor) -> Tensor:
+        return values.expand(len(self.agents.kinds.members[kind]), *values.shape)
+
+    def _filled(self, value: bool) -> Tensor:
+        device = self.root.device or self.root.get("done", self.root).device
+        return torch.full(self.agents.lead, value, device=device)
+
+
+class Lives:
+    """A group's part in a rollout. Every tensor here has shape `(agents, *envs, time)`.
+
+    Args:
+        kinds: How to sort the agents, if there are as many. By default, as the data has them.
+
+    Attributes:
+        acting: The agent's mask is true in this step.
+        born: A life begins in this step, or an episode does. The first step doesn't count as such.
+        alive: The step is part of a life.
+        moves: The agent acts, in a life.
+        stops: After this step the agent is to move again, or is gone.
+        ends: A life ends in this step.
+    """
+
+    def __init__(self, rollout: TensorDictBase, group: str, kinds: Kinds | None = None) -> None:
+        following = _following(rollout, group)
+        before = with_agent_dim(rollout.get(group), rollout.ndim, (group,))
+        after = following.get(group, None)
+        if after is None:
+            after = tensordict_of({}, before.batch_size, before.device)
+        after = with_agent_dim(after, rollout.ndim, ("next", group))
+        if kinds is None or kinds.count != before.batch_size[-1]:
+            kinds = kinds_across(before, after)
+        self.group, self.kinds = group, kinds
+        self.before = Side(Agents(before, kinds, (group,)), rollout)
+        self.after = Side(Agents(after, kinds, ("next", group)), following)
+
+        self.over = self._episode_ends()
+        self.was_present = self.of_all(self.before.present)
+        self.is_present = self.of_all(self.after.present)
+        self.acting, self.to_act = self.of_all(self.before.acting), self.of_all(self.after.acting)
+        self.alive = self.was_present | self.is_present
+        self.moves = self.acting & self.alive
+        gone = self.over | ~self.is_present
+        self.stops, self.ends = gone | self.to_act, gone & self.alive
+
+    @cached_property
+    def born(self) -> Tensor:
+        born = self.is_present & ~self.was_present
+        if self._new_occupant is not None:
+            born |= self._new_occupant
+        born[..., 1:] |= self.over[..., :-1]
+        return born
+
+    def of_all(self, of_kind: Callable[[int], Tensor]) -> Tensor:
+        """All agents' values, from a function that gives one kind's."""
+        parts = [of_kind(kind) for kind in range(len(self.kinds.members))]
+        return parts[0] if len(parts) == 1 else self.kinds.join(parts, 0)
+
+    def reward(self, kind: int) -> Tensor:
+        """One kind's rewards, with their own dims at the end."""
+        reward = self.after.get(kind, "reward")
+        if reward is None:
+            keys = f"{('next', self.group, 'reward')} or ('next', 'reward')"
+            raise KeyError(f"expected a rollout with a reward, under {keys}")
+        return reward
+
+    def require_free_slots(self) -> None:
+        """Raises if a slot changes hands within a step, which would then be in two lives."""
+        if self._new_occupant is None:
+            return
+        swaps = (self._new_occupant & self.was_present & self.is_present).nonzero()
+        if len(swaps):
+            agent, *_, time = swaps[0].tolist()
+            raise Place((self.group, "occupant"), members=[(agent,)]).error(
+                0,
+                "expected an agent to leave before its slot is taken, "
+                f"found a new occupant in step {time} while it was still present",
+            )
+
+    def warn_of_late_rewards(self) -> None:
+        """Warns the caller of the caller. The text doesn't vary, so Python shows it once."""
+        warnings.warn(
+            f"an agent of {self.group!r} got a reward after its life's end, or before its start, "
+            "and that reward is in no move: have the env pay it by the step in which the agent "
+            "leaves, or keep the agent present until then",
+            stacklevel=3,
+        )
+
+    @cached_property
+    def _new_occupant(self) -> Tensor | None:
+        changes: dict[int, Tensor] = {}
+        for kind in range(len(self.kinds.members)):
+            old, new = (side.agents.get(kind, ("occupant",)) for side in (self.before, self.after))
+            if old is not None and new is not None:
+                changes[kind] = (old != new).reshape(len(old), *self.over.shape)
+        if not changes:
+            return None
+        never = self.kinds.split(torch.zeros_like(self.alive), 0)
+        return self.of_all(lambda kind: changes.get(kind, never[kind]))
+
+    def _episode_ends(self) -> Tensor:
+        """The root's `"done"`. Without one, an env starts again at any other."""
+        following = self.after.root
+        over = self.after.root_flag("done")
+        if "done" not in following.keys():
+            for key in following.keys(True, True):
+                if isinstance(key, tuple) and key[-1] == "done":
+                    over = over | self.after.root_flag(key)
+        return over
+
+
+def next_true(flags: Tensor) -> Tensor:
+    """For each step, the first from it on with a true flag; the number of steps if none has."""
+    return flags.shape[-1] - 1 - last_true(flags.flip(-1)).flip(-1)
+
+
+def last_true(flags: Tensor) -> Tensor:
+    """For each step, the latest up to it with a true flag; -1 if none has."""
+    times = torch.arange(1, flags.shape[-1] + 1, device=flags.device)
+    return (flags * times).cummax(-1).values - 1
+
+
+def widened(flags: Tensor, like: Tensor) -> Tensor:
+    """`flags` with dims of size 1 at the end, so that it broadcasts against `like`."""
+    return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
+
+
+def _following(rollout: TensorDictBase, group: str) -> TensorDictBase:
+    """The `"next"` entry of what must be a rollout with this group."""
+    if not is_node(rollout):
+        raise TypeError(f"expected a rollout, found {describe(rollout)}")
+    if not rollout.ndim or 0 in rollout.batch_size:
+        raise ValueError(f"expected a rollout of at least one step, found {describe(rollout)}")
+    if "time" in rollout.names[:-1]:
+        raise SpecError(f"expected time as the last batch dim, found the dims {rollout.names}")
+    if not is_node(rollout.get(group, None)):
+        groups = [name for name in rollout.keys() if is_node(rollout.get(name)) and name != "next"]
+        raise KeyError(
+            f"expected a rollout with the group {group!r}, and keys such as {(group, 'mask')}; "
+            f"pass group= one of {groups}"
+        )
+    following: TensorDictBase | None = rollout.get("next", None)
+    if following is None:
+        raise KeyError("expected a rollout with the key 'next'")
+    return following

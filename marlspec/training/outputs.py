@@ -1,0 +1,145 @@
+"""What a callable of a `TeamPolicy` returns, checked and listed by key."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase, is_non_tensor, unravel_key
+from torch import Tensor
+
+from marlspec.data.blocks import Block
+from marlspec.data.errors import Code, Key, show_dtype, show_key
+from marlspec.data.teams import entries_of
+from marlspec.data.values import describe, unwrap_objects
+from marlspec.specs.leaves.base import Leaf
+from marlspec.training import rows
+from marlspec.training.lineup import Kind, Squad
+
+Output: TypeAlias = dict[Key, Any]
+"""For each key a tensor with a row for each agent, or an array for non-tensor actions."""
+
+
+class Form(NamedTuple):
+    """One row of an entry."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Form":
+        return cls(values.shape[1:], values.dtype, values.device)
+
+
+def read_output(
+    result: Any, given: TensorDictBase, table: rows.Table, kind: Kind, squad: Squad
+) -> Output:
+    """The entries to write. The callable got the rows of `table` as `given`."""
+    count, name = len(table), kind.action_name
+    entries = None if isinstance(result, Tensor) else entries_of(result)
+    if name is not None and (entries is None or _is_the_action(entries, kind, name)):
+        entries = {name: result}
+    if entries is None:
+        keys = ", ".join(map(show_key, kind.actions))
+        problem = f"expected a mapping with the actions ({keys}), found {describe(result)}"
+        raise squad.error((), problem, Code.TYPE)
+
+    output: Output = {}
+    for key, value in _leaves(entries, (), kind, squad):
+        if key in kind.actions:
+            output[key] = _action(value, kind.actions[key], count, key, squad)
+        elif result is not given or not _came_in(key, value, table, kind):
+            output[key] = _with_rows(value, count, key, squad)
+    for key in kind.actions:
+        if key not in output:
+            found = ", ".join(map(show_key, output)) or "nothing"
+            raise squad.error(key, f"expected an action, found only {found}", Code.MISSING)
+    return output
+
+
+def in_form(values: Tensor, form: Form, key: Key, squad: Squad) -> Tensor:
+    """Rows of an entry in the form that it has had so far."""
+    if values.shape[1:] != form.shape:
+        expected = f"expected shape {(len(values), *form.shape)}, as this entry has for its kind"
+        raise squad.error(key, f"{expected}, found {tuple(values.shape)}", Code.SHAPE)
+    if not torch.can_cast(values.dtype, form.dtype):
+        expected = f"expected dtype {show_dtype(form.dtype)}, as this entry has for its kind"
+        raise squad.error(key, f"{expected}, found {show_dtype(values.dtype)}", Code.DTYPE)
+    return values.to(form.device, form.dtype)
+
+
+def _is_the_action(entries: Mapping[str, Any], kind: Kind, name: str) -> bool:
+    """Whether a mapping holds the parts of a composite action, and not entries to write."""
+    parts = {key[1] for key in kind.actions if key[0] == name and len(key) > 1}
+    return bool(parts) and name not in entries and set(entries) <= parts
+
+
+def _leaves(
+    entries: Mapping[Any, Any], above: Key, kind: Kind, squad: Squad
+) -> Iterator[tuple[Key, Any]]:
+    for name, value in entries.items():
+        names = (name,) if isinstance(name, str) else isinstance(name, tuple) and unravel_key(name)
+        if not names:
+            raise squad.error(above, f"expected keys of strings, found {name!r}", Code.TYPE)
+        key = (*above, names) if isinstance(names, str) else (*above, *names)
+        inner = None if isinstance(value, Tensor) or key in kind.actions else entries_of(value)
+        if inner is not None:
+            yield from _leaves(inner, key, kind, squad)
+        elif key == ("next",):
+            raise squad.error(key, f"expected a mapping, found {describe(value)}", Code.TYPE)
+        else:
+            yield key, value
+
+
+def _came_in(key: Key, value: Any, table: rows.Table, kind: Kind) -> bool:
+    """Whether a callable that returns its input has just left this entry there."""
+    if isinstance(table, Block) and isinstance(value, Tensor):
+        return value is table.find(key)
+    return key in kind.given
+
+
+def _action(value: Any, leaf: Leaf, count: int, key: Key, squad: Squad) -> Any:
+    shape = (count, *leaf.shape)
+    if leaf.dtype is None:
+        if is_non_tensor(value):
+            value = unwrap_objects(value, value.shape)
+        elif isinstance(value, list):
+            value = rows.objects(value)
+        if not isinstance(value, np.ndarray) or value.shape != shape:
+            problem = f"expected a list of {count} actions, found {describe(value)}"
+            raise squad.error(key, problem, Code.SHAPE)
+        return value
+    action = _tensor(value, key, squad)
+    if action.shape != shape:
+        if count or action.numel():
+            problem = f"expected shape {shape}, a row for each agent that acts"
+            raise squad.error(key, f"{problem}, found {tuple(action.shape)}", Code.SHAPE)
+        action = action.reshape(shape)
+    if action.dtype is not leaf.dtype:
+        exact = not leaf.dtype.is_floating_point
+        if action.is_complex() or (exact and (action.to(leaf.dtype) != action).any()):
+            expected = f"expected values that {show_dtype(leaf.dtype)} holds"
+            problem = f"{expected}, found others of {show_dtype(action.dtype)}"
+            raise squad.error(key, problem, Code.DTYPE)
+        action = action.to(leaf.dtype)
+    return action
+
+
+def _with_rows(value: Any, count: int, key: Key, squad: Squad) -> Tensor:
+    values = _tensor(value, key, squad)
+    if values.shape[:1] != (count,):
+        problem = f"expected {count} rows, one for each agent that acts, found {describe(values)}"
+        raise squad.error(key, problem, Code.SHAPE)
+    return values
+
+
+def _tensor(value: Any, key: Key, squad: Squad) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, list | np.ndarray):
+        try:
+            return torch.tensor(value)
+        except (TypeError, ValueError, RuntimeError):
+            pass
+    raise squad.error(key, f"expected a tensor, found {describe(value)}", Code.TYPE)
