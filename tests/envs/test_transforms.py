@@ -36,6 +36,14 @@ TRANSFORMS = {
     "stack primer": lambda: ms.TensorDictPrimer(agents=hidden(2, 5)),
     "bare stack primer": lambda: ms.TensorDictPrimer(hidden(2, 5), default_value=1),
     "ragged leaf primer": lambda: ms.TensorDictPrimer({("agents", "h"): hidden(2, 5)["hidden"]}),
+    "preprocessing": lambda: ms.Compose(
+        ms.Normalize(),
+        ms.FrameStack(2),
+        ms.Apply(lambda x: x.sum(2).long()),
+        ms.Apply(lambda x: x.clamp(0, 1), "reward"),
+        ms.AgentIndex(),
+        ms.RescaleActions(),
+    ),
     "all": lambda: ms.Compose(
         ms.RewardSum(), ms.TensorDictPrimer(hidden(1, 2)), ms.StepCounter(3), ms.Consolidate()
     ),

@@ -1,16 +1,20 @@
 """The transform, its composition, and the env that applies one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
 from tensordict import TensorDictBase
 
-from marlspec.data.layout import Layout
+from marlspec.data.errors import Key
+from marlspec.data.kinds import Kinds, sorted_by
+from marlspec.data.layout import Found, Layout
 from marlspec.data.overlay import merge, overlay, where
 from marlspec.data.recorder import copied
-from marlspec.data.values import describe
+from marlspec.data.teams import in_kinds
+from marlspec.data.values import describe, is_lazy
 from marlspec.envs.base import EnvBase, overrides
+from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.schema import ROLES, Schema
@@ -43,6 +47,10 @@ class Transform:
     parent: Any = None
     _stage: Schema
     """The env's specs as they are once this transform has changed them, before any later one."""
+    _borrowed: Sequence[object] = ()
+    """What a copy of this transform, made for another env, goes on sharing."""
+    _writes_in_place = True
+    """Whether `_inv_call` may change the tensors that it gets, and so needs copies of them."""
 
     def transform_observation_spec(self, spec: Any) -> Any:
         """The observation spec as seen from outside."""
@@ -79,6 +87,9 @@ class Transform:
     def __call__(self, tensordict: Any) -> Any:
         return self.forward(tensordict)
 
+    def _needs_an_env(self) -> RuntimeError:
+        return RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
+
     def _attach(self, env: "TransformedEnv") -> None:
         self.parent = env
         self._change_specs(env, {role: env._specs[role] for role in _SPEC_METHODS})
@@ -92,6 +103,7 @@ class Transform:
             setattr(env, f"full_{role}_spec", spec)
         env._spread_laziness()
         self._stage = env._schema
+        env._stages.append(self._stage)
 
     @property
     def _changes_input(self) -> bool:
@@ -160,6 +172,9 @@ class Compose(Transform):
         own = [role for role, name in _SPEC_METHODS.items() if overrides(self, Compose, name)]
         self._change_specs(env, {role: before[role] for role in own})
         self._changes = None
+        self._borrowed = [shared for transform in self for shared in transform._borrowed]
+        careless = any(t._changes_input and t._writes_in_place for t in self)
+        self._writes_in_place = careless or overrides(self, Compose, "_inv_call")
 
     def _changed_spec(self, role: str, spec: Any) -> Any:
         if self._changes is None:
@@ -205,7 +220,16 @@ class TransformedEnv(EnvBase):
         self._carried: list[Layout[Leaf]] = list(getattr(env, "_carried", ()))
         """The entries that primers carry from step to step."""
         self._lazy_groups: dict[str, int] = {}
+        self._read_back: set[Key] = set(getattr(env, "_read_back", ()))
+        """The keys that transforms read from a step's input, which later ones must not change."""
+        self._rewritten: set[Key] = set()
+        """The observations that the inner env gets back as it gave them, whatever is shown."""
+        self._stages = [env._schema]
         self.transform = _attached(_checked(transform), self)
+        self._inner_layout = env._schema.layout
+        self._inner_columns = set(self._inner_layout.under(self._rewritten))
+        self._inner_values: Found = {}
+        self._finer_kinds = _finer_kinds(self._stages)
         if any(name not in self.full_action_spec for name in env.groups):
             self._groups = None
         self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
@@ -239,10 +263,11 @@ class TransformedEnv(EnvBase):
         return f"{type(self).__name__}({self.base_env!r}, {self.transform!r})"
 
     def _reset(self, tensordict: Any = None) -> Any:
-        fresh = self._in_kinds(self.base_env.reset(tensordict, options=self.reset_options))
+        inner = None if tensordict is None else self._restored(tensordict)
+        fresh = self.base_env.reset(inner, options=self.reset_options)
         if tensordict is None:
             tensordict = CompositeSpec(shape=self.batch_size).zero()
-        fresh = _applied(self.transform, "_reset", tensordict, fresh)
+        fresh = self._transformed("_reset", tensordict, fresh)
         chosen = reset_mask(tensordict, self.batch_size)
         if chosen is not None and self._latest_data is not None and not chosen.all():
             # For an input that holds nothing but "_reset", the other envs' data comes from here.
@@ -254,12 +279,31 @@ class TransformedEnv(EnvBase):
             # An input of just actions goes on from the latest step, as an adapted env does.
             tensordict = overlay(self._current(), tensordict)
         if self.transform._changes_input:
-            inner = _applied(self.transform, "_inv_call", tensordict.clone())
+            inner = tensordict.clone(recurse=self.transform._writes_in_place)
+            inner = _applied(self.transform, "_inv_call", inner)
         else:
             # A root of its own, so that the transform doesn't find the inner "next" in its input.
             inner = tensordict.exclude("_reset")
-        following = self._in_kinds(self.base_env.step(inner).get("next"))
-        return _applied(self.transform, "_step", tensordict, following)
+        if self._inner_values and not _ignores_observations(self.base_env):
+            inner = self._restored(inner)
+        return self._transformed("_step", tensordict, self.base_env.step(inner).get("next"))
+
+    def _restored(self, data: TensorDictBase) -> TensorDictBase:
+        """`data` with the inner env's own latest values under the rewritten keys."""
+        if not self._inner_values:
+            return data
+        restored: TensorDictBase = overlay(data, self._inner_layout.join(self._inner_values))
+        return restored
+
+    def _transformed(self, method: str, tensordict: TensorDictBase, result: TensorDictBase) -> Any:
+        if self._inner_columns:
+            self._inner_values = self._inner_layout.split(result, wanted=self._inner_columns)
+        if not self._finer_kinds:
+            return _applied(self.transform, method, tensordict, self._in_kinds(result))
+        for name, (kinds, dim) in self._finer_kinds.items():
+            if not is_lazy(result):
+                result.set(name, in_kinds(result.get(name), kinds, dim))
+        return self._in_kinds(_applied(self.transform, method, tensordict, result))
 
     def _spread_laziness(self) -> None:
         """Makes a group that is lazy in one spec lazy in all."""
@@ -286,6 +330,28 @@ class TransformedEnv(EnvBase):
         self.base_env._report_to(findings)
 
 
+def _ignores_observations(env: EnvBase) -> bool:
+    return isinstance(env, BufferEnv) and type(env)._step is BufferEnv._step
+
+
+def _finer_kinds(stages: Sequence[Schema]) -> dict[str, tuple[Kinds, int]]:
+    """For each lazy group, kinds whose agents are alike at every stage, and the stack dim.
+
+    Empty if the last stage's kinds serve, as they do unless a transform makes two kinds alike.
+    """
+    last, finer = stages[-1].lazy_groups, {}
+    for name, form in last.items():
+        forms = [stage.lazy_groups[name] for stage in stages if name in stage.lazy_groups]
+        labels = [
+            other.kinds.by_member([kind[0]] * len(kind) for kind in other.kinds.members)
+            for other in forms
+            if (other.kinds.count, other.dim) == (form.kinds.count, form.dim)
+        ]
+        if name in stages[0].shown:
+            finer[name] = sorted_by(zip(*labels)), form.dim
+    return finer if any(finer[name][0] is not last[name].kinds for name in finer) else {}
+
+
 def _lazy_dim(spec: Any) -> int | None:
     """The batch dim along which a group is a stack, or holds one."""
     if not isinstance(spec, CompositeSpec):
@@ -306,7 +372,8 @@ def _checked(transform: Any) -> Transform:
 
 def _attached(transform: Transform, env: TransformedEnv) -> Transform:
     if transform.parent is not None:
-        transform = deepcopy(transform, {id(transform.parent): env})
+        shared = {id(each): each for each in transform._borrowed}
+        transform = deepcopy(transform, shared | {id(transform.parent): env})
     transform._attach(env)
     return transform
 

@@ -11,6 +11,7 @@ from marlspec.data.errors import SpecError
 from marlspec.data.layout import Found
 from marlspec.data.overlay import merge
 from marlspec.envs.flags import FLAGS
+from marlspec.envs.lives import Lives, arrivals, widened
 from marlspec.envs.transforms.base import Transform, TransformedEnv
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import is_composite, map_parts, merged, with_entries
@@ -21,14 +22,20 @@ from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, Unbounde
 
 class _Counter(Transform):
     def forward(self, tensordict: Any) -> Any:
-        raise RuntimeError(f"{type(self).__name__} counts as an env runs: use a TransformedEnv")
+        raise self._needs_an_env()
 
 
 class RewardSum(_Counter):
-    """Adds `episode_reward` beside each `reward`: its sum since the episode began.
+    """Adds `episode_reward` beside each `reward`: its sum since the agent's life began.
 
-    A reward under another name gets the same prefix. A slot's sum starts afresh with each
-    occupant.
+    A reward under another name gets the same prefix. A sum starts afresh with each episode, when
+    an agent comes back, and with each occupant of a slot, from the reward of the step of arrival.
+    Until then a leaver's sum stays.
+
+    >>> from marlspec import TransformedEnv, from_pettingzoo
+    >>> after = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), RewardSum()).rollout(5)["next"]
+    >>> torch.allclose(after["agents", "episode_reward"], after["agents", "reward"].cumsum(0))
+    True
     """
 
     def transform_observation_spec(self, spec: Any) -> Any:
@@ -39,11 +46,14 @@ class RewardSum(_Counter):
         layout = self._stage.layout
         self._columns = []
         for reward in self._stage.playing("reward"):
-            *path, name = key = layout.columns[reward].key
+            *path, name = layout.columns[reward].key
             total = layout.beside(reward, (*path, f"episode_{name}"))
             if total is not None:
-                self._columns.append((reward, total, layout.beside(reward, (key[0], "occupant"))))
-        self._wanted = {i for columns in self._columns for i in columns if i is not None}
+                self._columns.append((reward, total, Lives(self._stage, reward)))
+                env._read_back.add(layout.columns[total].key)
+        flags = {i for _, _, lives in self._columns for i in lives.presence_columns}
+        self._before = flags | {total for _, total, _ in self._columns}
+        self._after = flags | {reward for reward, _, _ in self._columns}
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         layout = self._stage.layout
@@ -53,18 +63,17 @@ class RewardSum(_Counter):
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         layout = self._stage.layout
-        before = layout.split(tensordict, wanted=self._wanted)
-        after = layout.split(next_tensordict, wanted=self._wanted)
+        before = layout.split(tensordict, wanted=self._before)
+        after = layout.split(next_tensordict, wanted=self._after)
         sums: Found = {}
-        for reward, total, occupant in self._columns:
+        for reward, total, lives in self._columns:
             earned, so_far = _block(after, reward), _block(before, total)
             if earned is None:
                 continue
             if so_far is None:
                 so_far = torch.zeros_like(earned)
-            was, now = _block(before, occupant), _block(after, occupant)
-            if was is not None and now is not None:
-                so_far = so_far.where(_widened(was == now, earned), 0)
+            elif (born := arrivals(lives.presence(before), lives.presence(after))) is not None:
+                so_far = so_far.masked_fill(widened(born, so_far), 0)
             sums[total] = so_far + earned
         return merge(next_tensordict, layout.join(sums))
 
@@ -85,6 +94,10 @@ class StepCounter(_Counter):
             raise SpecError("StepCounter writes 'step_count', which is a group: rename the group")
         self._count = UnboundedDiscreteTensorSpec((*spec.shape, 1), spec.device)
         return spec.set("step_count", self._count)
+
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        env._read_back.add(("step_count",))
 
     def transform_done_spec(self, spec: Any) -> Any:
         self._adds_root_flags = self.max_steps is not None and "done" not in spec
@@ -126,7 +139,7 @@ class StepCounter(_Counter):
             done, truncated = _block(found, i), _block(found, beside)
             if name != "done" or beside is None or done is None or truncated is None:
                 continue
-            own = _widened(self._cut_of(layout.columns[i].members, cut), done)
+            own = widened(self._cut_of(layout.columns[i].members, cut), done)
             if path:
                 own = own & done.logical_not()
                 if (present := _block(found, layout.beside(i, (*path, "present")))) is not None:
@@ -159,7 +172,3 @@ def _sums_spec(spec: Any) -> Any:
 
 def _block(found: Found, column: int | None) -> Tensor | None:
     return stacked(found[column]) if column in found else None
-
-
-def _widened(mask: Tensor, like: Tensor) -> Tensor:
-    return mask.reshape(mask.shape + (1,) * (like.ndim - mask.ndim))

@@ -95,6 +95,7 @@ class TensorDictPrimer(Transform):
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
         env._carried.append(self._layout)
+        env._read_back.update(column.key for column in self._layout.columns)
 
     def forward(self, tensordict: Any) -> Any:
         lead = tuple(tensordict.batch_size[: max(tensordict.ndim - self._ndim, 0)])

@@ -1,0 +1,72 @@
+"""The transform that tells each agent its place in its group."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from marlspec.data.errors import SpecError, show_key
+from marlspec.data.layout import Found
+from marlspec.data.overlay import merge
+from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.leafwise import checked_block
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.interface import merged
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec
+
+
+class AgentIndex(Transform):
+    """Adds `"agent_index"` to each group: a discrete observation with the agent's position.
+
+    It holds for unobserved agents too, and leaves the kinds as they are. `Flat` makes it a
+    one-hot, by which agents that share a network can tell themselves apart.
+
+    Raises:
+        SpecError: When attached, if the env has no group, or has that key already.
+
+    >>> from marlspec import TransformedEnv, from_pettingzoo
+    >>> env = TransformedEnv(from_pettingzoo("mpe2.simple_spread_v4"), AgentIndex())
+    >>> env.reset()["agents", "agent_index"]
+    tensor([0, 1, 2])
+    """
+
+    def transform_observation_spec(self, spec: Any) -> Any:
+        env, groups = self.parent, {}
+        if not env.groups:
+            raise SpecError("AgentIndex writes 'agent_index' in each group, and the env has none")
+        for name, ids in env.groups.items():
+            key, shape = (name, "agent_index"), (*env.batch_size, len(ids))
+            if any(column.key[:2] == key for column in env._schema.columns):
+                raise SpecError(f"AgentIndex writes {show_key(key)}, which the env has already")
+            if env._group_shape(name) != shape:
+                expected = f"expected a group of shape {shape}"
+                found = tuple(env._group_shape(name))
+                raise SpecError(f"AgentIndex writes {show_key(key)}: {expected}, found {found}")
+            index = DiscreteTensorSpec(len(ids), shape, spec.device)
+            groups[name] = CompositeSpec(agent_index=index, shape=shape)
+        return merged([spec, CompositeSpec(groups, shape=spec.shape)])
+
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        layout = self._stage.layout
+        whole = CompositeSpec(shape=env.batch_size).zero()
+        for name, ids in env.groups.items():
+            shape = (*env.batch_size, len(ids))
+            group = CompositeSpec(shape=shape).zero()
+            whole.set(name, group.set("agent_index", torch.arange(len(ids)).expand(shape)))
+        self._indices = {
+            i: checked_block(values, layout.columns[i])
+            .to(layout.columns[i].leaf.device)
+            .contiguous()
+            for i, values in layout.split(whole).items()
+        }
+
+    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> Any:
+        copies: Found = {i: block.clone() for i, block in self._indices.items()}
+        return merge(next_tensordict, self._stage.layout.join(copies))
+
+    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
+        return self._step(tensordict, tensordict_reset)
+
+    def forward(self, tensordict: Any) -> Any:
+        raise self._needs_an_env()

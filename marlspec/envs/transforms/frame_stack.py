@@ -1,0 +1,103 @@
+"""The transform that shows each agent its latest observations."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from marlspec.data.errors import Key
+from marlspec.data.layout import Found
+from marlspec.envs.lives import Presence, arrivals, widened
+from marlspec.envs.transforms.base import TransformedEnv
+from marlspec.envs.transforms.leafwise import Kind, Leafwise
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.mapping import NestedKey
+
+
+@dataclass
+class _History:
+    """What is kept of one kind. No tensor here is handed out, or changed in place."""
+
+    frames: dict[int, Tensor]
+    presence: Presence
+    waiting: Tensor | None
+    """The rows whose life has had no observation yet; `None` if there are none."""
+
+
+class FrameStack(Leafwise):
+    """Gives every leaf under `key` a new first dim, with the agent's last `k` real observations.
+
+    The oldest comes first, and a life starts with `k` copies of its first observation. An
+    unobserved agent shows zeros, and its frames wait for it.
+
+    Args:
+        k: The number of frames.
+        key: An observation, in every group and at the root.
+
+    Raises:
+        SpecError: When attached, if there is no such key, or if a leaf under it isn't a tensor of
+            a fixed shape.
+
+    >>> from marlspec import TransformedEnv, from_pettingzoo
+    >>> env = TransformedEnv(from_pettingzoo("mpe2.simple_speaker_listener_v4"), FrameStack(4))
+    >>> [tuple(agent["observation"].shape) for agent in env.reset()["agents"]]
+    [(4, 3), (4, 11)]
+    """
+
+    _roles = ("observation",)
+
+    def __init__(self, k: int, key: NestedKey = "observation") -> None:
+        if operator.index(k) < 1:
+            raise ValueError(f"expected k of at least 1, found {k}")
+        super().__init__(key)
+        self.k = operator.index(k)
+
+    def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
+        frames: Leaf = leaf.unsqueeze(ndim).expand(*leaf.shape[:ndim], self.k, *leaf.shape[ndim:])
+        return frames
+
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        self._wanted.update(*(kind.lives.presence_columns for kind in self._kinds))
+        self._histories = {
+            kind: _History({}, Presence(), torch.ones_like(kind.envs, dtype=torch.bool))
+            for kind in self._kinds
+        }
+
+    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Found:
+        past, now, dim = self._histories[kind], kind.lives.presence(found), kind.envs.ndim
+        born = arrivals(past.presence, now) if restarted is None else restarted
+        if past.waiting is not None:
+            born = past.waiting if born is None else born | past.waiting
+        # After a reset of all envs nothing is kept of the past, not even its autograd graph.
+        whole = restarted is not None and bool(restarted.all())
+        real = kind.real(found, None if whole else restarted)
+        shown: Found = {}
+        for i, block in kind.blocks(found):
+            new, old = block.unsqueeze(dim), None if whole else past.frames.get(i)
+            if old is None:
+                old = new.expand(*block.shape[:dim], self.k, *block.shape[dim:])
+            frames = torch.cat([old.narrow(dim, 1, self.k - 1), new], dim)
+            if born is not None:
+                frames = new.where(widened(born, new), frames)
+            if real is None:
+                past.frames[i], shown[i] = frames, frames.clone()
+            else:
+                rows = widened(real, frames)
+                past.frames[i] = frames.where(rows, old)
+                shown[i] = frames.where(rows, frames.new_zeros(()))
+        waiting = None if born is None or real is None else born & ~real
+        past.waiting = waiting if waiting is not None and waiting.any() else None
+        past.presence = Presence(*(_kept(*pair, restarted) for pair in zip(now, past.presence)))
+        return shown
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.k}, key={self.key!r})"
+
+
+def _kept(new: Tensor | None, old: Tensor | None, restarted: Tensor | None) -> Tensor | None:
+    """A copy of `new`. In a reset, the envs that go on keep `old`."""
+    if new is None:
+        return None
+    return new.clone() if old is None or restarted is None else new.where(restarted, old)
