@@ -4,7 +4,6 @@ This is the only module that uses tensordict's private hooks. A parent calls the
 so overriding public methods would not keep a group in blocks.
 """
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -23,8 +22,8 @@ from tensordict.utils import _unravel_key_to_tuple
 from torch import Tensor
 
 from marlspec.data import editing
-from marlspec.data.blocks import Block, Names, Values, regroup, unstacked
-from marlspec.data.indexing import MemberIndex, beside_stack_dim
+from marlspec.data.blocks import Block, Names, Values, named, regroup, unstacked
+from marlspec.data.indexing import MemberIndex, beside_stack_dim, has_gap, stack_dim_after_reshape
 from marlspec.data.kinds import Kinds, kinds_of
 from marlspec.data.shapes import Shape, spliced
 from marlspec.data.values import MISSING
@@ -88,13 +87,31 @@ def whole_blocks(data: Any, kinds: Kinds, dim: int) -> Blocks | None:
         if data.kinds is kinds:
             return blocks
         parts: Any = regroup(blocks, data.kinds, kinds)
-    elif type(data) is TensorDict and data.batch_size[dim : dim + 1] == (kinds.count,):
-        parts = dense_blocks(data, kinds, dim)
-    else:
+        if not all(type(part) is Block and part.is_whole() for part in parts):
+            return None
+        return [part.map(Tensor.contiguous) for part in parts]
+    if type(data) is not TensorDict or data.batch_size[dim : dim + 1] != (kinds.count,):
         return None
-    if not all(type(part) is Block and part.is_whole() for part in parts):
+    columns: dict[str, Any] = {name: _shares(value, kinds, dim) for name, value in data.items()}
+    if None in columns.values():
         return None
-    return [part.map(Tensor.contiguous) for part in parts]
+    shape, names = (spliced(own, dim, dim + 1) for own in (data.batch_size, data.names))
+    return [
+        Block({n: c[i] for n, c in columns.items()}, len(kind), shape, data.device, named(names))
+        for i, kind in enumerate(kinds.members)
+    ]
+
+
+def _shares(value: Any, kinds: Kinds, dim: int) -> Sequence[Any] | None:
+    """Each kind's part of a valid entry; `None` unless it is made of ordinary tensors."""
+    if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
+        return [part.contiguous() for part in kinds.split(value, dim)]
+    return whole_blocks(value, kinds, dim)
+
+
+def stack_dim_name(stack: Any) -> str | None:
+    """The name of any lazy stack's own dim, which `names` withholds if the members' differ."""
+    return stack._td_dim_name  # type: ignore[no-any-return]
 
 
 def dense_blocks(data: TensorDictBase, kinds: Kinds, dim: int) -> Any:
@@ -275,12 +292,6 @@ class BlockStack(Plain):  # type: ignore[misc]
 
     # Writing
 
-    def _shares(self, value: Any) -> Sequence[Any] | None:
-        """Each kind's part of a valid entry."""
-        if type(value) is Tensor and value.layout is torch.strided and not value.is_nested:
-            return [part.contiguous() for part in self.kinds.split(value, self.stack_dim)]
-        return whole_blocks(value, self.kinds, self.stack_dim)
-
     def _set_str(self, key: str, value: Any, **how: Any) -> Any:
         done = self._write((key,), value, **how)
         return self if done else Plain._set_str(self, key, value, **how)
@@ -290,23 +301,28 @@ class BlockStack(Plain):  # type: ignore[misc]
         return self if done else Plain._set_tuple(self, key, value, **how)
 
     def _write(self, key: Any, value: Any, *, inplace: Any, validated: bool, **_: Any) -> bool:
-        if self.blocks is None or isinstance(value, list):
-            return False
-        shares = self._shares(value if validated else self._validate_value(value, key=key[-1]))
         blocks = self.blocks
-        if shares is None or blocks is None:
+        if blocks is None or isinstance(value, list):
             return False
-        if inplace is not False:
-            targets = [block.find(key) for block in blocks]
-            if inplace is True or any(target is not None for target in targets):
-                return editing.assign(targets, shares, ())
-        return editing.put(blocks, key, shares)
+        targets = [] if inplace is False else [block.find(key) for block in blocks]
+        is_held = any(target is not None for target in targets)
+        if inplace is True and not is_held:
+            return False
+        value = value if validated else self._validate_value(value, key=key[-1])
+        shares = _shares(value, self.kinds, self.stack_dim)
+        # Validating can make the members, if the value shares a nested node with this stack.
+        if shares is None or self.blocks is None:
+            return False
+        return editing.assign(targets, shares, ()) if is_held else editing.put(blocks, key, shares)
 
     @_on_blocks
     def _update_entries(self, blocks: Blocks, source: Any, **how: Any) -> Any:
         if how["keys_to_update"] is not None or how["is_leaf"].__name__ != "_is_leaf_nontensor":
             return NotImplemented
         if isinstance(source, dict):
+            for key, value in source.items():
+                if value is self or editing.is_under_leaf(blocks, _unravel_key_to_tuple(key)):
+                    return NotImplemented
             source = _tried(lambda: TensorDict(source, self.batch_size))
         elif type(source) is TensorDict and source.batch_dims < self.batch_dims:
             source = _tried(lambda: TensorDict(dict(source.items()), self.batch_size))
@@ -321,29 +337,26 @@ class BlockStack(Plain):  # type: ignore[misc]
 
     @_on_blocks
     def _del(self, blocks: Blocks, key: Any) -> Any:
-        holders = [block for block in blocks if key and block.find(key) is not None]
-        for block in holders:
-            block.find(key[:-1]).entries.pop(key[-1], None)
-        return None if holders else NotImplemented
+        return None if editing.remove(blocks, key) else NotImplemented
 
     @_on_blocks
     def _setitem_index(self, blocks: Blocks, index: Any, value: Any) -> Any:
-        found = self._member_index(index)
-        if found is None:
-            return NotImplemented
-        shape = _tried(lambda: self._stand_in(blocks)[found.items].batch_size)
-        shares = whole_blocks(value, self.kinds, found.stack_dim)
-        if shares is None or shares[0].shape != shape:
-            return NotImplemented
-        return None if editing.assign(blocks, shares, found.items) else NotImplemented
+        return None if self._assign(blocks, index, value) else NotImplemented
 
     @_on_blocks
     def _update_at_(self, blocks: Blocks, source: Any, index: Any, **how: Any) -> Any:
-        in_blocks = type(self)._setitem_index.__wrapped__
-        unusual = how["keys_to_update"] is not None or (type(index) is tuple and _has_gap(index))
-        if unusual or in_blocks(self, blocks, index, source) is NotImplemented:
-            return NotImplemented
-        return self
+        usual = how["keys_to_update"] is None and not has_gap(index)
+        return self if usual and self._assign(blocks, index, source) else NotImplemented
+
+    def _assign(self, blocks: Blocks, index: Any, value: Any) -> bool:
+        found = self._member_index(index)
+        if found is None:
+            return False
+        shape = _tried(lambda: self._stand_in(blocks)[found.items].batch_size)
+        shares = whole_blocks(value, self.kinds, found.stack_dim)
+        if shares is None or shares[0].shape != shape:
+            return False
+        return editing.assign(blocks, shares, found.items)
 
     # Copies
 
@@ -365,7 +378,7 @@ class BlockStack(Plain):  # type: ignore[misc]
         if not inplace:
             return self._with([editing.without(b, paths) if paths else b.copy() for b in blocks])
         for path in paths:
-            type(self)._del.__wrapped__(self, blocks, path)
+            editing.remove(blocks, path)
         return self
 
     @_on_blocks
@@ -424,7 +437,7 @@ class BlockStack(Plain):  # type: ignore[misc]
         """The stack along `dim` of members that have all changed their shape in one way."""
         before = self._stand_in(blocks)
         after = _tried(lambda: move_member(before))
-        if after is None or any(block.names != blocks[0].names for block in blocks):
+        if after is None or not editing.named_alike(blocks):
             return NotImplemented
         if after is not before:
             blocks = [block.map(move_block) for block in blocks]
@@ -455,16 +468,10 @@ class BlockStack(Plain):  # type: ignore[misc]
 
     def _reshape(self, shape: Shape, names: Any, leaf_fn: Any = None) -> Any:
         """Keeps each member in one piece where the stack dim stays, which tensordict doesn't."""
-        old, dim = self.batch_size, self.stack_dim
-        before = math.prod(old[:dim])
-        fitting = [
-            i for i, n in enumerate(shape) if n == old[dim] and math.prod(shape[:i]) == before
-        ]
-        if not fitting or min(old) < 1:
+        dim = stack_dim_after_reshape(self.batch_size, self.stack_dim, shape)
+        if dim is None:
             return Plain._reshape(self, shape, names, leaf_fn)
-        # Among dims of size 1, the stack dim keeps its distance from the end if it can.
-        dim = min(fitting, key=lambda i: abs(len(shape) - i - len(old) + self.stack_dim))
-        inner, ndim, blocks = spliced(shape, dim, dim + 1), len(old), self.blocks
+        inner, ndim, blocks = spliced(shape, dim, dim + 1), self.ndim, self.blocks
         result = NotImplemented
         if blocks is not None:
             result = self._moved(
@@ -581,10 +588,6 @@ class _Keys(_LazyStackedTensorDictKeysView):
         if any(block.find(key) is None for block in blocks):
             return False
         return not self.leaves_only or self.is_leaf(self._entry_class(key))
-
-
-def _has_gap(index: tuple[Any, ...]) -> bool:
-    return any(item is Ellipsis for item in index[:-1])
 
 
 def _tried(compute: Callable[[], Any]) -> Any:

@@ -47,16 +47,36 @@ def without(block: Block, keys: Sequence[Key]) -> Block:
     return block.like(entries)
 
 
+def is_under_leaf(blocks: Sequence[Block], key: Key) -> bool:
+    """Whether the way to `key` leads through a tensor in any block."""
+    return any(type(b.find(key[:depth])) is Tensor for depth in range(1, len(key)) for b in blocks)
+
+
+def remove(blocks: Sequence[Block], key: Key) -> bool:
+    """Takes `key` out of the blocks that have it, if any does."""
+    holders = [block for block in blocks if key and block.find(key) is not None]
+    for block in holders:
+        del block.find(key[:-1])[key[-1]]
+    return bool(holders)
+
+
 def put(blocks: Sequence[Block], key: Key, shares: Sequence[Any]) -> bool:
     """Gives each block its share under `key`, and makes nested blocks as needed."""
-    for depth in range(1, len(key)):
-        if any(type(block.find(key[:depth])) is Tensor for block in blocks):
-            return False
+    if is_under_leaf(blocks, key):
+        return False
     for block, share in zip(blocks, shares):
         for name in key[:-1]:
             block = block.entries.setdefault(name, block.like({}))
         block.entries[key[-1]] = share
     return True
+
+
+def named_alike(blocks: Sequence[Block]) -> bool:
+    """Whether the members' dims have the same names in all these blocks, nested ones included."""
+    ndim = len(blocks[0].shape)
+    unnamed = [None] * ndim
+    names = blocks[0].names or unnamed
+    return all((b.names or unnamed)[:ndim] == names for top in blocks for b in top.walk())
 
 
 def can_update(target: Block, source: Block) -> bool:

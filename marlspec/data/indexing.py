@@ -1,5 +1,6 @@
-"""Reading an index of a lazy stack that leaves the stack dim alone."""
+"""Where an index or a reshape puts the stack dim of a lazy stack, if it leaves it whole."""
 
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -55,6 +56,24 @@ def beside_stack_dim(index: Any, shape: Shape, stack_dim: int) -> MemberIndex | 
             return None
         new_dim += max(inner[i].ndim for i in tensors) * (tensors[0] < before)
     return MemberIndex(tuple(inner), new_dim)
+
+
+def has_gap(index: Any) -> bool:
+    """Whether anything follows an ellipsis."""
+    return type(index) is tuple and any(item is Ellipsis for item in index[:-1])
+
+
+def stack_dim_after_reshape(old: Shape, stack_dim: int, new: Shape) -> int | None:
+    """`None` if the reshape mixes the members with another dim."""
+
+    def around(shape: Shape, dim: int) -> tuple[int, int, int]:
+        return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+
+    if min(old) < 0 or old[stack_dim] == 0:
+        return None
+    fitting = [dim for dim in range(len(new)) if around(new, dim) == around(old, stack_dim)]
+    # Among dims of size 1, the stack dim keeps its distance from the end if it can.
+    return min(fitting, key=lambda dim: abs(len(new) - dim - len(old) + stack_dim), default=None)
 
 
 def _dims_used(item: Any) -> int:
