@@ -3,14 +3,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 SEEDS := 0 1 2
+SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist loadgroup
+CORE_TESTS := tests/data tests/specs
 
-.PHONY: demo test test-install lint docs bench train
+.PHONY: demo test test-floors test-install lint docs bench train
 
 demo: .venv/installed-mpe
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
+
+# The tests that need no env family but MPE, on the oldest dependencies that pyproject.toml allows.
+test-floors: .venv-floors/installed
+	.venv-floors/bin/python -m pytest $(SIDE_BY_SIDE) -m "not install and not newest" $(CORE_TESTS)
 
 # Installs the wheel, and the last commit from a git URL, in a new venv outside the checkout.
 test-install: .venv/installed-dev
@@ -39,4 +45,12 @@ $(BIN)/python:
 # A stamp for each extra, so that pip runs again only when the requirements change.
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP_INSTALL) -e ".[$*]"
+	touch $@
+
+.venv-floors/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv-floors
+	sed -n '/^dependencies/,/^]/s/ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
+		> .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --disable-pip-version-check \
+		-c constraints.txt -c .venv-floors/floors.txt -e ".[mpe,test]"
 	touch $@

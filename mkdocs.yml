@@ -59,6 +59,7 @@ nav:
       - Consolidation: consolidation.md
   - Environments:
       - PettingZoo: pettingzoo.md
+      - VMAS and Gymnasium: simulators.md
       - Gymnasium spaces: spaces.md
       - Running and writing envs: envs.md
       - Checking: checking.md
@@ -66,6 +67,7 @@ nav:
       - Many environments: vector.md
   - Learning:
       - Views and policy heads: views.md
+      - From rollout to loss: learning.md
       - Training: training.md
   - Tools:
       - Files: files.md
