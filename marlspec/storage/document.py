@@ -12,8 +12,6 @@ import torch
 from marlspec.data.errors import SpecError
 from marlspec.storage import limits
 
-VERSION = 1
-
 
 @dataclass(slots=True)
 class Node:
@@ -111,16 +109,16 @@ class Node:
         return self.value
 
 
-def require_format(header: Node, name: str) -> None:
+def require_format(header: Node, name: str, newest: int) -> None:
     """Refuses another kind of file, and one of a version that this code doesn't know."""
     fields = header.fields()
     if "format" not in fields or fields["format"].value != name:
         found = show(fields["format"].value) if "format" in fields else "none"
         raise header.error(f"expected the format {show(name)}, found {found}")
     version = header["version"].integer(1)
-    if version > VERSION:
+    if version > newest:
         raise header["version"].error(
-            f"format version {version} is newer than {VERSION}, the last that this marlspec "
+            f"format version {version} is newer than {newest}, the last that this marlspec "
             "reads: upgrade marlspec"
         )
 

@@ -17,13 +17,13 @@ from torch import Tensor
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.specs.base import TensorSpec
 from marlspec.storage.atomic import is_vacant, replacing
-from marlspec.storage.document import VERSION, Node, inside, require_format
+from marlspec.storage.document import Node, inside, require_format
 from marlspec.storage.packing import pack, unpack
 from marlspec.storage.spec_file import parse_spec, to_json
 
 # Everything is in one file, so that one rename replaces a save and a reader never sees a mix.
 _FILE = "marlspec.safetensors"
-_FORMAT = "marlspec.save"
+_FORMAT, _VERSION = "marlspec.save", 2
 _HEADER, _LAYOUT, _SPEC = "marlspec", "layout.json", "spec.json"
 
 
@@ -59,7 +59,7 @@ def save(path: str | os.PathLike[str], data: Any, spec: TensorSpec | None = None
     if spec is not None:
         parts[_SPEC] = _as_tensor(to_json(spec))
     checksums = {name: _checksum(part) for name, part in parts.items()}
-    header = {"format": _FORMAT, "version": VERSION, "sha256": checksums}
+    header = {"format": _FORMAT, "version": _VERSION, "sha256": checksums}
     with replacing(folder, _FILE) as file:
         # safetensors makes files that only their owner can read, whatever the umask.
         file.touch()
@@ -102,12 +102,20 @@ def _require_ours(folder: Path) -> None:
     if not folder.exists() or (folder.is_dir() and is_vacant(folder)):
         return
     if file.is_file():
-        # Only the start is looked at, so that a save that was cut short can be replaced.
-        with file.open("rb") as start:
-            if f'\\"{_FORMAT}\\"'.encode() in start.read(256):
+        with file.open("rb") as opened:
+            if _starts_a_save(opened.read(256)):
                 return
     problem = "Won't replace what isn't a marlspec save; choose a new or empty folder"
     raise FileExistsError(errno.EEXIST, problem, str(folder))
+
+
+def _starts_a_save(start: bytes) -> bool:
+    """Whether a save begins so. One that was cut short, at any length, can then be replaced."""
+    mark = f'\\"{_FORMAT}\\"'.encode()
+    opening = b'{"__metadata__":{"marlspec":"{\\"format\\": ' + mark
+    # Eight bytes give the size of the header, which is small and padded to a multiple of 8.
+    size = int.from_bytes(start[:8], "little")
+    return mark in start or (size % 8 == 0 and size < 2**16 and opening.startswith(start[8:]))
 
 
 def _read_parts(file: Path) -> dict[str, Tensor]:
@@ -118,7 +126,7 @@ def _read_parts(file: Path) -> dict[str, Tensor]:
         with safe_open(file, "pt", backend="pread") as opened:
             with inside("header"):
                 header = Node.parse((opened.metadata() or {}).get(_HEADER, "{}"))
-                require_format(header, _FORMAT)
+                require_format(header, _FORMAT, _VERSION)
                 checksums = header["sha256"].fields()
             parts = {name: opened.get_tensor(name) for name in opened.keys()}
     except SafetensorError as error:

@@ -8,11 +8,11 @@ import torch
 from marlspec.data.errors import SpecError
 from marlspec.specs.base import TensorSpec
 from marlspec.storage import limits
-from marlspec.storage.document import VERSION, Node, inside, require_format
+from marlspec.storage.document import Node, inside, require_format
 from marlspec.storage.spec_reader import measure, read_tree
 from marlspec.storage.spec_writer import as_text, write_tree
 
-_FORMAT = "marlspec.spec"
+_FORMAT, _VERSION = "marlspec.spec", 1
 
 
 def to_json(spec: TensorSpec) -> str:
@@ -23,7 +23,7 @@ def to_json(spec: TensorSpec) -> str:
     """
     if not isinstance(spec, TensorSpec):
         raise TypeError(f"expected a spec, found {type(spec).__name__}")
-    document = {"format": _FORMAT, "version": VERSION, "spec": write_tree(spec)}
+    document = {"format": _FORMAT, "version": _VERSION, "spec": write_tree(spec)}
     measure(Node(document)["spec"])
     text = as_text(document)
     _require_size(text)
@@ -60,7 +60,7 @@ def parse_spec(text: str | bytes, device: torch.device | None = None) -> TensorS
     """`from_json`, with `device` in place of each device that the text names, if one is given."""
     _require_size(text)
     document = Node.parse(text)
-    require_format(document, _FORMAT)
+    require_format(document, _FORMAT, _VERSION)
     document.only("format", "version", "spec")
     return read_tree(document["spec"], device)
 

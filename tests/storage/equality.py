@@ -4,21 +4,25 @@ import torch
 from tensordict import LazyStackedTensorDict, NonTensorData
 
 from marlspec import CompositeSpec, LazyStackedTensorSpec
+from marlspec.data.block_stack import stack_dim_name
+from tests.data.teams import peek
 
 
 def anatomy(data):
-    """Everything that a save must keep, as plain values."""
+    """Everything that a save must keep, as plain values. It makes no members."""
     if isinstance(data, torch.Tensor):
         copy = torch.empty(data.numel(), dtype=data.dtype)
         copy.view(data.shape).copy_(data.detach())
         return data.dtype, data.shape, copy.view(torch.uint8).tolist()
     if isinstance(data, list):
         return [anatomy(item) for item in data]
-    form = type(data).__name__, data.batch_size, data.names, data.device
+    # A stack whose members name their dims differently has no names to give.
+    names = stack_dim_name(data) if isinstance(data, LazyStackedTensorDict) else data.names
+    form = type(data).__name__, data.batch_size, names, data.device
     if isinstance(data, NonTensorData):
         return *form, repr(data.data)
     if isinstance(data, LazyStackedTensorDict):
-        return *form, data.stack_dim, anatomy(list(data.tensordicts))
+        return *form, data.stack_dim, anatomy(list(peek(data)))
     return *form, [(name, anatomy(entry)) for name, entry in data.items()]
 
 

@@ -1,4 +1,4 @@
-"""The files in `samples/v1` were written by format version 1, and must load for ever.
+"""The files in `samples/v1` and `v2` were written by those format versions, and must load for ever.
 
 Never write them again: a new format version gets a new folder beside them.
 """
@@ -8,13 +8,14 @@ import math
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from tensordict import NonTensorData, TensorDict, lazy_stack
 
 import marlspec as ms
 from marlspec.storage import read_spec
 from tests.storage.equality import anatomy, outline
 
-V1 = Path(__file__).parent / "samples" / "v1"
+V1, V2 = (Path(__file__).parent / "samples" / name for name in ("v1", "v2"))
 
 
 def sample_spec():
@@ -61,13 +62,37 @@ def sample_data():
     return [lazy, dense]
 
 
+def sample_team():
+    def agent(i):
+        if i == 1:
+            return TensorDict(gear={"ammo": torch.tensor([7, 8]), "": {}}, batch_size=[2])
+        seen = torch.arange(6.0).view(2, 3) + 10 * i
+        return TensorDict(seen=seen, none=seen[:, :0], alive=seen[:, 0] > 21, batch_size=[2])
+
+    agents = lazy_stack([agent(i) for i in range(4)], 1, stack_dim_name="agent")
+    return TensorDict(agents=agents, clock=torch.tensor([0.5, 1.5]), batch_size=[2], names=["time"])
+
+
+def test_the_version_2_save_loads():
+    data, spec = ms.load(V2 / "save")
+    assert data[0]["agents"].kinds.members == ((0, 2, 3), (1,))
+    assert anatomy(data) == anatomy([sample_team(), *sample_data()])
+    assert spec is None
+
+
+def test_version_2_is_still_what_is_saved(tmp_path):
+    ms.save(tmp_path, [sample_team(), *sample_data()])
+    new, old = (load_file(folder / "marlspec.safetensors") for folder in (tmp_path, V2 / "save"))
+    assert {n: anatomy(x) for n, x in new.items()} == {n: anatomy(x) for n, x in old.items()}
+
+
 def test_the_version_1_spec_file_loads():
     spec = read_spec(V1 / "spec.json")
     assert spec == sample_spec()
     assert outline(spec) == outline(sample_spec())
 
 
-def test_version_1_is_still_what_is_written():
+def test_a_spec_is_still_written_as_version_1():
     assert json.loads(sample_spec().to_json()) == json.loads((V1 / "spec.json").read_bytes())
 
 

@@ -68,6 +68,7 @@ def test_every_dtype_keeps_its_bits(tmp_path, dtype):
     x = bits % 3 == 0 if dtype is torch.bool else bits.view(dtype)
     assert_round_trip(tmp_path, TensorDict(scalar=x[1], empty=x[:0].view(2, 0), x=x.view(2, -1)))
     assert_round_trip(tmp_path, x[:0])
+    assert_round_trip(tmp_path, lazy_stack([TensorDict(x=part, y=part[0]) for part in x.chunk(2)]))
 
 
 def test_views_are_saved_as_their_values_and_load_apart(tmp_path):
@@ -248,8 +249,14 @@ def test_every_cut_and_every_changed_byte_is_detected(tmp_path):
         file.write_bytes(damaged)
         with pytest.raises(SpecError, match=re.escape(f"{file}: ")):
             load(tmp_path)
-    file.write_bytes(whole[: len(whole) // 2])
-    assert_round_trip(tmp_path, small())
+
+
+def test_a_save_that_was_cut_anywhere_can_be_replaced(tmp_path):
+    save(tmp_path, small(), ms.DiscreteTensorSpec(2))
+    whole = (tmp_path / FILE).read_bytes()
+    for length in [*range(80), 255, 256, 257, len(whole) // 2, len(whole) - 1]:
+        (tmp_path / FILE).write_bytes(whole[:length])
+        assert_round_trip(tmp_path, small())
 
 
 def rewrite(folder, old, new):
@@ -267,7 +274,8 @@ def rewrite(folder, old, new):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "header: version: format version 2 is newer than 1"),
+        ('"version": 2', '"version": 3', "header: version: format version 3 is newer than 2"),
+        ('"version": 1', '"version": 2', "spec.json: version: format version 2 is newer than 1"),
         ('"float32": "', '"float32": "0', "part 'float32' fails its checksum"),
         ("[3]", f"[{10**15}]", "layout.json: entries.x: the file has too few float32 elements"),
         ('"dtype":"float32"', '"dtype":"int8"', "entries.x: the file has no flat tensor of int8"),
