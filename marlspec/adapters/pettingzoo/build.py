@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.loading import load
+from marlspec.adapters.pettingzoo.loading import close, load
 from marlspec.adapters.pettingzoo.roster import Slots
 from marlspec.specs.base import Device, TensorSpec
 
@@ -18,6 +18,7 @@ def from_pettingzoo(
     info: bool | TensorSpec | None = None,
     observe_idle: bool = False,
     device: Device | None = None,
+    reset_options: Mapping[str, Any] | None = None,
     **env_kwargs: Any,
 ) -> PettingZooEnv:
     """Adapts a PettingZoo env, Parallel or turn-based. It is reset once to learn its layout.
@@ -34,19 +35,29 @@ def from_pettingzoo(
         state: Whether to add `env.state()` under `"state"`.
         info: `None` drops infos. A composite spec names the entries wanted of each agent. `True`
             makes tensors of the numbers that the first reset reports, and keeps all else in a
-            dict at `(group, "info", "other")`.
+            dict at `(group, "info", "other")`, or at the root's `"info"` if it is no agent's.
         observe_idle: Whether a turn-based env is asked for the observations of waiting agents.
         device: Where the data is put.
+        reset_options: The `options` of the first reset, and of every later one that has none.
         **env_kwargs: Arguments for the env, if it is given by name.
+
+    Returns:
+        An unbatched env, whose `unwrapped` is the PettingZoo env.
+
+    Raises:
+        SpecError: The name is unknown, the env lacks spaces, or an argument doesn't fit it.
+        TypeError: `env` is no env and names none, or its spaces aren't Gymnasium's.
 
     >>> env = from_pettingzoo("mpe2.simple_speaker_listener_v4")
     >>> [tuple(agent["observation"].shape) for agent in env.rollout(5)["agents"].unbind(1)]
     [(5, 3), (5, 11)]
     """
+    if not isinstance(reset_options, Mapping | None):
+        raise TypeError(f"expected a dict as reset_options, found {type(reset_options).__name__}")
     raw = load(env, env_kwargs)
     try:
-        return PettingZooEnv(raw, groups, roster, state, info, observe_idle, device)
+        return PettingZooEnv(raw, groups, roster, state, info, observe_idle, device, reset_options)
     except BaseException:
         if raw is not env:
-            raw.close()
+            close(raw)
         raise

@@ -7,19 +7,20 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium.spaces import Discrete
 
 from marlspec.adapters.pettingzoo import infos
 from marlspec.adapters.pettingzoo.drivers import RawStep
 from marlspec.adapters.pettingzoo.intake import Intake, Target
+from marlspec.adapters.pettingzoo.masks import MaskColumns, warn_of_ignored_mask
 from marlspec.adapters.pettingzoo.roster import Seat
 from marlspec.adapters.spaces import Misfit
 from marlspec.data.arrays import as_numbers
 from marlspec.data.errors import Code, Key
 from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.envs.findings import Finding
-from marlspec.specs.leaves.interface import choices_of, takes_mask
+
+_NUMBERS = frozenset({int, float, bool, np.float64, np.float32, np.int64, np.int32})
 
 
 class _Some:
@@ -47,10 +48,12 @@ class Cohort:
         self._actions = [t for key, t in targets.items() if key[0] == "action"]
         self._masks = [t for key, t in targets.items() if key[0] == "action_mask"]
         self._infos = [t for key, t in targets.items() if key[0] == "info"]
-        self._rewards = targets["reward",].array[:, 0]
+        self._rewards = targets["reward",].array
+        self._mask_columns = MaskColumns(targets, intake) if self._masks else None
         # Equal specs can hide unlike spaces, such as two that start at different numbers.
-        codecs = {None if s.is_wrapped else s.observation for s in set(own)}
+        codecs = {s.observation for s in set(own)}
         self._shared_codec = codecs.pop() if len(codecs) == 1 else None
+        self._in_codec_order = [targets["observation", *k] for k, _ in own[0].observation.leaves]
         self._plain_actions = all(s.action.is_plain for s in own)
         self._index_actions = all(isinstance(s.spaces[1], Discrete) for s in own)
         self._sort_seats()
@@ -75,7 +78,7 @@ class Cohort:
         }
         for name, values in flags.items():
             if (name,) in self._targets:
-                self._targets[name,].array.flat[:] = values
+                self._targets[name,].array.flat = values
         self._sort_seats()
         if not self._seen.is_all:
             for target in self._observations + self._masks:
@@ -85,7 +88,8 @@ class Cohort:
         """Sets the action of each agent who acts, in the form that its space contains."""
         acting = self._acting
         if self._plain_actions:
-            block = self._actions[0].array[acting.rows]
+            block = self._actions[0].array
+            block = block if acting.is_all else block[acting.rows]
             if self._index_actions:
                 actions.update(zip(acting.agents, block.tolist()))
             else:
@@ -109,33 +113,39 @@ class Cohort:
         seen = self._seen
         if seen.agents:
             values = list(map(raw_step.observations.__getitem__, seen.agents))
-            for key, column in self._columns(values):
-                self._intake.store(
-                    self._targets["observation", *key], seen.rows, column, seen.seats
-                )
-            if self._masks:
-                self._take_masks(values, raw_step.infos)
+            if self._mask_columns is not None:
+                self._mask_columns.take(seen.row_list, seen.seats, values, raw_step.infos)
+            if not self._take_together(values):
+                self._take_one_by_one(values)
         self._take_rewards(raw_step.rewards)
         if self._infos:
             self._take_infos(raw_step.infos)
 
-    def _columns(self, values: list[Any]) -> Iterable[tuple[Key, Any]]:
-        """The observations by leaf: split together if that works, else one by one."""
+    def _take_together(self, values: list[Any]) -> bool:
+        """Writes the observations leaf by leaf. False if any of them needs a closer look."""
         codec = self._shared_codec
-        if codec is not None and self._intake.findings is None:
-            try:
-                return zip((key for key, _ in codec.leaves), codec.split_columns(values))
-            except Misfit:
-                pass
+        if codec is None or self._intake.findings is not None:
+            return False
+        try:
+            columns = codec.split_columns(values)
+        except Misfit:
+            return False
+        return all(map(Target.fill, self._in_codec_order, repeat(self._seen.rows), columns))
+
+    def _take_one_by_one(self, values: list[Any]) -> None:
+        seen = self._seen
         columns: dict[Key, list[Any]] = {target.key[1:]: [] for target in self._observations}
-        for seat, value in zip(self._seen.seats, values):
+        for seat, value in zip(seen.seats, values):
             for (key, _), part in zip(seat.codecs.observation.leaves, self._parts(seat, value)):
                 columns[key].append(part)
-        return columns.items()
+        for target, column in zip(self._observations, columns.values()):
+            self._intake.store(target, seen.rows, column, seen.seats)
 
     def _parts(self, seat: Seat, observation: Any) -> Iterable[Any]:
-        if seat.codecs.is_wrapped:
-            observation = self._entry(seat, observation, "observation")
+        if self._mask_columns is None and seat.codecs.wraps(observation):
+            if observation["action_mask"] is not None:
+                warn_of_ignored_mask(self._intake, seat, "observations")
+            observation = observation["observation"]
         if observation is not MISSING:
             try:
                 parts = seat.codecs.observation.split(observation)
@@ -159,80 +169,58 @@ class Cohort:
                     )
                     self._intake.note(seat, ("observation", *key), problem, Code.VALUE)
 
-    def _entry(self, seat: Seat, observation: Any, name: str) -> Any:
-        value = infos.lookup(observation, (name,))
-        if value is MISSING:
-            problem = f"expected a dict with this key, found it missing in {describe(observation)}"
-            self._intake.refuse(seat, (name,), problem, Code.MISSING)
-        elif name == "observation":
-            for extra in observation.keys() - {"observation", "action_mask"}:
-                self._intake.note(
-                    seat, (name, str(extra)), "undeclared: no space has this key", Code.UNDECLARED
-                )
-        return value
-
-    def _take_masks(self, observations: list[Any], given: Mapping[Any, Any]) -> None:
-        for row, seat, observation in zip(self._seen.row_list, self._seen.seats, observations):
-            codec = seat.codecs.action
-            if seat.codecs.sees_mask:
-                mask = self._entry(seat, observation, "action_mask")
-            else:
-                mask = infos.lookup(given, (seat.agent, "action_mask"))
-            parts: list[Any] = [None] * len(codec.leaves)
-            if mask is not MISSING and mask is not None:
-                try:
-                    parts = codec.mask_parts(mask)
-                except Misfit as misfit:
-                    self._intake.refuse(
-                        seat, ("action_mask", *misfit.key), misfit.problem, misfit.code
-                    )
-            for (key, leaf), part in zip(codec.leaves, parts):
-                if takes_mask(leaf):
-                    self._targets["action_mask", *key].array[row] = True if part is None else part
-        if self._intake.findings is not None:
-            self._note_empty_masks()
-
-    def _note_empty_masks(self) -> None:
-        for target in self._masks:
-            choices = choices_of(self._targets["action", *target.key[1:]].leaf)
-            for row, seat in zip(self._acting.row_list, self._acting.seats):
-                if seat.observed and not choices.has_legal(torch.tensor(target.array[row])).all():
-                    problem = "ignored a mask with nothing legal for an agent who must act"
-                    self._intake.note(seat, target.key, problem, Code.MASK, is_fault=False)
-
     def _take_rewards(self, rewards: Mapping[Any, Any]) -> None:
-        values = list(map(rewards.get, self._agents, repeat(0)))
-        try:
-            block = np.array(values)
-            if block.ndim == 1 and block.dtype.kind in "biuf":
-                self._rewards[:] = block
-                return
-        except (ValueError, TypeError, RuntimeError):
-            pass
+        values, block = list(map(rewards.get, self._agents, repeat(0))), self._rewards
+        if _NUMBERS.issuperset(map(type, values)) and block.size == len(values):
+            block.flat = values
+            return
+        shape = block.shape[1:]
         for row, (seat, value) in enumerate(zip(self._seats, values)):
             array = as_numbers(value)
-            if array is None or array.size != 1:
+            # A plain 0 is what envs start and clear rewards of any shape with.
+            fits = array is not None and (
+                array.shape == shape or (array.size == 1 and (shape == (1,) or not array.any()))
+            )
+            if not fits:
                 found = describe(value) if array is None else f"shape {array.shape}"
-                self._intake.refuse(
-                    seat, ("reward",), f"expected one number, found {found}", Code.SHAPE
-                )
-                array = np.zeros(1)
-            self._rewards[row] = array.flat[0]
+                problem = f"expected shape {shape} as in reward_space, found {found}"
+                if shape == (1,):
+                    problem = f"expected one number, found {found}"
+                    problem += ": for several, define reward_space(agent)" * (array is not None)
+                self._intake.refuse(seat, ("reward",), problem, Code.SHAPE)
+            block[row].flat = array if fits else 0
 
     def _take_infos(self, given: Mapping[Any, Any]) -> None:
         dicts = [given.get(agent) for agent in self._agents]
-        taken: list[set[Key]] = [{("action_mask",)} if self._masks else set() for _ in dicts]
-        other = self._targets["info", *infos.OTHER] if self._keep_other else None
+        for seat, info in zip(self._seats, dicts):
+            if info is not None and not isinstance(info, (dict, Mapping)):
+                problem = f"ignored {describe(info)}, as an agent's info must be a dict"
+                self._intake.warn(seat, ("info",), problem, Code.TYPE)
         for target in self._infos:
             target.clear()
-            key = target.key[1:]
-            for row, info in enumerate(dicts) if target is not other else ():
-                value = infos.lookup(info, key)
-                if other is None and value is not MISSING:
-                    self._intake.store(target, [row], [value], [self._seats[row]])
-                elif other is not None and infos.held_exactly(value, target.array):
+        if self._keep_other:
+            self._take_all_infos(dicts)
+        else:
+            self._take_named_infos(dicts)
+
+    def _take_all_infos(self, dicts: list[Any]) -> None:
+        other = self._targets["info", *infos.OTHER]
+        for row, info in enumerate(dicts):
+            taken: set[Key] = {("action_mask",)} if self._masks else set()
+            for target in self._infos:
+                value = MISSING if target is other else infos.lookup(info, target.key[1:])
+                if infos.held_exactly(value, target.array):
                     target.array[row] = as_numbers(value)
-                    taken[row].add(key)
-        if other is not None:
-            for row, info in enumerate(dicts):
-                other.array[row] = infos.remainder(info, taken[row])
+                    taken.add(target.key[1:])
+            other.array[row] = infos.remainder(info, taken)
+
+    def _take_named_infos(self, dicts: list[Any]) -> None:
+        for target in self._infos:
+            for row, (seat, info) in enumerate(zip(self._seats, dicts)):
+                if (value := infos.lookup(info, target.key[1:])) is MISSING:
+                    continue
+                self._intake.store(target, [row], [value], [seat])
+                numbers, dtype = as_numbers(value), target.array.dtype
+                if numbers is not None and infos.is_too_large(numbers, dtype):
+                    problem = f"rounded {reprlib.repr(value)} to {dtype}: give its spec float64"
+                    self._intake.warn(seat, target.key, problem, Code.DTYPE)

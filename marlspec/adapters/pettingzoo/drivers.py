@@ -1,12 +1,22 @@
-"""PettingZoo's two APIs as one: a step takes actions and tells what happened."""
+"""What a step of either of PettingZoo's APIs tells, and the driver of the Parallel one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from marlspec.adapters.pettingzoo.infos import remainder
-from marlspec.data.errors import SpecError
-from marlspec.data.values import describe, snapshot
-from marlspec.envs.findings import show_id
+from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.values import describe
+
+EVERYONE = "__all__"
+"""The key in terminations and truncations that ends the episode, as in RLlib."""
+
+
+class Remark(NamedTuple):
+    """Something that the env said about an agent, and that the data doesn't show as it was said."""
+
+    agent: Any
+    key: Key
+    problem: str
+    code: Code = Code.OTHER
 
 
 class RawStep(NamedTuple):
@@ -23,10 +33,11 @@ class RawStep(NamedTuple):
     """Who left in this step."""
     steady: bool = False
     """Whether the same agents are present and acting as before, and none has finished."""
+    remarks: Sequence[Remark] = ()
 
 
 class ParallelDriver:
-    """All agents act in each step."""
+    """All agents act in each step, for as long as `env.agents` lists any."""
 
     def __init__(self, env: Any) -> None:
         self._env = env
@@ -35,112 +46,71 @@ class ParallelDriver:
 
     def reset(self, seed: int | None, options: Any) -> RawStep:
         observations, infos = _dicts(self._env.reset(seed=seed, options=options), 2, "reset")
-        self._present, self._gone = list(self._env.agents), set()
+        self._present, self._gone = agents_at_reset(self._env), set()
         return RawStep(observations, infos, {}, {}, {}, self._present, self._present)
 
     def step(self, actions: dict[Any, Any]) -> RawStep:
         results = _dicts(self._env.step(actions), 5, "step")
         observations, rewards, terminations, truncations, infos = results
-        told = observations, infos, rewards, terminations, truncations
         before, agents = self._present, list(self._env.agents)
         if agents == before and not (any(terminations.values()) or any(truncations.values())):
-            return RawStep(*told, before, before, (), True)
+            return RawStep(
+                observations, infos, rewards, terminations, truncations, before, before, (), True
+            )
 
         def finished(agent: Any) -> Any:
             return terminations.get(agent) or truncations.get(agent)
 
-        self._present = [agent for agent in agents if not finished(agent)]
-        staying, known = set(self._present), {*before, *self._gone}
-        left = [agent for agent in before if agent not in staying]
+        known = {*before, *self._gone}
         # An agent can join and finish in one step.
-        left += [agent for agent in observations if agent not in known and finished(agent)]
+        here = before + [
+            agent
+            for agent in dict.fromkeys([*agents, *observations])
+            if agent not in known and agent != EVERYONE and finished(agent)
+        ]
+        remarks = []
+        if finished(EVERYONE):
+            here = list(dict.fromkeys(here + [agent for agent in agents if not finished(agent)]))
+            terminations, truncations = flags_for_all(here, terminations, truncations)
+        else:
+            problem = "counted as gone, as it has finished but is still in env.agents"
+            remarks = [Remark(a, ("present",), problem, Code.VALUE) for a in agents if finished(a)]
+        self._present = present = [agent for agent in agents if not finished(agent)]
+        staying = set(present)
+        left = [agent for agent in here if agent not in staying]
+        remarks = [remark for remark in remarks if remark.agent in left]
         self._gone.update(left)
-        return RawStep(*told, self._present, self._present, left)
+        told = observations, infos, rewards, terminations, truncations
+        return RawStep(*told, present, present, left, remarks=remarks)
 
 
-class TurnDriver:
-    """One agent moves in each step. The `None` steps of finished agents are made here."""
-
-    def __init__(self, env: Any, observe_idle: bool) -> None:
-        self._env, self._observe_idle = env, observe_idle
-        self._present: list[Any] = []
-        self._gone: set[Any] = set()
-        self._owed: dict[Any, Any] = {}
-
-    def reset(self, seed: int | None, options: Any) -> RawStep:
-        self._env.reset(seed=seed, options=options)
-        self._present, self._gone = [], set()
-        # What an agent holds at the start has no step of its own, so it goes into the first.
-        self._owed = self._totals()
-        return self._settle(self._owed)._replace(rewards={})
-
-    def step(self, actions: dict[Any, Any]) -> RawStep:
-        (action,) = actions.values()
-        self._env.step(action)
-        rewards = dict(self._env.rewards)
-        for agent, reward in self._owed.items():
-            rewards[agent] = rewards.get(agent, 0) + reward
-        self._owed = {}
-        return self._settle(rewards)
-
-    def _totals(self) -> dict[Any, Any]:
-        """What `last()` would give each agent as its reward."""
-        return dict(getattr(self._env, "_cumulative_rewards", {}))
-
-    def _settle(self, rewards: dict[Any, Any]) -> RawStep:
-        """Sees finished agents out until it is a live one's turn.
-
-        A finished agent leaves when its turn comes, since an env need not let it be observed
-        before that.
-        """
-        env, gone = self._env, self._gone
-        observations, infos = {}, dict(env.infos)
-        terminations, truncations = dict(env.terminations), dict(env.truncations)
-        gone -= {a for a in env.agents if not (terminations.get(a) or truncations.get(a))}
-        left, idle_steps = [], 0
-        while any(agent not in gone for agent in env.agents):
-            agent = env.agent_selection
-            if not (env.terminations[agent] or env.truncations[agent]):
-                break
-            if agent not in gone:
-                observations[agent] = snapshot(env.observe(agent))
-                infos[agent] = remainder(env.infos.get(agent), set())
-                terminations[agent] = env.terminations[agent]
-                truncations[agent] = env.truncations[agent]
-                gone.add(agent)
-                left.append(agent)
-                idle_steps = 0
-            elif (idle_steps := idle_steps + 1) > len(env.agents):
-                raise SpecError(f"agent {show_id(agent)} has finished, but keeps getting the turn")
-            # `env.rewards` may be stale after a None step, so go by what `last()` would give.
-            before = self._totals()
-            env.step(None)
-            for other, total in self._totals().items():
-                if other not in gone and total != before.get(other, 0):
-                    rewards[other] = rewards.get(other, 0) + total - before.get(other, 0)
-        present = [agent for agent in env.agents if agent not in gone]
-        staying = {*present, *left}
-        left += [agent for agent in self._present if agent not in staying]
-        self._present = present
-        acting = [env.agent_selection] if present else []
-        for agent in present if self._observe_idle else ():
-            if agent not in acting:
-                observations[agent] = snapshot(env.observe(agent))
-        observations.update((agent, env.observe(agent)) for agent in acting)
-        # Infos are read last, as in `last()`: an env may put its mask there in `observe`.
-        for agent in present:
-            terminations[agent] = env.terminations.get(agent)
-            truncations[agent] = env.truncations.get(agent)
-            infos[agent] = env.infos.get(agent, {})
-        return RawStep(
-            observations, infos, rewards, terminations, truncations, present, acting, left
+def agents_at_reset(env: Any) -> list[Any]:
+    """A copy of `env.agents`."""
+    agents = getattr(env, "agents", None)
+    if agents is None:
+        raise SpecError(
+            "expected env.agents after the env's reset(), found none: "
+            "set self.agents = list(self.possible_agents) there"
         )
+    return list(agents)
+
+
+def flags_for_all(
+    agents: Iterable[Any], terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]
+) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """The two dicts, with the flags of `EVERYONE` for those of `agents` who have set none."""
+    open_ended = [a for a in agents if not (terminations.get(a) or truncations.get(a))]
+    first, second = (
+        {**flags, **dict.fromkeys(open_ended, flags.get(EVERYONE, False))}
+        for flags in (terminations, truncations)
+    )
+    return first, second
 
 
 def _dicts(result: Any, count: int, method: str) -> Any:
-    if isinstance(result, tuple | list) and len(result) == count:
+    if isinstance(result, (tuple, list)) and len(result) == count:
         for i, part in enumerate(result):
-            if not isinstance(part, (dict, Mapping)):
+            if type(part) is not dict and not isinstance(part, Mapping):
                 found = f"{describe(part)} as item {i}"
                 break
         else:

@@ -5,23 +5,25 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from pettingzoo import AECEnv
 
-from marlspec.adapters.pettingzoo import grouping, infos, team
+from marlspec.adapters.pettingzoo import grouping, infos, slips, team
 from marlspec.adapters.pettingzoo.cohort import Cohort
-from marlspec.adapters.pettingzoo.drivers import ParallelDriver, RawStep, TurnDriver
+from marlspec.adapters.pettingzoo.drivers import ParallelDriver, RawStep
 from marlspec.adapters.pettingzoo.intake import Intake, Target
-from marlspec.adapters.pettingzoo.roster import Roster, Seat
+from marlspec.adapters.pettingzoo.loading import close
+from marlspec.adapters.pettingzoo.roster import Roster, Seat, no_agents
+from marlspec.adapters.pettingzoo.turns import TurnDriver, is_turn_based
 from marlspec.adapters.spaces import Misfit, codec_for
 from marlspec.data.buffer import Buffer
-from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.errors import Code, Key, SpecError, show_some
 from marlspec.data.values import MISSING
 from marlspec.envs.buffered import BufferEnv
-from marlspec.envs.findings import Finding, show_id
+from marlspec.envs.findings import Finding
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.schema import Schema
 from marlspec.specs.base import Device
 from marlspec.specs.interface import signature_of, take
+from marlspec.specs.leaves.non_tensor import NonTensorSpec
 
 
 class _Wishes(NamedTuple):
@@ -29,6 +31,7 @@ class _Wishes(NamedTuple):
     roster: Any
     state: bool
     info: Any
+    reset_options: Mapping[str, Any] | None
 
 
 class PettingZooEnv(BufferEnv):
@@ -47,20 +50,21 @@ class PettingZooEnv(BufferEnv):
         info: Any,
         observe_idle: bool,
         device: Device | None,
+        reset_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__((), device)
         if state and getattr(env, "state_space", None) is None:
             raise SpecError(f"state=True needs a state_space, and {env} has none")
         self.unwrapped = env
-        self._wishes = _Wishes(groups, roster, state, info)
-        self._turn_based = isinstance(env, AECEnv)
+        self._wishes = _Wishes(groups, roster, state, info, reset_options)
+        self._turn_based = is_turn_based(env)
         self._driver = TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
         self._intake = Intake()
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
         self._specs_follow_seed = isinstance(roster, Integral)
         self._next_seed = 0 if self._specs_follow_seed else None
-        self._closed = False
+        self._closed = self._needs_seeds = False
         self._lay_out()
 
     @property
@@ -76,24 +80,50 @@ class PettingZooEnv(BufferEnv):
     def close(self) -> None:
         if not self._closed:
             self._closed, self._running = True, False
-            self.unwrapped.close()
+            close(self.unwrapped)
 
     # Laying out
 
+    def _probe(self) -> RawStep:
+        """Resets the env and reads its spaces. Some envs can do so only after a seeded reset."""
+        seed = self._next_seed
+        try:
+            return self._first_step(seed)
+        except Exception as error:
+            if seed is not None or (isinstance(error, SpecError) and error.__cause__ is None):
+                raise
+            self._needs_seeds = True
+            return self._first_step(_fresh_seed())
+
+    def _first_step(self, seed: int | None) -> RawStep:
+        try:
+            first = self._driver.reset(seed, self._options(None))
+        except Exception as error:
+            if self._wishes.reset_options is None and not isinstance(error, SpecError):
+                error.add_note(
+                    "from_pettingzoo resets the env once to learn its layout; "
+                    "if the env needs options for that, pass reset_options="
+                )
+            raise
+        self._roster = Roster(self.unwrapped, self._wishes.roster, first.present)
+        return first
+
     def _lay_out(self) -> None:
         """Resets the env once to see its masks, infos and kinds, and builds all from that."""
-        groups, roster, state, info = self._wishes
-        first = self._driver.reset(self._next_seed, None)
-        self._roster = Roster(self.unwrapped, roster, first.present)
+        groups, roster, state, info, _ = self._wishes
+        first = self._probe()
         seats = self._roster.seats
-        self._masked = any(seat.codecs.sees_mask for seat in seats) or self._infos_have_masks(first)
+        self._masked = any(seat.codecs.sees_mask for seat in seats) or self._shows_masks(first)
+        self._obeys_all_masks = self._masked and all(seat.codecs.takes_masks for seat in seats)
         built: dict[Hashable, Any] = {}
         specs = {}
         given = {agent: first.infos.get(agent) for agent in first.present}
         for seat, own in zip(seats, infos.info_specs(info, given, [seat.name for seat in seats])):
-            kind = seat.codecs.kind, None if own is None else signature_of(own)
+            kind = seat.codecs.kind, seat.reward_shape, None if own is None else signature_of(own)
             if kind not in built:
-                built[kind] = team.agent_spec(seat.codecs, own, self._masked, roster is not None)
+                built[kind] = team.agent_spec(
+                    seat.codecs, own, self._masked, roster is not None, seat.reward_shape
+                )
             specs[seat.name] = built[kind]
         self.groups = grouping.assign(groups, specs)
         by_name = {seat.name: seat for seat in seats}
@@ -109,6 +139,8 @@ class PettingZooEnv(BufferEnv):
         self._state_codec = codec_for(self.unwrapped.state_space) if state else None
         if self._state_codec is not None:
             roles["observation"]["state"] = self._state_codec.spec
+        if info is True and "info" not in self.groups and self._has_shared_infos(first):
+            roles["observation"]["info"] = NonTensorSpec(())
         for role, entries in roles.items():
             self._specs.set(role, entries)
         served = Schema(self._specs)
@@ -134,9 +166,20 @@ class PettingZooEnv(BufferEnv):
             for seats, targets in found.items()
         ]
 
-    def _infos_have_masks(self, raw_step: RawStep) -> bool:
-        given = filter(None, map(raw_step.infos.get, raw_step.present))
-        return any(isinstance(i, Mapping) and "action_mask" in i for i in given)
+    def _shows_masks(self, first: RawStep) -> bool:
+        """Whether the first reset has masks that the spaces don't declare."""
+        kinds = {seat.codecs for seat in self._roster.seats if seat.codecs.takes_masks}
+        return any(
+            infos.lookup(first.infos, (agent, "action_mask")) is not MISSING
+            or any(codecs.wraps(first.observations.get(agent)) for codecs in kinds)
+            for agent in first.present
+        )
+
+    def _has_shared_infos(self, first: RawStep) -> bool:
+        names = (seat.name for seat in self._roster.seats)
+        listed = getattr(self.unwrapped, "possible_agents", None) or ()
+        agents = {*names, *first.present, *first.left, *listed}
+        return not agents.issuperset(first.infos)
 
     # Running
 
@@ -168,17 +211,21 @@ class PettingZooEnv(BufferEnv):
         elif self._seeds is not None:
             # Some envs reseed from the system on an unseeded reset, and would never repeat.
             seed = int(self._seeds.integers(2**31))
+        elif self._needs_seeds:
+            seed = _fresh_seed()
         self._running = self._specs_follow_seed = self._closed = False
         self._roster.clear()
         self._steps, self._settled = 0, False
-        raw_step = self._driver.reset(seed, options)
+        raw_step = self._driver.reset(seed, self._options(options))
         if not raw_step.present:
-            raise SpecError(
-                "expected agents after the env's reset(), found env.agents empty: "
-                "it must be a copy of possible_agents, not the same list"
-            )
+            raise no_agents(self.unwrapped)
         self._record(raw_step)
         self._running = True
+
+    def _options(self, own: Any) -> Any:
+        """A reset's own options, or a copy of the default, as an env may take entries out."""
+        default = self._wishes.reset_options
+        return dict(default) if own is None and default is not None else own
 
     def _advance(self) -> None:
         # In the env's own order of agents, as it may resolve actions in that of the dict.
@@ -192,25 +239,29 @@ class PettingZooEnv(BufferEnv):
         self._running = True
 
     def _record(self, raw_step: RawStep) -> None:
+        intake, roster = self._intake, self._roster
         steady = (
-            raw_step.steady and self._settled and raw_step.observations.keys() >= self._everyone
+            raw_step.steady and self._settled and raw_step.observations.keys() == self._everyone
         )
-        checked = self._intake.findings is not None
         if not steady:
             self._reseat(raw_step)
-        if not self._masked and (checked or not steady or self._steps == 1):
-            self._warn_of_late_masks(raw_step)
-        if checked:
-            self._note_gaps(raw_step)
+        if not (steady and raw_step.rewards.keys() <= self._everyone):
+            slips.warn_of_strangers(intake, roster, raw_step)
+        if not self._obeys_all_masks:
+            slips.warn_of_info_masks(intake, roster, raw_step.infos, self._masked)
+        if intake.findings is not None:
+            self._note_slips(raw_step)
         for cohort in self._cohorts:
             cohort.take(raw_step)
+        if self._wishes.info is True:
+            self._take_shared_infos(raw_step.infos)
         if self._state_codec is not None:
             self._take_state(self._state_codec)
 
     def _reseat(self, raw_step: RawStep) -> None:
         self._roster.release()
         if self._intake.findings is not None:
-            self._note_returns(raw_step)
+            slips.note_returns(self._intake, self._roster, raw_step)
         left = [self._roster.seat(agent) for agent in raw_step.left]
         for seat in left + [self._roster.seat(agent) for agent in raw_step.present]:
             seat.terminated = bool(raw_step.terminations.get(seat.agent))
@@ -220,7 +271,9 @@ class PettingZooEnv(BufferEnv):
             if not (seat.terminated or seat.truncated):
                 seat.terminated = True
                 problem = "counted as terminated, as it left env.agents with neither flag"
-                self._intake.note(seat, ("done",), problem, is_fault=False)
+                self._intake.warn(seat, ("done",), problem, Code.MISSING)
+        for agent, *remark in raw_step.remarks:
+            self._intake.warn(self._roster.seat_of.get(agent), *remark)
         self._no_actions = acting = dict.fromkeys(raw_step.acting)
         self._everyone = set(raw_step.present)
         self._settled = not left and raw_step.observations.keys() >= self._everyone
@@ -235,43 +288,25 @@ class PettingZooEnv(BufferEnv):
         for name, flag in zip(FLAGS, (over, terminated, truncated)):
             self._root[name,].array.fill(flag)
 
-    def _warn_of_late_masks(self, raw_step: RawStep) -> None:
-        if self._infos_have_masks(raw_step):
-            problem = "undeclared: ignored the masks in the infos, as the first reset gave none"
-            self._intake.warn(None, ("action_mask",), problem, Code.UNDECLARED)
+    def _note_slips(self, raw_step: RawStep) -> None:
+        slips.note_missing_observations(self._intake, self._roster)
+        if isinstance(self._driver, TurnDriver):
+            slips.note_unequal_sums(self._intake, self._roster, self._driver.ledger)
+        elif self._steps:
+            slips.note_missing_results(self._intake, self._roster, raw_step)
 
-    def _note_returns(self, raw_step: RawStep) -> None:
-        for seat in self._roster.seats:
-            if seat.occupant and not seat.present and seat.agent in raw_step.present:
-                problem = "started afresh, as it came back after it had left"
-                self._intake.note(seat, ("present",), problem, is_fault=False)
-
-    def _note_gaps(self, raw_step: RawStep) -> None:
-        """Tells of what the env should have done and didn't."""
-        intake, told = self._intake, []
-        if self._steps and not self._turn_based:
-            told = [
-                ("reward", "reward", raw_step.rewards),
-                ("terminated", "flag", raw_step.terminations),
-                ("truncated", "flag", raw_step.truncations),
-            ]
-        seated = {seat.agent for seat in self._roster.seats}
-        for agent, reward in raw_step.rewards.items():
-            if agent not in seated and np.any(reward):
-                problem = f"dropped a reward for {show_id(agent)}, who is not in the env"
-                intake.note(None, ("reward",), problem, is_fault=False)
-        for seat in self._roster.seats:
-            due = seat.leaving or seat.acts
-            if due and not seat.observed:
-                problem = "expected an observation, found it missing"
-                intake.note(seat, ("observation",), problem, Code.MISSING, is_fault=seat.present)
-            if told and seat.leaving and seat.agent in self.unwrapped.agents:
-                problem = "counted as gone, as it has finished but is still in env.agents"
-                intake.note(seat, ("present",), problem, Code.VALUE, is_fault=False)
-            for name, noun, given in told if due else ():
-                if seat.agent not in given:
-                    problem = f"expected a {noun}, found it missing"
-                    intake.note(seat, (name,), problem, Code.MISSING, is_fault=seat.present)
+    def _take_shared_infos(self, given: Mapping[Any, Any]) -> None:
+        shared = {key: value for key, value in given.items() if key not in self._roster.seat_of}
+        if (target := self._root.get(("info",))) is not None:
+            target.array.fill(infos.copy_of(shared))
+        elif lost := [
+            key for key, value in shared.items() if not (type(value) is dict and not value)
+        ]:
+            problem = (
+                f"dropped the infos under {show_some(lost)}, which is no agent in the env: "
+                "such keys are kept only if the first reset has any, and no group is named 'info'"
+            )
+            self._intake.warn(None, ("info",), problem, Code.UNDECLARED)
 
     def _take_state(self, codec: Any) -> None:
         try:
@@ -287,3 +322,8 @@ class PettingZooEnv(BufferEnv):
 
     def _pin_specs(self) -> None:
         self._specs_follow_seed = False
+
+
+def _fresh_seed() -> int:
+    """A seed from the system's entropy, so that two unseeded envs differ."""
+    return int(np.random.default_rng().integers(2**31))

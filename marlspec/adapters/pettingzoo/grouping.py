@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from marlspec.data.errors import SpecError
-from marlspec.envs.findings import show_id
+from marlspec.data.errors import SpecError, show_id
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import signature_of
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from marlspec.data.arrays import TORCH_DTYPES, as_numbers, cast
+from marlspec.data.arrays import NUMPY_DTYPES, TORCH_DTYPES, as_numbers, cast
 from marlspec.data.errors import Key, SpecError
 from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.specs.composite import CompositeSpec
@@ -36,7 +36,7 @@ def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[A
     for leaves in own.values():
         for key, leaf in leaves.items():
             if key not in shared or (
-                leaf.shape == shared[key].shape and leaf.dtype.is_floating_point
+                leaf.shape == shared[key].shape and _precision(leaf) > _precision(shared[key])
             ):
                 shared[key] = leaf
     for key in [key for key in shared if any(key[:n] in shared for n in range(1, len(key)))]:
@@ -55,7 +55,7 @@ def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[A
 
 def lookup(info: Any, key: Key) -> Any:
     for name in key:
-        info = info.get(name, MISSING) if isinstance(info, Mapping) else MISSING
+        info = info.get(name, MISSING) if isinstance(info, (dict, Mapping)) else MISSING
     return info
 
 
@@ -64,7 +64,20 @@ def held_exactly(value: Any, array: np.ndarray) -> bool:
     numbers = None if value is MISSING else as_numbers(value)
     if numbers is None or numbers.shape != array.shape[1:]:
         return False
-    return cast(numbers, array.dtype)[1] is None
+    return cast(numbers, array.dtype)[1] is None and not is_too_large(numbers, array.dtype)
+
+
+def is_too_large(numbers: np.ndarray, dtype: np.dtype[Any]) -> bool:
+    """Whether floats lie where a narrower `dtype` skips integers, as float32 does past 2**24."""
+    if not (numbers.dtype.kind == dtype.kind == "f" and numbers.itemsize > dtype.itemsize):
+        return False
+    sizes = np.abs(numbers)
+    return bool(((sizes > 2.0 ** (np.finfo(dtype).nmant + 1)) & (sizes < np.inf)).any())
+
+
+def copy_of(info: Any) -> Any:
+    """A copy of each entry that can be copied."""
+    return remainder(info, set()) if isinstance(info, Mapping) else info
 
 
 def remainder(info: Any, taken: set[Key], above: Key = ()) -> dict[Any, Any]:
@@ -91,11 +104,18 @@ def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Any]]:
             yield key, _leaf_for(array, typed=hasattr(value, "dtype"))
 
 
+def _precision(leaf: Any) -> int:
+    """Floats rank above integers, and wide ones above narrow ones."""
+    return int(leaf.dtype.itemsize) if leaf.dtype.is_floating_point else 0
+
+
 def _leaf_for(array: np.ndarray, typed: bool) -> Any:
-    """Python's floats aren't `typed`, and get torch's default dtype."""
+    """Python's floats aren't `typed`, and get torch's default dtype if they fit it."""
     dtype = TORCH_DTYPES.get(array.dtype, torch.float64)
     if dtype is torch.bool:
         return DiscreteTensorSpec(2, array.shape, dtype=dtype)
     if dtype.is_floating_point:
-        return UnboundedContinuousTensorSpec(array.shape, dtype=dtype if typed else None)
+        default = torch.get_default_dtype()
+        keeps_own = typed or is_too_large(array, NUMPY_DTYPES[default])
+        return UnboundedContinuousTensorSpec(array.shape, dtype=dtype if keeps_own else default)
     return UnboundedDiscreteTensorSpec(array.shape, dtype=dtype)

@@ -27,6 +27,26 @@ class Target(NamedTuple):
     def clear(self) -> None:
         self.array.fill(blank(self.leaf))
 
+    def fill(self, rows: Any, values: Sequence[Any]) -> bool:
+        """Writes numbers that need no look at each. False, with nothing written, for all else."""
+        array = self.array
+        if len(values) == 1 and type(block := values[0]) is np.ndarray:
+            shape = block.shape
+        elif array.dtype.hasobject:
+            return False
+        else:
+            try:
+                block = np.array(values)
+            except (ValueError, TypeError, RuntimeError):
+                return False
+            shape = block.shape[1:]
+        given, wanted = block.dtype, array.dtype
+        exact = given == wanted or given.kind == wanted.kind == "f"
+        if not exact or shape != array.shape[1:] or wanted.hasobject:
+            return False
+        array[rows] = block
+        return True
+
 
 class Intake:
     """Stores values, and deals with those that are off.
@@ -36,6 +56,7 @@ class Intake:
 
     def __init__(self) -> None:
         self.findings: list[Finding] | None = None
+        self._told: set[tuple[Key, Code]] = set()
 
     def note(
         self,
@@ -50,11 +71,15 @@ class Intake:
         if self.findings is not None:
             self.findings.append(_finding(seat, key, problem, code, is_fault))
 
-    def warn(self, seat: Seat | None, key: Key, problem: str, code: Code) -> None:
-        """Something that makes the data differ from what the env meant."""
-        self.note(seat, key, problem, code)
-        if self.findings is None:
-            warnings.warn(str(_finding(seat, key, problem, code, True)), stacklevel=2)
+    def warn(
+        self, seat: Seat | None, key: Key, problem: str, code: Code, *, is_fault: bool = False
+    ) -> None:
+        """Something that makes the data differ from what the env said. Each sort is told once."""
+        self.note(seat, key, problem, code, is_fault=is_fault)
+        if (key, code) not in self._told:
+            if self.findings is None:
+                warnings.warn(str(_finding(seat, key, problem, code, is_fault)), stacklevel=2)
+            self._told.add((key, code))
 
     def refuse(self, seat: Seat | None, key: Key, problem: str, code: Code) -> None:
         """Something that the data can't hold."""
@@ -62,22 +87,14 @@ class Intake:
         if self.findings is None:
             raise _finding(seat, key, problem, code, True).error()
 
-    def store(self, target: Target, rows: Any, values: list[Any], seats: Sequence[Any]) -> None:
+    def store(self, target: Target, rows: Any, values: Sequence[Any], seats: Sequence[Any]) -> None:
         """Writes `values` to `rows`, a slice or a list, which are the rows of `seats`.
 
         `MISSING` stands for a value that has been refused already.
         """
         array = target.array
-        if self.findings is None and array.dtype != object:
-            try:
-                block = np.array(values)
-            except (ValueError, TypeError, RuntimeError):
-                pass
-            else:
-                exact = block.dtype == array.dtype or block.dtype.kind == array.dtype.kind == "f"
-                if exact and block.shape[1:] == array.shape[1:]:
-                    array[rows] = block
-                    return
+        if self.findings is None and target.fill(rows, values):
+            return
         positions = range(len(array))[rows] if isinstance(rows, slice) else rows
         for row, value, seat in zip(positions, values, seats):
             if target.leaf.dtype is None:
@@ -108,7 +125,8 @@ class Intake:
             return None
         result, changed = cast(array, dtype)
         if changed is not None and dtype.kind != "f":
-            self.warn(seat, key, f"expected values that {dtype} holds, found {changed}", Code.DTYPE)
+            problem = f"expected values that {dtype} holds, found {changed}"
+            self.warn(seat, key, problem, Code.DTYPE, is_fault=True)
             return result if self.findings is None else None
         is_plain_integer = isinstance(value, int) and dtype.kind != "f"
         if has_space and array.dtype != dtype and not is_plain_integer:

@@ -2,11 +2,10 @@
 
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import pettingzoo
-from pettingzoo import AECEnv, ParallelEnv
-from pettingzoo.env_registry.exceptions import FailedToImport, PettingZooRegistryError
+from pettingzoo import AECEnv
 
 from marlspec import extras
 from marlspec.data.errors import SpecError
@@ -16,20 +15,34 @@ _FORMS = "such as 'mpe2.simple_tag_v4', 'my_module:make_env' or 'classic/tictact
 
 def load(env: Any, arguments: dict[str, Any]) -> Any:
     """The Parallel or AEC env that `env` is, or names."""
-    if isinstance(env, AECEnv | ParallelEnv):
+    if _is_env(env):
         if arguments:
             raise TypeError(f"can't pass {sorted(arguments)} to an env that is already made")
         return env
     try:
         made = _factory(env)(**arguments)
-    except (FailedToImport, ImportError) as error:
-        explained = extras.explain(error)
+    except Exception as error:  # The registry wraps a failed import in an error of its own.
+        explained = extras.explain(cast(ImportError, error))
         if explained is error:
             raise
         raise explained from error
-    if not isinstance(made, AECEnv | ParallelEnv):
+    if not _is_env(made):
         raise TypeError(f"expected {env!r} to make a PettingZoo env, found {type(made).__name__}")
     return made
+
+
+def close(env: Any) -> None:
+    """Closes an env. One without PettingZoo's base class may have nothing to close."""
+    if hasattr(env, "close"):
+        env.close()
+
+
+def _is_env(env: Any) -> bool:
+    """Whether it has PettingZoo's methods, which a class or a single-agent env doesn't count as."""
+    if isinstance(env, type | ModuleType) or not (hasattr(env, "reset") and hasattr(env, "step")):
+        return False
+    has_agents = hasattr(env, "possible_agents") or hasattr(env, "agents")
+    return has_agents or callable(getattr(env, "observation_space", None))
 
 
 def _factory(env: Any) -> Any:
@@ -74,6 +87,13 @@ def _from_module(module: ModuleType) -> Any:
 
 
 def _from_registry(name: str) -> Any:
+    if not hasattr(pettingzoo, "spec"):
+        raise SpecError(
+            f"unknown env {name!r}: PettingZoo {pettingzoo.__version__} has no registry of ids, "
+            "which came in 1.27; name a module, such as 'pettingzoo.classic.tictactoe_v3'"
+        )
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
     if name.startswith("mpe/"):
         import_module("mpe2")  # It registers its envs when it is imported.
     for kind in ("parallel", "aec"):

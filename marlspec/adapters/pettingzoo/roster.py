@@ -2,7 +2,7 @@
 
 import heapq
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -13,10 +13,11 @@ from marlspec.adapters.spaces import codec_for
 from marlspec.adapters.spaces.codec import Codec
 from marlspec.adapters.spaces.leaves import ObjectCodec
 from marlspec.adapters.spaces.records import FieldsCodec
-from marlspec.data.errors import SpecError
-from marlspec.data.values import MISSING
-from marlspec.envs.findings import show_id
+from marlspec.data.errors import SpecError, show_id
+from marlspec.data.values import MISSING, describe
 from marlspec.specs.leaves.interface import takes_mask
+
+_WRAPPING = {"observation", "action_mask"}
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,20 @@ class AgentCodecs:
         self.takes_masks = any(takes_mask(leaf) for _, leaf in self.action.leaves)
         names = set(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else ()
         self.sees_mask = self.takes_masks and "action_mask" in names
-        self.is_wrapped = self.sees_mask and names == {"observation", "action_mask"}
+        self.is_wrapped = self.sees_mask and names == _WRAPPING
         inner = observation_space["observation"] if self.is_wrapped else observation_space
         self.observation = codec_for(inner)
         self.object_spaces = _object_spaces(self.observation)
         self.kind = self.observation, self.action, self.sees_mask, self.is_wrapped
+        # A custom space may well contain such dicts itself.
+        is_custom = isinstance(self.observation, ObjectCodec) and not isinstance(inner, spaces.Text)
+        self._may_wrap = not (is_custom or "action_mask" in names or names == {"observation"})
+
+    def wraps(self, observation: Any) -> bool:
+        """Whether an observation holds the real one beside a mask, declared so or not."""
+        return self.is_wrapped or (
+            self._may_wrap and isinstance(observation, Mapping) and observation.keys() == _WRAPPING
+        )
 
 
 def _object_spaces(codec: Codec) -> list[Any]:
@@ -73,10 +83,16 @@ class Seat:
     observed: bool = False
     terminated: bool = False
     truncated: bool = False
+    reward_shape: tuple[int, ...] = (1,)
 
 
 class Roster:
-    """Seats agents as they join, and frees their slots after they have left."""
+    """Seats agents as they join, and frees their slots after they have left.
+
+    Attributes:
+        seat_of: The seat of each agent who has one now.
+        ever_seated: Those who have been in this episode.
+    """
 
     def __init__(self, env: Any, roster: Any, first_agents: Sequence[Any]) -> None:
         self._env = env
@@ -89,6 +105,8 @@ class Roster:
                     "Slots, or a number of slots for each kind of agent"
                 )
         elif isinstance(roster, Integral) and not isinstance(roster, bool):
+            if not first_agents:
+                raise no_agents(env)
             kinds = {codecs.kind: codecs for codecs in map(self._codecs_of, first_agents)}
             roster = [Slots(int(roster), *codecs.spaces) for codecs in kinds.values()]
         elif isinstance(roster, Slots):
@@ -97,6 +115,8 @@ class Roster:
             raise TypeError(f"expected ids, Slots or a number as the roster, found {roster!r}")
         entries = list(roster)
         slots = [entry for entry in entries if isinstance(entry, Slots)]
+        if not entries and roster is getattr(env, "possible_agents", None):
+            raise no_agents(env)
         if not entries or 0 < len(slots) < len(entries):
             raise SpecError(f"expected a roster of only ids or only Slots, found {entries!r}")
         self.has_slots = bool(slots)
@@ -109,6 +129,8 @@ class Roster:
                 twice = next(agent for agent in entries if entries.count(agent) > 1)
                 raise SpecError(f"agent {show_id(twice)} is listed twice")
             self.seats = [Seat(agent, self._codecs_of(agent)) for agent in entries]
+        if callable(getattr(env, "reward_space", None)):
+            self._shape_rewards(first_agents)
         self._codecs.clear()
         self._numbers = {seat: number for number, seat in enumerate(self.seats)}
         self.clear()
@@ -118,7 +140,8 @@ class Roster:
         for seat in self.seats:
             seat.agent, seat.occupant = MISSING if self.has_slots else seat.name, 0
             seat.present = seat.leaving = seat.terminated = seat.truncated = False
-        self._seat_of = {} if self.has_slots else {seat.name: seat for seat in self.seats}
+        self.seat_of = {} if self.has_slots else {seat.name: seat for seat in self.seats}
+        self.ever_seated: set[Any] = set()
         self._free: dict[Hashable, list[int]] = {}
         """For each kind, a heap of the numbers of its free slots."""
         for number, seat in enumerate(self.seats if self.has_slots else ()):
@@ -130,17 +153,18 @@ class Roster:
             if seat.leaving:
                 seat.leaving = False
                 if self.has_slots:
-                    del self._seat_of[seat.agent]
+                    del self.seat_of[seat.agent]
                     seat.agent = MISSING
                     heapq.heappush(self._free[seat.codecs.kind], self._numbers[seat])
 
     def seat(self, agent: Any) -> Seat:
         """The seat of an agent who is in the env, which it takes if it is new."""
-        seat = self._seat_of.get(agent) or self._free_slot(agent)
+        seat = self.seat_of.get(agent) or self._free_slot(agent)
         if not seat.present:
             seat.agent, seat.present = agent, True
             seat.occupant += 1
-            self._seat_of[agent] = seat
+            self.seat_of[agent] = seat
+            self.ever_seated.add(agent)
         return seat
 
     def _free_slot(self, agent: Any) -> Seat:
@@ -150,7 +174,7 @@ class Roster:
                 f"{who} joined, but has no slot: add it to possible_agents or to the roster, or "
                 "pass roster=[Slots(count, observation_space, action_space)]"
             )
-        codecs = AgentCodecs(self._env.observation_space(agent), self._env.action_space(agent))
+        codecs = AgentCodecs(*self._spaces_of(agent))
         if free := self._free.get(codecs.kind):
             return self.seats[heapq.heappop(free)]
         if fitting := [seat for seat in self.seats if seat.codecs.kind == codecs.kind]:
@@ -164,11 +188,47 @@ class Roster:
         )
 
     def _codecs_of(self, agent: Any) -> AgentCodecs:
-        try:
-            pair = self._env.observation_space(agent), self._env.action_space(agent)
-        except LookupError as error:
-            raise SpecError(f"the env has no spaces for agent {show_id(agent)}") from error
+        pair = self._spaces_of(agent)
         identity = id(pair[0]), id(pair[1])
         if identity not in self._codecs:
             self._codecs[identity] = AgentCodecs(*pair)
         return self._codecs[identity]
+
+    def _spaces_of(self, agent: Any) -> tuple[Any, Any]:
+        return _space(self._env, "observation_space", agent), _space(
+            self._env, "action_space", agent
+        )
+
+    def _shape_rewards(self, first_agents: Sequence[Any]) -> None:
+        """A slot goes by the first agent of its kind, or if the reset had none, of any."""
+        agents = {self._codecs_of(a).kind: a for a in reversed(first_agents) if self.has_slots}
+        for seat in self.seats if first_agents or not self.has_slots else ():
+            agent = agents.get(seat.codecs.kind, first_agents[0]) if self.has_slots else seat.name
+            seat.reward_shape = tuple(self._env.reward_space(agent).shape or (1,))
+
+
+def no_agents(env: Any) -> SpecError:
+    """The error for a reset after which nobody is there."""
+    if env.agents:
+        found, cure = "that all have finished", "clear terminations and truncations there"
+    elif env.agents is getattr(env, "possible_agents", None):
+        found, cure = "env.agents empty", "it must be a copy of possible_agents, not the same list"
+    else:
+        found, cure = "env.agents empty", "reset() must list there the agents who start"
+    return SpecError(f"expected agents after the env's reset(), found {found}: {cure}")
+
+
+def _space(env: Any, name: str, agent: Any) -> Any:
+    method = getattr(env, name, MISSING)
+    cure = f"define {name}(self, agent), which returns a Gymnasium space"
+    if not callable(method):
+        raise SpecError(f"expected a method as the env's {name}, found {describe(method)}: {cure}")
+    try:
+        return method(agent)
+    except LookupError as error:
+        raise SpecError(f"the env has no spaces for agent {show_id(agent)}") from error
+    except AttributeError as error:
+        # PettingZoo's base classes look into a dict of this name.
+        if error.name != f"{name}s":
+            raise
+        raise SpecError(f"the env has no {name} for agent {show_id(agent)}: {cure}") from error

@@ -16,7 +16,13 @@ from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, Unbounde
 _ROLE_OF = {"action": "action", "reward": "reward", **dict.fromkeys(FLAGS, "done")}
 
 
-def agent_spec(codecs: AgentCodecs, info: Any, masked: bool, numbered: bool) -> CompositeSpec:
+def agent_spec(
+    codecs: AgentCodecs,
+    info: Any,
+    masked: bool,
+    numbered: bool,
+    reward_shape: tuple[int, ...] = (1,),
+) -> CompositeSpec:
     """Everything about one agent, with its action mask if `masked`."""
     flag = DiscreteTensorSpec(2, dtype=torch.bool)
     entries: dict[Any, Any] = {"observation": codecs.observation.spec}
@@ -32,7 +38,7 @@ def agent_spec(codecs: AgentCodecs, info: Any, masked: bool, numbered: bool) -> 
         entries["occupant"] = UnboundedDiscreteTensorSpec(())
     if info is not None:
         entries["info"] = info
-    entries["reward"] = UnboundedContinuousTensorSpec(1, dtype=torch.float32)
+    entries["reward"] = UnboundedContinuousTensorSpec(reward_shape, dtype=torch.float32)
     return CompositeSpec(entries | dict.fromkeys(FLAGS, flag.unsqueeze(0)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -152,11 +152,22 @@ class Codec(ABC):
         """
         if mask is None:
             return [None] * len(self.leaves)
-        is_flat = not isinstance(mask, tuple | list) or (
-            len(mask) > 0 and all(isinstance(item, int | float | np.generic) for item in mask)
-        )
-        array = as_numbers(mask) if is_flat else None
+        array = None if is_nested(mask) else as_numbers(mask)
         return self._nested_masks(mask) if array is None else self._flat_masks(array)
+
+    def shared_mask_parts(self, mask: Any) -> Masks:
+        """`mask_parts` for one mask of all items, or for one of each: what they all allow."""
+        try:
+            return self.mask_parts(mask)
+        except Misfit:
+            if not (isinstance(mask, tuple | list) and mask and np.iterable(mask[0])):
+                raise
+        each = zip(*map(self.mask_parts, mask))
+        return [None if parts[0] is None else np.logical_and.reduce(parts) for parts in each]
+
+    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
+        """Where a sound mask says something that `mask_parts` can't hold, and what that is."""
+        return iter(())
 
     def _nested_masks(self, mask: Any) -> Masks:
         raise Misfit((), f"expected an array as the mask, found {type(mask).__name__}")
@@ -168,7 +179,7 @@ class Codec(ABC):
                 (), f"expected a mask of shape ({sum(sizes)},), found {array.shape}", Code.SHAPE
             )
         legal = array.astype(bool)
-        if array.dtype != bool and (legal != array).any():
+        if array.dtype != bool and np.count_nonzero(legal != array):
             raise Misfit(
                 (), f"expected a mask of 0s and 1s, found {array[legal != array][0]}", Code.MASK
             )
@@ -178,6 +189,13 @@ class Codec(ABC):
             masks.append(None if shape is None else rest[:size].reshape(shape))
             rest = rest[size:]
         return masks
+
+
+def is_nested(mask: Any) -> bool:
+    """Whether a mask has parts, and isn't one flat array or list."""
+    if not isinstance(mask, (tuple, list)):
+        return type(mask) is not np.ndarray and isinstance(mask, Mapping)
+    return not (mask and all(isinstance(item, int | float | np.generic) for item in mask))
 
 
 def empty(leaf: Any, shape: Shape) -> np.ndarray:

@@ -72,6 +72,11 @@ def codec_for(space: Space[Any]) -> Codec:
             return _graph_codec(space)
         case Space():
             return ObjectCodec(space)
+    if any(base.__module__.startswith("gym.") for base in type(space).__mro__):
+        raise TypeError(
+            f"expected a Gymnasium space, found {type(space).__name__} of the old gym package: "
+            "import spaces from gymnasium in its place"
+        )
     raise TypeError(f"expected a Gymnasium space, found {type(space).__name__}")
 
 

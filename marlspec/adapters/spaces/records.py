@@ -1,8 +1,7 @@
 """Codecs for the spaces that are made of named or numbered spaces."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -11,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty, under
+from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty, is_nested, under
 from marlspec.data.arrays import as_numbers, to_array
-from marlspec.data.errors import Code, show_some
+from marlspec.data.errors import Code, Key, show_some
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.leaves.base import Leaf
 
@@ -63,6 +62,11 @@ class FieldsCodec(Codec):
     def _field_masks(self, masks: Any) -> Masks:
         return self._split_fields(lambda field, mask: field.mask_parts(mask), masks)
 
+    def _unheeded_in_fields(self, masks: Any) -> Iterator[tuple[Key, str]]:
+        for name, field, mask in zip(self.names, self.fields, masks):
+            for key, what in () if mask is None else field.unheeded(mask):
+                yield (name, *key), what
+
 
 @dataclass(frozen=True)
 class ProductCodec(FieldsCodec):
@@ -88,6 +92,16 @@ class ProductCodec(FieldsCodec):
 
     def _nested_masks(self, mask: Any) -> Masks:
         return self._field_masks(self._unpack(mask))
+
+    def shared_mask_parts(self, mask: Any) -> Masks:
+        try:
+            return super().shared_mask_parts(mask)
+        except Misfit:
+            masks = self._unpack(mask)
+        return self._split_fields(lambda field, own: field.shared_mask_parts(own), masks)
+
+    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
+        return self._unheeded_in_fields(self._unpack(mask) if is_nested(mask) else ())
 
 
 @dataclass(frozen=True)
@@ -116,11 +130,27 @@ class DictCodec(ProductCodec):
 
     def split_columns(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         # Plain dicts of the right length that have every key need no look at each.
-        if set(map(type, values)) == {dict} and set(map(len, values)) == {len(self.keys)}:
-            with suppress(KeyError):
-                items = [list(map(itemgetter(key), values)) for key in self.keys]
-                return self._split_fields(lambda field, own: field.split_columns(own), items)
-        return super().split_columns(values)
+        count = len(self.keys)
+        for value in values:
+            if type(value) is not dict or len(value) != count or not count:
+                return super().split_columns(values)
+        try:
+            # For one key, `itemgetter` gives the item and no tuple.
+            rows = list(map(self._items, values))
+            items: list[Sequence[Any]] = list(zip(*rows)) if count > 1 else [rows]
+        except KeyError:
+            return super().split_columns(values)
+        if self._is_flat:
+            return items
+        return self._split_fields(lambda field, own: field.split_columns(own), items)
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        return all(field.is_plain for field in self.fields)
+
+    @cached_property
+    def _items(self) -> Callable[[Any], Any]:
+        return itemgetter(*self.keys)
 
     def _pack(self, items: list[Any]) -> Any:
         return dict(zip(self.keys, items))
@@ -156,6 +186,9 @@ class OneOfCodec(FieldsCodec):
 
     def _nested_masks(self, mask: Any) -> Masks:
         return self._field_masks([None, *items_of(mask, len(self.fields) - 1)])
+
+    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
+        return self._unheeded_in_fields([None, *mask] if is_nested(mask) else ())
 
     def _chosen(self, index: Any) -> int:
         number, last = as_numbers(index), len(self.fields) - 2

@@ -1,6 +1,7 @@
 """The Gymnasium space that each spec describes."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -100,7 +101,12 @@ def _range_space(leaf: RangeLeaf) -> Space[Any]:
     low, high = (
         to_array(end.expand(shape)) for end in (interval_of(leaf).low, interval_of(leaf).high)
     )
-    return spaces.Box(low.copy(), high.copy(), shape, dtype)
+    box = spaces.Box(low.copy(), high.copy(), shape, dtype)
+    if dtype.kind in "iu" and dtype.itemsize == 8:
+        # These limits stand for infinity, and Gymnasium overflows if it samples up to them.
+        box.bounded_above = high < np.iinfo(dtype).max
+        box.bounded_below = low > np.iinfo(np.int64).min
+    return box
 
 
 def _numpy_dtype(leaf: Leaf) -> np.dtype[Any]:
@@ -116,9 +122,14 @@ def _empty_box(leaf: Leaf) -> Space[Any]:
 
 def _composite_space(spec: CompositeSpec, key: Key) -> Space[Any]:
     names = set(spec.keys())
-    if names == {"nodes", "edges", "edge_links"} and _is_graph(spec):
-        nodes, edges = (_space(_item(spec[name]), (*key, name)) for name in ("nodes", "edges"))
-        return spaces.Graph(nodes, edges)
+    if _is_graph(spec):
+        nodes, edges = (
+            _space(_item(spec[name]), (*key, name)) if name in names else None
+            for name in ("nodes", "edges")
+        )
+        # Gymnasium 1.2 has graphs only of Box and Discrete, and asserts so.
+        with suppress(AssertionError):
+            return spaces.Graph(cast("Space[Any]", nodes), edges)
     fields = {name: _space(entry, (*key, name)) for name, entry in spec.items()}
     if names and names == set(numbered(len(names))):
         return spaces.Tuple(fields[name] for name in numbered(len(names)))
@@ -126,16 +137,18 @@ def _composite_space(spec: CompositeSpec, key: Key) -> Space[Any]:
     is_numbered = branches and names == {"index", *branches}
     if is_numbered and fields["index"] == spaces.Discrete(len(branches)):
         return spaces.OneOf(fields[name] for name in branches)
-    return spaces.Dict(fields, sort_keys=False)
+    return spaces.Dict(list(fields.items()))  # A dict's keys would be sorted.
 
 
 def _is_graph(spec: CompositeSpec) -> bool:
+    leaves = [leaf for _, leaf in leaves_of(spec)]
+    if not leaves or not all(leaf.shape[:1] == (-1,) for leaf in leaves):
+        return False
+    if set(spec.keys()) != {"nodes", "edges", "edge_links"}:
+        return set(spec.keys()) == {"nodes"} and not spec.shape
     links = spec["edge_links"]
     return (
-        isinstance(links, RangeLeaf)
-        and links.shape == (-1, 2)
-        and _numpy_dtype(links).kind != "f"
-        and all(leaf.shape[:1] == (-1,) for _, leaf in leaves_of(spec))
+        isinstance(links, RangeLeaf) and links.shape == (-1, 2) and _numpy_dtype(links).kind != "f"
     )
 
 

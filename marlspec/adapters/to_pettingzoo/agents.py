@@ -10,10 +10,10 @@ from marlspec.adapters.pettingzoo.roster import AgentCodecs
 from marlspec.adapters.spaces import Misfit
 from marlspec.adapters.to_pettingzoo.converter import Converter, as_plain
 from marlspec.adapters.to_pettingzoo.masks import cast_mask, space_mask
-from marlspec.data.errors import Key, SpecError
+from marlspec.data.errors import Key, SpecError, show_id
 from marlspec.data.values import MISSING
 from marlspec.envs.base import EnvBase
-from marlspec.envs.findings import Finding, show_id
+from marlspec.envs.findings import Finding
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import keys_of
 

@@ -12,11 +12,11 @@ from marlspec.adapters.pettingzoo.env import PettingZooEnv
 from marlspec.adapters.to_pettingzoo.agents import BridgedAgent, agents_of, read_flag
 from marlspec.adapters.to_pettingzoo.converter import Converter, as_plain
 from marlspec.consolidation import contains_lazy_spec
-from marlspec.data.errors import SpecError, show_some
+from marlspec.data.errors import SpecError, show_id, show_some
 from marlspec.data.overlay import merge
 from marlspec.data.values import MISSING, describe, lazy_stack
 from marlspec.envs.base import EnvBase
-from marlspec.envs.findings import Finding, show_id
+from marlspec.envs.findings import Finding
 from marlspec.envs.interface import finished, pin_specs
 from marlspec.envs.transforms.base import TransformedEnv
 from marlspec.specs.interface import keys_of
@@ -66,6 +66,7 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._has_slots = adapter is not None and adapter._roster.has_slots
 
         self._shared = env.observation_spec.exclude(*env.groups, "state")
+        self._has_root_infos = adapter is not None and "info" in self._shared
         self._bridged = [
             bridged for group in env.groups for bridged in agents_of(env, inner, group)
         ]
@@ -178,9 +179,10 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
 
     def _infos(self, told: dict[Any, Any]) -> dict[Any, Any]:
         shared = as_plain(self._shared, self._data)
+        common = shared.pop("info") if self._has_root_infos else {}
         if self._turn_based:
             shared["active_agent"] = next(iter(self._acting), None)
-        return {a: shared | self._bridged_of[a].info(own) for a, own in told.items()}
+        return common | {a: shared | self._bridged_of[a].info(own) for a, own in told.items()}
 
     def _encoded(self, actions: Mapping[Any, Any]) -> Any:
         if not isinstance(actions, Mapping):

@@ -28,6 +28,15 @@ def space_mask(space: Space[Any], legal: Any) -> Any:
             return tuple(space_mask(s, legal.get(str(i))) for i, s in enumerate(space.spaces))
         case spaces.Sequence():
             return None, space_mask(space.feature_space, legal)
+        case spaces.Graph():
+            nodes = space_mask(space.node_space, legal.get("nodes"))
+            edges = (
+                None
+                if space.edge_space is None
+                else space_mask(space.edge_space, legal.get("edges"))
+            )
+            # `sample` wants a mask for each of its 10 nodes, and one for all edges.
+            return (nodes,) * 10 if isinstance(space.node_space, spaces.Discrete) else nodes, edges
     return None
 
 
