@@ -10,6 +10,7 @@ from marlspec.data.values import MISSING
 from marlspec.envs.base import EnvBase
 from marlspec.envs.expectation import Expectation
 from marlspec.envs.findings import EnvFailure, Finding
+from marlspec.envs.replays import Clock, Replay, play
 
 _FAULTS_SHOWN = 20
 
@@ -28,7 +29,9 @@ def check_env_specs(
 ) -> None:
     """Takes random steps, over several episodes if need be, and checks all data against the specs.
 
-    What an adapter quietly puts right, such as float64 for a float32 space, gives a warning.
+    If the data is sound, the env is run again to see that it obeys its seed and, in a batch,
+    `"_reset"`. What an adapter puts right or ignores, such as float64 for a float32 space, gives a
+    warning, and so do a run that doesn't repeat and `rewards` that disagree with `last()`.
 
     Args:
         env: The env, which is seeded and reset.
@@ -39,7 +42,11 @@ def check_env_specs(
 
     Raises:
         SpecError: With each undeclared or missing key and each wrong shape, dtype or value once,
-            by its first step, the agent's id and the key.
+            by its first step, the agent's id and the key. Also for a batch whose envs end at
+            different times and which ignores `"_reset"`.
+
+    >>> from marlspec import from_pettingzoo
+    >>> check_env_specs(from_pettingzoo("mpe2.simple_v3"), steps=5)
     """
     report = audit_env(env, steps=steps, seed=seed)
     for line in report.warnings:
@@ -61,7 +68,7 @@ def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
     log = _Log()
     env._report_to(log.pending)
     try:
-        _explore(env, steps, log)
+        _explore(env, steps, seed, log)
     except Exception as error:
         cause = str(error) if isinstance(error, SpecError) else None
         cause = error.spec_problem if isinstance(error, EnvFailure) else cause
@@ -77,30 +84,31 @@ def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
     return log.report()
 
 
-def _explore(env: EnvBase, steps: int, log: "_Log") -> None:
+def _explore(env: EnvBase, steps: int, seed: int, log: "_Log") -> None:
     at_reset = Expectation(env, "observation", "done")
     at_step = Expectation(env, "observation", "done", "reward")
     for name, ids in env.groups.items():
         if name in env.full_action_spec and (count := _size_of(env, name)) != len(ids):
             raise SpecError(f"group {name!r}: expected {count} ids in env.groups, found {len(ids)}")
-    current = env.reset()
-    log.add(at_reset.findings(current))
-    for remaining in reversed(range(steps)):
-        log.step += 1
-        current = env.rand_step(current)
-        findings = at_step.findings(current["next"])
-        log.add(findings or _endless(current["next"]))
-        if not remaining or any(map(_hides_the_end, findings)):
+    replay, ends_apart = Replay(env, seed), False
+    for result in play(env, steps, log.clock):
+        if result.is_reset:
+            findings = at_reset.findings(result.data, result.restarted)
+            ends_apart |= result.restarted is not None and not result.restarted.all()
+        else:
+            findings = at_step.findings(result.data) or _endless(result.data)
+        log.add(findings)
+        if any(map(_hides_the_end, findings)):
             return
-        finished = env._finished(current["next"])
-        current = env.step_mdp(current)
-        if finished is not None and not env.batch_size:
-            log.episode, log.step = log.episode + 1, 0
-            current = env.reset()
-            log.add(at_reset.findings(current))
-        elif finished is not None:
-            current = env.reset(current.set("_reset", finished.unsqueeze(-1)))
-            log.add(at_reset.findings(current, restarted=finished))
+        if not log.has_faults:
+            replay.keep(result)
+    if not log.has_faults:
+        # The runs that follow would only find the same again.
+        env._report_to([])
+        if unrepeatable := replay.unrepeatable(steps, log.clock):
+            log.add([unrepeatable])
+        if ignored := replay.ignored_reset(steps, is_needed=ends_apart):
+            log.add([ignored], "after a partial reset")
 
 
 def _size_of(env: EnvBase, group: str) -> int:
@@ -127,21 +135,21 @@ class _Log:
     """Keeps the first finding of each sort, and counts the later ones."""
 
     def __init__(self) -> None:
-        self.episode, self.step = 1, 0
+        self.clock, self.has_faults = Clock(), False
         self.pending: list[Finding] = []
         """Where an adapter puts what it finds."""
         self._first: dict[Any, tuple[str, Finding]] = {}
         self._counts: Counter[Any] = Counter()
 
-    def add(self, findings: list[Finding]) -> None:
-        when = f"step {self.step}" + " (reset)" * (self.step == 0)
-        when += f" of episode {self.episode}" * (self.episode > 1)
+    def add(self, findings: list[Finding], when: str = "") -> None:
+        when = when or str(self.clock)
         for finding in self.pending + findings:
             # Without an id, only the position tells the members of a stack apart.
             who = finding.position if finding.agent is MISSING else finding.agent
             sort = who, finding.key, finding.code, finding.is_fault
             self._first.setdefault(sort, (when, finding))
             self._counts[sort] += 1
+            self.has_faults |= finding.is_fault
         self.pending.clear()
 
     def report(self) -> Report:

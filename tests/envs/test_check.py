@@ -198,7 +198,7 @@ def test_a_long_report_is_cut():
     ("change", "fault"),
     [
         (lambda x: x + 10, "step 3, agent 'a_1', key 'observation': .* in env 1"),
-        (lambda x: x[:1], "step 3, .*env 1.*agent 'a_1', key 'observation': expected shape"),
+        (lambda x: x[:1], "step 3, agent 'a_1', key 'observation': expected shape.* in env 1"),
     ],
 )
 def test_a_vector_names_the_env(change, fault):
