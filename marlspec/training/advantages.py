@@ -8,7 +8,7 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.values import describe
-from marlspec.training.lives import Lives, next_true
+from marlspec.training.lives import Lives, all_true, next_true
 
 
 class Advantages(NamedTuple):
@@ -73,32 +73,59 @@ def gae(
     _check_values(values, next_values, shape)
     dtype = torch.promote_types(values.dtype, torch.float32)
     reward = lives.of_all(lambda kind: _scalar_reward(lives, kind).to(dtype))
-    if reward.masked_fill(lives.alive, 0).any():
+    if lives.is_late(reward, slice(None)):
         lives.warn_of_late_rewards()
 
     terminated = lives.of_all(lambda kind: lives.after.flag(kind, "terminated"))
     known = lives.stops & (terminated | lives.of_all(lives.after.observed))
-    counts = known
-    if not lives.stops.all():
-        # A step counts if the outcome that it leads to does. Without one, the last step says no.
-        counts = known.gather(-1, next_true(lives.stops).clamp_(max=shape[-2] - 1))
-    counts = counts & lives.alive
+    goes_on = known & ~terminated
+    if not all_true(lives.stops):
+        # A move without an outcome gets the last step's answer, which is no.
+        known = known.gather(-1, next_true(lives.stops).clamp_(max=shape[-2] - 1))
+    valid = lives.moves & known
+    chained = goes_on & ~lives.ends
+    chained[..., :-1] &= valid[..., 1:]
 
-    def by_time(by_agent: Tensor) -> Tensor:
-        return by_agent.movedim(0, -1).to(values.device).contiguous()
+    def by_agent(given: Tensor) -> Tensor:
+        return given.reshape(shape).movedim(-1, 0).to(reward.device).contiguous()
 
-    valid, stops, counts = by_time(lives.moves & counts), by_time(lives.stops), by_time(counts)
-    goes_on = by_time(known & ~terminated)
     # The steps of a move add up to its TD error, and only its outcome discounts what follows.
-    error = by_time(reward) - values.reshape(shape).where(valid, 0)
-    error = error.add_(next_values.reshape(shape).where(goes_on, 0), alpha=gamma).where(counts, 0)
-    weight = (goes_on & ~by_time(lives.ends)).to(dtype).mul_(gamma * lmbda)
-    weight = weight.where(stops, 1).mul_(counts)
-    errors, weights = error.unbind(-2), weight.unbind(-2)
-    for time in range(shape[-2] - 2, -1, -1):
-        errors[time].addcmul_(weights[time], errors[time + 1])
-    advantage = error.where(valid, 0).to(values.dtype).reshape(values.shape)
-    return Advantages(advantage, values + advantage, valid.reshape(values.shape))
+    error = reward - _only(by_agent(values), valid)
+    error.add_(_only(by_agent(next_values), goes_on), alpha=gamma)
+    weight = _ones(~lives.stops, dtype).add_(_ones(chained, dtype), alpha=gamma * lmbda)
+    _add_what_follows(error, weight)
+
+    def as_values(found: Tensor, dtype: torch.dtype) -> Tensor:
+        return found.movedim(0, -1).contiguous().to(values.device, dtype).reshape(values.shape)
+
+    advantage = as_values(_only(error, valid), values.dtype)
+    return Advantages(advantage, values + advantage, as_values(valid, torch.bool))
+
+
+def _add_what_follows(sums: Tensor, weights: Tensor) -> None:
+    """`sums[t] += weights[t] * sums[t + 1]` from the end of the last dim. It uses `weights` up.
+
+    Each round joins the steps in pairs, so a thousand steps take ten rounds.
+    """
+    steps = sums.shape[-1]
+    if steps > 1:
+        first, second = slice(0, steps - 1, 2), slice(1, steps, 2)
+        own = weights[..., first]
+        sums[..., first].addcmul_(own, sums[..., second])
+        own.mul_(weights[..., second])
+        _add_what_follows(sums[..., ::2], weights[..., ::2])
+        second = slice(1, steps - 1, 2)
+        sums[..., second].addcmul_(weights[..., second], sums[..., 2::2])
+
+
+def _only(values: Tensor, flags: Tensor) -> Tensor:
+    """Zeros where `flags` is false, also for a NaN, which a product would keep."""
+    return values if all_true(flags) else values.where(flags, 0)
+
+
+def _ones(flags: Tensor, dtype: torch.dtype) -> Tensor:
+    # Bytes become floats several times as fast as bools do.
+    return flags.view(torch.uint8).to(dtype)
 
 
 def _check_values(values: Tensor, next_values: Tensor, shape: tuple[int, ...]) -> None:

@@ -20,7 +20,9 @@ from marlspec.training import rows
 
 
 class Agents:
-    """A tensordict of batch size `(*lead, agents)`. Reading a key makes no members of it.
+    """A tensordict of batch size `(*lead, agents)`. Reading it makes no members of it.
+
+    It holds the node's blocks, so it is of no use once something else has made the members.
 
     Args:
         key: Where it lies in the data, for messages.
@@ -35,9 +37,7 @@ class Agents:
         if _is_in_slices(node):
             self._slices = [Agents(part, kinds, key) for part in node.tensordicts]
         else:
-            # Copies, since a stack empties its blocks if its members are made later.
-            parts = split_team(node, kinds, len(self.lead))
-            self._parts = [part.copy() if type(part) is Block else part for part in parts]
+            self._parts = split_team(node, kinds, len(self.lead))
 
     def get(self, kind: int, key: Key) -> Tensor | None:
         """A kind's values as `(agents, *lead, ...)`, or `None` if it has no such entry."""
@@ -68,7 +68,7 @@ class Agents:
             if (own := found.shape[ndim:]).numel() != 1:
                 problem = f"expected one flag for each agent, found shape {tuple(own)}"
                 raise self.error(kind, (name,), problem)
-            found = found.reshape(found.shape[:ndim])
+            found = found.squeeze(-1) if len(own) == 1 else found.reshape(found.shape[:ndim])
         return found if found.dtype is torch.bool else found.bool()
 
     def table(self, kind: int) -> rows.Table:

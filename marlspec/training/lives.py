@@ -114,7 +114,12 @@ class Lives:
     def of_all(self, of_kind: Callable[[int], Tensor]) -> Tensor:
         """All agents' values, from a function that gives one kind's."""
         parts = [of_kind(kind) for kind in range(len(self.kinds.members))]
-        return parts[0] if len(parts) == 1 else self.kinds.join(parts, 0)
+        if len(parts) == 1:
+            return parts[0]
+        whole = parts[0].new_empty((self.kinds.count, *parts[0].shape[1:]))
+        for index, part in zip(self.kinds.indices, parts):
+            whole[index] = part
+        return whole
 
     def reward(self, kind: int) -> Tensor:
         """One kind's rewards, with their own dims at the end."""
@@ -123,6 +128,11 @@ class Lives:
             keys = f"{('next', self.group, 'reward')} or ('next', 'reward')"
             raise KeyError(f"expected a rollout with a reward, under {keys}")
         return reward
+
+    def is_late(self, reward: Tensor, agents: slice | Tensor) -> bool:
+        """Whether any of these agents has a reward outside its lives."""
+        alive = self.alive[agents]
+        return not all_true(alive) and bool((reward.bool() & ~widened(alive, reward)).any())
 
     def require_free_slots(self) -> None:
         """Raises if a slot changes hands within a step, which would then be in two lives."""
@@ -167,6 +177,11 @@ class Lives:
                 if isinstance(key, tuple) and key[-1] == "done":
                     over = over | self.after.root_flag(key)
         return over
+
+
+def all_true(flags: Tensor) -> bool:
+    # Several times as fast as `flags.all()`.
+    return bool(flags.view(torch.uint8).amin())
 
 
 def next_true(flags: Tensor) -> Tensor:

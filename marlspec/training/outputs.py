@@ -37,7 +37,9 @@ def read_output(
 ) -> Output:
     """The entries to write. The callable got the rows of `table` as `given`."""
     count, name = len(table), kind.action_name
-    entries = None if isinstance(result, Tensor) else entries_of(result)
+    if isinstance(result, Tensor) and name is not None and kind.actions.keys() == {(name,)}:
+        return {(name,): _action(result, kind.actions[name,], count, (name,), squad)}
+    entries = entries_of(result)
     if name is not None and (entries is None or _is_the_action(entries, kind, name)):
         entries = {name: result}
     if entries is None:

@@ -33,6 +33,8 @@ def table_of(part: Values, ndim: int) -> Block | None:
         part = gathered(part)
         if type(part) is not Block:
             return None
+    if not ndim and part.is_whole():
+        return part
     entries: dict[str, Any] = {}
     for name, values in part.entries.items():
         if type(values) is list:
@@ -57,7 +59,7 @@ def taken(table: Table, index: Tensor) -> Table:
     entries: dict[str, Any] = {}
     for name, values in table.entries.items():
         if isinstance(values, Tensor):
-            entries[name] = values[index]
+            entries[name] = values.index_select(0, index)
         elif isinstance(values, Block):
             entries[name] = taken(values, index)
         else:

@@ -20,7 +20,7 @@ from marlspec.envs.interface import schema_of
 from marlspec.training import rows
 from marlspec.training.agents import Agents, with_agent_dim
 from marlspec.training.lineup import AgentPolicy, Group, Kind, Lineup, Squad
-from marlspec.training.lives import Side
+from marlspec.training.lives import Side, widened
 from marlspec.training.outputs import Form, Output, in_form, read_output
 
 Forms = dict[Key, Form]
@@ -99,20 +99,20 @@ class TeamPolicy(nn.Module):
             steps.append([_Step(side, kind, self._forms.get(kind, {})) for kind in group.kinds])
 
         # Nothing is refused from here on.
-        self._forms = {step.kind: step.forms for own in steps for step in own}
+        self._forms.update((step.kind, step.forms) for own in steps for step in own)
         if lineup.draws and (drawn := env.rand_action(tensordict)) is not tensordict:
             tensordict = merge(tensordict, drawn)
         everywhere = _shared_forms([step for own in steps for step in own], following=False)
         now, then = {}, {}
         for group, own in zip(lineup.groups, steps):
             others = everywhere | _shared_forms(own, following=True)
-            agents = _agents(tensordict, group) if lineup.draws else None
+            agents = _agents(tensordict, group) if lineup.draws else own[0].agents
             blocks = [step.block(others, agents) for step in own]
             lazy = group.name in lineup.schema.lazy_groups or is_lazy(tensordict.get(group.name))
-            following = [block.entries.pop("next", block.like({})) for block in blocks]
-            now[group.name] = _team(blocks, group, lazy)
-            if any(block.entries for block in following):
+            if any("next" in block.entries for block in blocks):
+                following = [block.entries.pop("next", block.like({})) for block in blocks]
                 then[group.name] = _team(following, group, lazy)
+            now[group.name] = _team(blocks, group, lazy)
         form = tensordict.batch_size, tensordict.device
         if then:
             now["next"] = tensordict_of(then, *form)
@@ -141,11 +141,11 @@ class _Step:
 
     def __init__(self, side: Side, kind: Kind, forms: Forms) -> None:
         self.kind, self.forms = kind, forms
-        self._agents, self._device = side.agents, side.root.device
+        self.agents, self._device = side.agents, side.root.device
         self._envs = math.prod(side.agents.lead)
         self._outputs: list[tuple[Tensor, Output, Squad]] = []
         self._random: Tensor | None = None
-        acting = side.acting(kind.number).reshape(kind.count, self._envs)
+        acting = side.acting(kind.number)
         self._device_of_rows = acting.device
         table = None
         for squad in kind.squads:
@@ -161,20 +161,23 @@ class _Step:
         if any(len(output) > len(kind.actions) for _, output, _ in self._outputs):
             self._settle_forms()
 
-    def block(self, others: Forms, drawn: Agents | None) -> Block:
+    def block(self, others: Forms, agents: Agents) -> Block:
         """All that the kind's agents get.
 
         Args:
             others: Entries that other kinds write.
-            drawn: The group with random actions, if any were drawn.
+            agents: The group as it is now, with any random actions.
         """
-        kind = self.kind
-        block = Block({}, kind.count, self._agents.lead, self._device)
+        kind, self.agents = self.kind, agents
+        block = Block({}, kind.count, self.agents.lead, self._device)
         for key, leaf in kind.actions.items():
             if not leaf.is_dynamic:
-                _put(block, key, self._action(key, drawn))
+                _put(block, key, self._action(key))
         for key, form in (others | self.forms).items():
             if key not in self.forms and not self._has_room_for(key):
+                continue
+            if (values := self._whole(key)) is not None:
+                _put(block, key, values)
                 continue
             values = self._had(key)
             if values is None:
@@ -185,9 +188,11 @@ class _Step:
 
     def _rows_of(self, squad: Squad, acting: Tensor) -> Tensor:
         if squad.chosen is not None:
-            acting = acting & squad.chosen.to(acting.device)[:, None]
-        env, agent = acting.T.nonzero(as_tuple=True)
-        return agent if self._envs == 1 else env.add(agent, alpha=self._envs)
+            acting = acting & widened(squad.chosen.to(acting.device), acting)
+        if acting.ndim == 1:
+            return acting.nonzero(as_tuple=True)[0]
+        env, agent = acting.flatten(1).T.nonzero(as_tuple=True)
+        return env.add(agent, alpha=self._envs)
 
     def _settle_forms(self) -> None:
         """Brings each entry to one form: the one it has had, or else that of its first rows."""
@@ -217,45 +222,56 @@ class _Step:
         """The rows that agents without a new value keep."""
         if key[0] != "next" and key not in self.kind.given:
             return None
-        had = self._agents.get(self.kind.number, key[key[0] == "next" :])
-        return None if had is None else had.flatten(0, len(self._agents.lead))
+        had = self.agents.get(self.kind.number, key[key[0] == "next" :])
+        return None if had is None else had.flatten(0, len(self.agents.lead))
 
     def _has_room_for(self, key: Key) -> bool:
         """Whether another kind's entry leaves this kind's own keys alone."""
         own = (*self.forms, *self.kind.actions, *self.kind.given)
         return not any(key[: len(other)] == other[: len(key)] for other in own)
 
-    def _action(self, key: Key, drawn: Agents | None) -> Any:
+    def _action(self, key: Key) -> Any:
         leaf, count = self.kind.actions[key], self.kind.count
         size = (count * self._envs, *leaf.shape)
         if leaf.dtype is None:
-            return self._objects(key, np.full(size, None), drawn)
-        actions = torch.zeros(size, dtype=leaf.dtype, device=leaf.device or self._device_of_rows)
-        if drawn is not None and (random := self._random) is not None:
-            everyone = drawn.get(self.kind.number, key)
+            return self._objects(key, np.full(size, None))
+        device = leaf.device or self._device_of_rows
+        if (whole := self._whole(key)) is not None:
+            return whole.to(device)
+        actions = torch.zeros(size, dtype=leaf.dtype, device=device)
+        if (random := self._random) is not None:
+            everyone = self.agents.get(self.kind.number, key)
             assert everyone is not None
             actions[random] = everyone.reshape(size)[random].to(leaf.dtype)
         return self._written(actions, key)
 
-    def _objects(self, key: Key, actions: np.ndarray, drawn: Agents | None) -> list[Any]:
+    def _objects(self, key: Key, actions: np.ndarray) -> list[Any]:
         """Each agent's non-tensor actions."""
-        if drawn is not None and self._random is not None:
-            own = rows.taken(drawn.table(self.kind.number), self._random)
+        if self._random is not None:
+            own = rows.taken(self.agents.table(self.kind.number), self._random)
             if isinstance(own, Block):
                 actions[self._random.numpy(force=True)] = own.find(key)
             else:
                 actions[self._random.tolist()] = rows.objects([payload(r.get(key)) for r in own])
         for index, output, _ in self._outputs:
             actions[index.numpy(force=True)] = output[key]
-        actions = actions.reshape(self.kind.count, *self._agents.lead, *actions.shape[1:])
+        actions = actions.reshape(self.kind.count, *self.agents.lead, *actions.shape[1:])
         return [wrap_objects(actions[i, ...]) for i in range(len(actions))]
+
+    def _whole(self, key: Key) -> Tensor | None:
+        """The block, if a callable's rows are just that: all agents of an env without a batch."""
+        if self._outputs and not self.agents.lead:
+            values: Tensor | None = self._outputs[0][1].get(key)
+            if values is not None and values.shape[0] == self.kind.count:
+                return values.contiguous()
+        return None
 
     def _written(self, values: Tensor, key: Key) -> Tensor:
         """A block of `values`, with the callables' rows in their places."""
         for index, output, _ in self._outputs:
             if key in output:
                 values = values.index_put((index,), output[key].to(values.device))
-        lead = self._agents.lead
+        lead = self.agents.lead
         return values.unflatten(0, (self.kind.count, *lead)) if lead else values
 
 

@@ -113,7 +113,7 @@ class OwnTurns:
         parts, kept, is_late = [], [], False
         for kind, index in enumerate(lives.kinds.indices):
             alive = widened(lives.alive[index], rewards[kind])
-            is_late = is_late or bool(rewards[kind].masked_fill(alive, 0).any())
+            is_late = is_late or lives.is_late(rewards[kind], index)
             reward = rewards[kind].masked_fill(~alive, 0)
             found, still_open = _closed(
                 lives, kind, tables[kind][0], reward, last and last.kept[kind]
