@@ -13,6 +13,7 @@ _EXTRA_OF_PACKAGE = {
     "open_spiel": "classic",
     "pymunk": "butterfly",
     "Box2D": "sisl",
+    "vmas": "vmas",
 }
 _FAMILIES = ("classic", "butterfly", "sisl")
 

@@ -1,16 +1,18 @@
 """The commands and their options. Each imports its work late, so `--help` needs no torch."""
 
 import sys
+from contextlib import ExitStack, redirect_stdout, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from marlspec.cli.arguments import read_arguments
-from marlspec.cli.output import cause_of, claim_stdout, count, say
+from marlspec.cli.arguments import Simulator, read_arguments
+from marlspec.cli.output import ClosedPipe, cause_of, claim_stdout, count, say, text_stream
 
 FINE, FOUND, CANT_RUN = 0, 1, 2
+CLOSED_PIPE = 141  # What a shell reports for a program that SIGPIPE ended.
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -18,16 +20,18 @@ Env = Annotated[
     str,
     typer.Argument(
         metavar="ENV",
-        help="A module (mpe2.simple_tag_v4), module:factory, or an id (classic/tictactoe-v3).",
+        help="A module (mpe2.simple_tag_v4), module:factory, an id (classic/tictactoe-v3), "
+        "or with --from, a VMAS scenario or a Gymnasium id.",
     ),
 ]
 Source = Annotated[str, typer.Argument(help="An env, or a file from `inspect --json`.")]
+From = Annotated[Simulator, typer.Option("--from", help="The simulator that the env is for.")]
 Args = Annotated[
     list[str] | None,
     typer.Option(
         "--arg",
         metavar="NAME=VALUE",
-        help="An argument for the env, or for from_pettingzoo (groups, roster, ...). Repeatable.",
+        help="An argument for the env, or for its adapter (groups, num_envs, ...). Repeatable.",
     ),
 ]
 Seed = Annotated[
@@ -48,28 +52,50 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Inspect, check and run PettingZoo envs whose agents differ.
+    """Inspect, check and run envs whose agents differ.
 
-    Exit status: 0 fine, 1 faults or differences found, 2 can't run.
+    Exit status: 0 fine, 1 faults or differences found, 2 can't run, 141 output was closed.
     """
 
 
 @app.command()
 def inspect(
-    env: Env,
+    env: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="An env, a spec file, or the folder of a save.")
+    ],
     json: Annotated[bool, typer.Option("--json", help="Print the specs as JSON.")] = False,
+    simulator: From = Simulator.PETTINGZOO,
     arg: Args = None,
 ) -> int:
-    """Show the kinds of agents, with their keys, shapes, dtypes and bounds."""
+    """Show the kinds of agents with their keys, shapes and bounds, or what a save holds."""
     arguments, out = read_arguments(arg), claim_stdout()
+    from marlspec import storage
+    from marlspec.cli.files import is_spec_file, save_at
+    from marlspec.cli.saves import show_save
     from marlspec.cli.sources import open_env
-    from marlspec.cli.tables import show_specs
+    from marlspec.cli.specs import show_specs
+    from marlspec.specs.base import TensorSpec
 
-    with open_env(env, arguments) as opened:
-        if json:
-            print(opened.specs.to_json(), file=out.file, flush=True)
-        else:
-            show_specs(out, opened)
+    spec: TensorSpec | None
+    folder, ids = save_at(env), None
+    if folder is None and (env.endswith(".py") or not is_spec_file(env)):
+        with open_env(env, simulator, arguments) as opened:
+            spec, ids = opened.specs, opened.groups
+    elif arguments:
+        raise ValueError(f"--arg is for envs, and {env!r} is a file or a folder")
+    elif folder is None:
+        spec = storage.read_spec(env)
+    else:
+        data, spec = storage.load(folder)
+        if not json:
+            show_save(out, data)
+            return FINE
+    if spec is None:
+        raise ValueError(f"the save {env!r} has no spec: leave out --json")
+    if json:
+        print(spec.to_json(), file=out.file, flush=True)
+    else:
+        show_specs(out, spec, ids)
     return FINE
 
 
@@ -78,6 +104,7 @@ def check(
     env: Env,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to take.")] = 200,
     seed: Seed = 0,
+    simulator: From = Simulator.PETTINGZOO,
     arg: Args = None,
 ) -> int:
     """Take random steps, and report where the env breaks its own specs."""
@@ -85,7 +112,7 @@ def check(
     from marlspec.cli.sources import open_env
     from marlspec.envs.check import audit_env
 
-    with open_env(env, arguments) as opened:
+    with open_env(env, simulator, arguments) as opened:
         report = audit_env(opened, steps=steps, seed=seed)
     for line in report.faults:
         say(out, line, label="fault", style="bold red")
@@ -104,32 +131,41 @@ def rollout(
     folder: Annotated[
         Path | None, typer.Option("--out", metavar="DIR", help="Save the rollout in this folder.")
     ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--video", metavar="FILE", help="Film it, as .gif or .mp4.")
+    ] = None,
+    simulator: From = Simulator.PETTINGZOO,
     arg: Args = None,
 ) -> int:
     """Play one episode with random legal actions, and show each agent's return."""
     arguments, out = read_arguments(arg), claim_stdout()
     from marlspec.cli.episode import Episode
-    from marlspec.cli.sources import open_env
-    from marlspec.cli.tables import show_returns
+    from marlspec.cli.sources import open_env, open_to_film
+    from marlspec.cli.video import Video
 
-    with open_env(env, arguments) as opened:
+    with ExitStack() as stack:
+        video = None if file is None else stack.enter_context(Video(file))
+        opener = open_env if video is None else open_to_film
+        opened = stack.enter_context(opener(env, simulator, arguments))
         episode = Episode(opened, keep_data=folder is not None)
-        episode.play(steps, seed)
-        show_returns(out, episode)
-        if folder is not None:
-            episode.save(folder)
-            say(out, f"Saved to {folder}")
+        episode.play(steps, seed, video)
+        # Each of the three results is given, even if one before it fails. They run last to first.
+        with ExitStack() as results:
+            if video is not None:
+                results.callback(video.finish, out)
+            if folder is not None:
+                results.callback(episode.save, folder, out)
+            episode.show(out)
     return FINE
 
 
 @app.command()
-def diff(a: Source, b: Source, arg: Args = None) -> int:
+def diff(a: Source, b: Source, simulator: From = Simulator.PETTINGZOO, arg: Args = None) -> int:
     """List what differs between the specs of two envs or spec files."""
     arguments, out = read_arguments(arg), claim_stdout()
-    from marlspec import storage
-    from marlspec.cli.sources import read_specs
+    from marlspec.cli.files import differences
 
-    lines = storage.diff(*read_specs([a, b], arguments))
+    lines = differences([a, b], simulator, arguments)
     for line in lines or ["No differences."]:
         say(out, line)
     return FOUND if lines else FINE
@@ -138,8 +174,14 @@ def diff(a: Source, b: Source, arg: Args = None) -> int:
 def main() -> NoReturn:
     """Runs the command in `sys.argv`, and ends the process with its status."""
     try:
-        status = app(sys.argv[1:] or ["--help"], prog_name="marlspec", standalone_mode=False)
-    except Exception as error:
-        print(f"marlspec: {cause_of(error)}", file=sys.stderr)
+        with redirect_stdout(text_stream(1)):
+            status = app(sys.argv[1:] or ["--help"], prog_name="marlspec", standalone_mode=False)
+    except ClosedPipe:
+        status = CLOSED_PIPE
+    except (Exception, SystemExit) as error:
+        # typer hides an env's `BrokenPipeError` and `EOFError` behind errors of its own.
+        hidden = error.__context__ if isinstance(error, SystemExit | typer.Abort) else None
+        with suppress(ClosedPipe):
+            print(f"marlspec: {cause_of(hidden or error)}", file=text_stream(2))
         status = CANT_RUN
     sys.exit(status)

@@ -1,9 +1,18 @@
-"""Reads the `--arg name=value` options."""
+"""Reads the `--from` and `--arg name=value` options."""
 
 import ast
 import json
 from contextlib import suppress
+from enum import StrEnum
 from typing import Any
+
+
+class Simulator(StrEnum):
+    """Which adapter an env's name is for."""
+
+    PETTINGZOO = "pettingzoo"
+    VMAS = "vmas"
+    GYMNASIUM = "gymnasium"
 
 
 def read_arguments(options: list[str] | None) -> dict[str, Any]:

@@ -1,72 +1,122 @@
 """One random episode, with each agent's return."""
 
-from collections.abc import Hashable
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+from tensordict import TensorDictBase
+from torch import Tensor
 
 from marlspec import storage
+from marlspec.cli.output import count, say
+from marlspec.cli.specs import one_env
+from marlspec.cli.tables import SHARED, Earner, return_cells, right, table
+from marlspec.cli.video import Video
+from marlspec.data.arrays import to_array
+from marlspec.data.block_stack import members_of
+from marlspec.data.errors import Key
 from marlspec.envs.base import EnvBase
+from marlspec.envs.interface import finished, schema_of
 from marlspec.envs.rollout import Recording
-from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.interface import merged
 
 
 class Episode:
     """Plays step by step, so that memory grows with the episode only if the data is kept.
 
-    Attributes:
-        length: The number of steps taken.
-        ending: `"terminated"` or `"truncated"`, once the episode is over.
+    A batch stops when the first of its envs ends, as in `env.rollout`.
     """
 
     def __init__(self, env: EnvBase, *, keep_data: bool) -> None:
-        self.length = 0
-        self.ending: str | None = None
+        self._length, self._envs = 0, env.batch_size.numel()
+        self._ending: str | None = None
         self._env, self._keep_data = env, keep_data
-        self._returns: dict[str, dict[Hashable, float]] = {}
-        self._recording = Recording(0, contiguous=not env.specs.is_dynamic)
+        self._sums: dict[Earner, dict[int, np.ndarray]] = {}
+        self._recording = Recording(len(env.batch_size), contiguous=not env.specs.is_dynamic)
 
-    @property
-    def returns(self) -> list[tuple[str, Hashable, float]]:
-        """The group, id and return of each agent that took part, in order of appearance."""
-        return [(group, *item) for group, own in self._returns.items() for item in own.items()]
-
-    def play(self, steps: int, seed: int) -> None:
-        """Takes at most `steps` steps, with a progress bar if stderr is a terminal."""
+    def play(self, steps: int, seed: int, video: Video | None) -> None:
+        """Takes at most `steps` steps, and films the env after the reset and after each step."""
         env, console = self._env, Console(stderr=True)
         current = env.reset(seed=seed)
-        self._credit({group: [0.0] * len(places) for group, places in env.groups.items()})
+        if video is not None:
+            video.film(env)
+        self._credit(env.full_reward_spec.zero())
         columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
         with Progress(
             *columns, console=console, transient=True, disable=not console.file.isatty()
         ) as bar:
             for _ in bar.track(range(steps), description="Steps"):
-                step = env.rand_step(current)
-                following = step["next"]
-                self.length += 1
-                self._credit(
-                    {group: following[group, "reward"][:, 0].tolist() for group in env.groups}
-                )
+                step = env.rand_action(current)
                 if self._keep_data:
                     self._recording.add_input(step)
+                following = env.step(step).get("next")
+                if self._keep_data:
                     self._recording.add_result(following)
-                if following["done"]:
-                    self.ending = "terminated" if following["terminated"] else "truncated"
+                self._length += 1
+                self._credit(following)
+                if video is not None:
+                    video.film(env)
+                if (ended := finished(env, following)) is not None:
+                    self._end(following, int(ended.flatten().nonzero()[0]))
                     break
                 current = env.step_mdp(step)
 
-    def save(self, folder: Path) -> None:
-        """Saves the data, laid out as by `env.rollout`, with the spec of one step."""
-        data, env = self._recording.finish(), self._env
-        shown = CompositeSpec().update(env.observation_spec).update(env.full_done_spec)
-        following = shown.clone().update(env.full_reward_spec)
-        storage.save(folder, data, shown.update(env.full_action_spec).set("next", following))
+    def show(self, console: Console) -> None:
+        """Prints each agent's return, and how the episode ended."""
+        groups, listing = [*self._env.groups, ""], table("group", "agent", right("return"))
+        for earner in sorted(self._sums, key=lambda earner: groups.index(earner[0])):
+            listing.add_row(*return_cells(earner, np.mean(list(self._sums[earner].values()), 0)))
+        console.print(listing)
+        steps = count(self._length, "step")
+        if self._ending:
+            say(console, f"The episode {self._ending} after {steps}.")
+        else:
+            say(console, f"Stopped after {steps}, before the episode's end.")
+        if self._envs > 1:
+            say(console, f"The returns are means over {self._envs} envs.")
 
-    def _credit(self, rewards: dict[str, list[float]]) -> None:
+    def save(self, folder: Path, console: Console) -> None:
+        """Saves the data, laid out as by `env.rollout`, with the spec of one step of one env."""
+        env = self._env
+        shown = [env.observation_spec, env.full_done_spec]
+        spec = merged([*shown, env.state_spec, env.full_action_spec])
+        spec.set("next", merged([*shown, env.full_reward_spec]))
+        storage.save(folder, self._recording.finish(), one_env(spec))
+        say(console, f"Saved to {folder}")
+
+    def _end(self, following: TensorDictBase, env: int) -> None:
+        schema = schema_of(self._env)
+        keys = [(*schema.columns[i].key[:-1], "terminated") for i in schema.ends]
+        terminated = schema.any_flag(following, schema.layout.under(keys)).flatten()[env]
+        where = f"in env {env} " * (self._envs > 1)
+        self._ending = f"{where}was {'terminated' if terminated else 'truncated'}"
+
+    def _credit(self, data: TensorDictBase) -> None:
         """A slot's reward goes to whoever is in it now, which includes those just leaving."""
-        for group, agents in self._env.occupants.items():
-            returns = self._returns.setdefault(group, {})
-            for agent, reward in zip(agents, rewards[group]):
+        occupants: Any = self._env.occupants
+        each_env = occupants if isinstance(occupants, list) else [occupants] * self._envs
+        for group, position, key, reward in sorted(self._rewards(data), key=lambda found: found[1]):
+            for env, value in enumerate(to_array(reward).astype(float).reshape(self._envs, -1)):
+                agent = each_env[env][group][position] if group else SHARED
                 if agent is not None:
-                    returns[agent] = returns.get(agent, 0.0) + reward
+                    sums = self._sums.setdefault((group, agent, key), {})
+                    sums[env] = sums.get(env, 0.0) + value
+
+    def _rewards(self, data: TensorDictBase) -> Iterator[tuple[str, int, Key, Tensor]]:
+        """The group, position, key and values of each reward; no group for a shared one."""
+        schema, groups = schema_of(self._env), self._env.groups
+        for i, values in schema.layout.split(data, wanted=schema.playing("reward")).items():
+            key, _, members = schema.columns[i]
+            for member, value in zip(members, members_of(values)):
+                if not isinstance(value, Tensor):
+                    continue
+                if key[0] not in groups:
+                    yield "", 0, key, value
+                elif member:
+                    yield key[0], member[0], key[1:], value
+                else:
+                    for position, own in enumerate(value.unbind(len(self._env.batch_size))):
+                        yield key[0], position, key[1:], own

@@ -1,16 +1,38 @@
 """Writing to the terminal: results on stdout, all else on stderr, and users' text as text."""
 
+import io
 import os
 import sys
 import traceback
 from pathlib import Path
+from typing import Any, TextIO
 
-import typer
 from rich.console import Console
 from rich.text import Text
 
 _PACKAGE = Path(__file__).parents[1]
 _UNWRAPPED = 10_000
+
+
+class ClosedPipe(BaseException):
+    """Nobody reads the output any more. typer and rich turn a `BrokenPipeError` into status 1."""
+
+
+class _Descriptor(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            # What is still buffered must go somewhere when the process ends.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self.fileno())
+            raise ClosedPipe from None
+
+
+def text_stream(descriptor: int) -> TextIO:
+    """A stream that writes each line at once, and raises `ClosedPipe` if its reader has gone."""
+    binary = io.BufferedWriter(_Descriptor(descriptor, "w", closefd=False))
+    return io.TextIOWrapper(binary, sys.stdout.encoding, "backslashreplace", line_buffering=True)
 
 
 def claim_stdout() -> Console:
@@ -19,7 +41,7 @@ def claim_stdout() -> Console:
     Envs print from Python and from C, on import and at exit, so the descriptor itself is moved.
     """
     sys.stdout.flush()
-    stream = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    stream = text_stream(os.dup(1))
     os.dup2(2, 1)
     width = None if stream.isatty() else _UNWRAPPED
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
@@ -36,7 +58,7 @@ def printable(item: object) -> str:
 
 def say(console: Console, line: str, *, label: str = "", style: str = "") -> None:
     """Prints one line, after a styled label if there is one."""
-    prefix = Text(f"{label}: " if label else "", style)
+    prefix = Text(f"{printable(label)}: " if label else "", style)
     console.print(Text.assemble(prefix, printable(line)), soft_wrap=True)
 
 
@@ -45,10 +67,11 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     """An error on one line. One from outside marlspec gets its type and where it was raised."""
-    if isinstance(error, typer.TyperException):
-        return printable(f"{error.format_message()} (see marlspec --help)")
+    # The class of usage errors has moved between versions of typer; this method has stayed.
+    if callable(usage := getattr(error, "format_message", None)):
+        return printable(f"{usage()} (see marlspec --help)")
     text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
     text = "; ".join(filter(None, map(str.strip, text.splitlines())))
     frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,40 +1,21 @@
-"""The command line, through real processes."""
+"""The commands on PettingZoo envs, their exit status and their errors."""
 
 import os
 import pty
 import re
 import subprocess
 import sys
-import sysconfig
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from tensordict import assert_close
 
 import marlspec as ms
 from marlspec.cli.arguments import read_arguments
+from tests.cli.running import HERE, MARLSPEC, returns, rows, run
 
-HERE = Path(__file__).parent
-MARLSPEC = Path(sysconfig.get_path("scripts"), "marlspec")
 SPEAKER = "mpe2.simple_speaker_listener_v4"
-
-
-def run(*words, status=0):
-    result = subprocess.run([MARLSPEC, *words], cwd=HERE, capture_output=True, text=True)
-    assert result.returncode == status, result.stdout + result.stderr
-    assert "Traceback" not in result.stderr
-    return result
-
-
-def rows(output):
-    lines = (line.split("│")[1:-1] for line in output.splitlines() if "│" in line)
-    return [[cell.strip() for cell in line] for line in lines]
-
-
-def returns(output):
-    return {agent: float(value) for _, agent, value in rows(output)[1:]}
 
 
 @pytest.mark.parametrize(
@@ -79,14 +60,16 @@ def test_arguments_reach_both_the_env_and_the_adapter():
 
 
 def test_json_stays_clean_and_diff_reads_it(tmp_path):
-    result = run("inspect", "toy_envs:noisy", "--json")
+    command = [MARLSPEC, "inspect", "toy_envs:noisy", "--json"]
+    result = subprocess.run(command, cwd=HERE, capture_output=True, text=True, check=True)
+    assert "Traceback" not in result.stderr
     assert ms.from_json(result.stdout) == ms.from_pettingzoo("tests.cli.toy_envs:Team").specs
     assert result.stderr.count("noise") == 3
     file = tmp_path / "specs"
     file.write_text(result.stdout)
     assert run("diff", file, "toy_envs:Team").stdout == "No differences.\n"
     (line,) = run("diff", file, "toy_envs:Team", "--arg", "width=4", status=1).stdout.splitlines()
-    assert re.search(r"member 1.*'eye'.*shape \(3,\) != \(4,\)", line)
+    assert re.search(r"agent 'tank'.*'eye'.*shape \(3,\) != \(4,\)", line)
 
 
 def test_check_passes_a_turn_based_game():
@@ -126,21 +109,55 @@ def test_agents_that_share_a_slot_get_their_own_returns():
     assert "terminated after 6 steps" in output
 
 
-def test_a_terminal_gets_a_progress_bar():
+def test_a_terminal_gets_a_progress_bar(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()
-    command = [MARLSPEC, "rollout", "toy_envs:Team", "--steps", "2"]
-    env = {**os.environ, "TERM": "xterm"}
-    with subprocess.Popen(command, cwd=HERE, env=env, stdout=subprocess.PIPE, stderr=theirs) as job:
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError):  # Linux reports the end of a terminal as an error.
-            while chunk := os.read(ours, 4096):
-                shown += chunk
-        output = job.stdout.read().decode()
+    output = run("rollout", "toy_envs:Team", "--steps", "2", stderr=theirs).stdout
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):  # Linux reports the end of a terminal as an error.
+        while chunk := os.read(ours, 4096):
+            shown += chunk
     os.close(ours)
     assert b"2/2" in shown
     assert returns(output) == {"scout": 2, "tank": 4}
     assert "Stopped after 2 steps" in output
+
+
+@pytest.fixture
+def closed_pipe():
+    reader, writer = os.pipe()
+    os.close(reader)
+    yield writer
+    os.close(writer)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["check", "toy_envs:Team", "--steps", "3"],
+        ["check", "toy_envs:Team", "--steps", "3", "--arg", "fault=bounds"],
+        ["inspect", "toy_envs:Team"],
+        ["inspect", "toy_envs:Team", "--json"],
+        ["diff", "toy_envs:Team", "toy_envs:Team"],
+        ["rollout", "toy_envs:Team"],
+        ["--version"],
+    ],
+    ids=" ".join,
+)
+def test_a_closed_pipe_is_no_fault(words, closed_pipe):
+    assert run(*words, stdout=closed_pipe, status=141).stderr == ""
+
+
+def test_a_process_ends_quietly_on_a_closed_pipe(closed_pipe):
+    result = subprocess.run([MARLSPEC, "--help"], stdout=closed_pipe, stderr=subprocess.PIPE)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_a_closed_pipe_loses_no_save_and_hides_no_error(closed_pipe, tmp_path):
+    run("rollout", "toy_envs:Team", "--out", tmp_path, stdout=closed_pipe, status=141)
+    assert len(ms.load(tmp_path)[0]) == 4
+    run("check", "toy_envs:Relay", stdout=closed_pipe, stderr=closed_pipe, status=2)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +175,17 @@ def test_a_terminal_gets_a_progress_bar():
             r"ZeroDivisionError: first line; second \[red\]line \(.*toy_envs\.py:\d+\)",
         ),
         (["rollout", "toy_envs:Team", "--out", "."], "tests/cli"),
+        (["check", "toy_envs:Team", "--arg", "fault=exit"], r"SystemExit: 1 \(.*toy_envs\.py"),
+        (["check", "toy_envs:Team", "--arg", "fault=pipe"], "BrokenPipeError: the game's server"),
+        (["inspect", "toy_envs.py"], "without '.py'"),
+        (["inspect", "navigation"], "unknown env 'navigation'.*--from vmas"),
+        (["inspect", "navigation", "--from", "unity"], "--from.*'vmas'"),
+        (["check", "navigaton", "--from", "vmas"], "scenario 'navigaton'.*'navigation'"),
+        (["check", "CartPole-v1", "--from", "gymnasium"], "single-agent env"),
+        (["check", "Nowhere-v0", "--from", "gymnasium"], "unknown Gymnasium id.*'package:id'"),
+        (["check", "toy_envs:foraging"], "pass --from gymnasium"),
+        (["inspect", "../adapters"], "not a save"),
+        (["inspect", "absent.json", "--arg", "N=2"], "--arg is for envs"),
         (["diff", "absent.json", "absent.json"], "No such file.*absent.json"),
         (["diff", "toy_envs.py", "toy_envs.py"], "toy_envs.py.*JSON"),
     ],

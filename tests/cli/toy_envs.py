@@ -2,11 +2,16 @@
 
 import atexit
 import os
+import sys
 from typing import ClassVar
 
+import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+
+import marlspec as ms
 
 
 class Team(ParallelEnv):
@@ -34,6 +39,10 @@ class Team(ParallelEnv):
         self.time += 1
         if self.fault == "raise":
             raise ZeroDivisionError("first line\nsecond [red]line")
+        if self.fault == "exit":
+            sys.exit(1)
+        if self.fault == "pipe":
+            raise BrokenPipeError("the game's server has gone")
         agents, over = self.agents, self.time == 4
         self.agents = [] if over else agents
         rewards = {agent: i + 1 for i, agent in enumerate(agents)}
@@ -70,6 +79,59 @@ class Relay(ParallelEnv):
         rewards = everyone | {agent: 10**agent for agent in before}
         ended = {agent: agent not in self.agents for agent in everyone}
         return everyone, rewards, ended, dict.fromkeys(everyone, False), {a: {} for a in everyone}
+
+
+class Film(Team):
+    """Its picture gets brighter with each step, in an array that it reuses."""
+
+    def __init__(self, render_mode=None, grows=False):
+        super().__init__()
+        self.render_mode, self.grows = render_mode, grows
+        self.canvas = np.zeros((15, 21, 3), "uint8")
+
+    def render(self):
+        if self.render_mode != "rgb_array":
+            return "text"
+        self.canvas[:] = 50 * self.time
+        return self.canvas.repeat(self.time + 1, 0) if self.grows else self.canvas
+
+
+class Countdown(ms.EnvBase):
+    """No groups. It pays 2 in each of 3 steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = {"left": ms.DiscreteTensorSpec(4)}
+        self.action_spec = ms.DiscreteTensorSpec(2)
+
+    def _reset(self, tensordict=None):
+        return {"left": 3}
+
+    def _step(self, tensordict):
+        left = tensordict["left"] - 1
+        return {"left": left, "reward": torch.tensor([2.0]), "done": (left == 0).reshape(1)}
+
+    def _set_seed(self, seed):
+        pass
+
+
+def vector(of="Team", **arguments):
+    return ms.SerialEnv(2, lambda: ms.from_pettingzoo(globals()[of], **arguments))
+
+
+def limited(groups="all"):
+    env = ms.from_pettingzoo("mpe2.simple_speaker_listener_v4", groups=groups)
+    return ms.TransformedEnv(env, ms.Compose(ms.StepCounter(3), ms.RewardSum()))
+
+
+def foraging(players=2):
+    return gymnasium.make(f"lbforaging:Foraging-5x5-{players}p-1f-v3", disable_env_checker=True)
+
+
+def scenario():
+    from vmas.scenarios.dispersion import Scenario
+
+    return Scenario()
 
 
 def noisy():

@@ -114,10 +114,8 @@ class Actions:
         is_float, values = column.leaf.dtype.is_floating_point, block.detach()
         # A float is judged as VMAS will get it; an integer before a cast can change it.
         values = values.to(column.leaf.dtype) if is_float else values
-        if is_float and self._clamps:
-            fine = values == values
-        else:
-            fine = (values >= low) & (values <= high)
+        is_free = is_float and self._clamps
+        fine = ~values.isnan() if is_free else (values >= low) & (values <= high)
         if values.is_floating_point() and not is_float:
             fine &= values == values.floor()
         if fine.all():

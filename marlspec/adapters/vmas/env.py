@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -19,6 +18,7 @@ from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.edits import Edits
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.schema import Schema
+from marlspec.envs.seeding import derived
 from marlspec.specs.composite import CompositeSpec
 
 
@@ -38,8 +38,7 @@ class VmasEnv(EnvBase):
         super().__init__((raw.num_envs,), device)
         self.unwrapped, self.render_mode = raw, render_mode
         self._wants_infos = info is not None and info is not False
-        self._stream = Stream(self.generator.initial_seed(), raw.device)
-        self._part_generator_from_stream()
+        self._stream = Stream(derived(self.generator.initial_seed(), "vmas"), raw.device)
         seats = specs.seats_of(raw)
         self._names = [seat.name for seat in seats]
         first_infos: list[Any] = [{}] * len(seats)
@@ -138,12 +137,6 @@ class VmasEnv(EnvBase):
 
     def _set_seed(self, seed: int) -> None:
         self._stream = Stream(seed, self.unwrapped.device)
-        self._part_generator_from_stream()
-
-    def _part_generator_from_stream(self) -> None:
-        """With one seed for both, random actions would repeat the draws that placed the agents."""
-        seeds = np.random.SeedSequence([self.generator.initial_seed(), 1])
-        self.generator.manual_seed(int(seeds.generate_state(1, np.uint64)[0]))
 
     def _own_state(self) -> dict[str, Any]:
         return {"stream": self._stream.state()}

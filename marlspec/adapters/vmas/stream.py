@@ -62,7 +62,7 @@ class Stream:
 
     @classmethod
     def of(cls, state: Mapping[str, Any], device: torch.device) -> "Stream":
-        """The stream that `state` came from. Each part passes through a generator, to be checked."""
+        """The stream that `state` came from. Generators check each part on the way."""
         if (state["device"] is None) != (device.type == "cpu"):
             raise ValueError(f"expected the state of a VMAS env on {device.type}, found another's")
         stream, of_numpy, of_python = cls(0, device), np.random.RandomState(), random.Random()

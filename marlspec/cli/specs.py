@@ -1,0 +1,172 @@
+"""The tables that `inspect` shows for an env or a spec."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from rich.console import Console
+
+from marlspec.cli.output import count, printable, say
+from marlspec.cli.tables import key_name, table
+from marlspec.data.arrays import to_array
+from marlspec.data.errors import Key, show_dtype, show_some
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.interface import (
+    as_stack,
+    entries_in,
+    free_ndim,
+    is_composite,
+    merged,
+    representatives_of,
+    take,
+)
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.discrete import DiscreteTensorSpec, IndexLeaf, MultiDiscreteTensorSpec
+from marlspec.specs.leaves.interface import interval_of
+from marlspec.specs.leaves.ranges import BoundedTensorSpec
+from marlspec.specs.mapping import leaves_of
+from marlspec.specs.stack import LazyStackedTensorSpec
+
+# The adapters give these to every agent alike, so they get one line and not a row per kind.
+_COMMON = ("reward", "mask", "present", "observed", "occupant", "done", "terminated", "truncated")
+_FLAGS = _COMMON[-3:]
+_ROLES = [
+    (f"{side}_spec", f"full_{role}_spec")
+    for side, role in zip(
+        ("output", "input", "input", "output", "output"),
+        ("observation", "state", "action", "reward", "done"),
+    )
+]
+_ENTRY_COLUMNS = ("key", "shape", "dtype", "values")
+_AGENTS_SHOWN = 4
+
+
+def is_an_envs(spec: TensorSpec) -> bool:
+    """Whether it has the form of `env.specs`."""
+    return isinstance(spec, CompositeSpec) and all(role in spec for role in _ROLES)
+
+
+def one_env(spec: Any) -> Any:
+    """The spec of the first env of a batch."""
+    for _ in spec.shape:
+        spec = take(spec, 0, 0)
+    return spec
+
+
+def show_specs(
+    console: Console, spec: TensorSpec, ids: Mapping[str, Sequence[Hashable]] | None = None
+) -> None:
+    """Prints a table of each group's kinds, and one of the entries that belong to no group.
+
+    Args:
+        console: Where to.
+        spec: An env's `specs`, or any other spec.
+        ids: The agents of each group. By default they go by their positions.
+    """
+    whole: Any = spec
+    if is_an_envs(spec):
+        if spec.shape:
+            say(console, f"{tuple(spec.shape)}; the shapes below are one env's", label="Batch size")
+        whole = one_env(merged(whole[role] for role in _ROLES))
+    teams, outside = _teams(whole, ids)
+    kinds = {group: _kinds(team) for group, team in teams.items()}
+    everyone = [leaves for own in kinds.values() for _, leaves in own]
+    common = [name for name in _COMMON if everyone and all(_is_single(k, name) for k in everyone)]
+    for group, own in kinds.items():
+        agents = range(sum(len(positions) for positions, _ in own)) if ids is None else ids[group]
+        summary = f"{count(len(agents), 'agent')} of {count(len(own), 'kind')}"
+        say(console, summary, label=f"Group {group!r}" if group else "Stack", style="bold")
+        _show_kinds(console, own, agents, common)
+    if common:
+        say(console, f"Every agent also has: {', '.join(common)}")
+    hidden = [(name,) for name in _FLAGS if is_an_envs(spec)]
+    if rows := dict.fromkeys(_cells(key, leaf) for key, leaf in outside if key not in hidden):
+        listing = table(*_ENTRY_COLUMNS)
+        for row in rows:
+            listing.add_row(*row)
+        if teams:
+            console.print("Outside the groups", style="bold")
+        console.print(listing)
+
+
+_Kind = tuple[Sequence[int], dict[Key, Leaf]]
+"""The positions of some like agents, and the leaves of one."""
+
+
+def _teams(
+    spec: Any, ids: Mapping[str, Sequence[Hashable]] | None
+) -> tuple[dict[str, Any], list[tuple[Key, Leaf]]]:
+    """The specs that have agents along their last dim, by name, and all other leaves."""
+    if isinstance(spec, LazyStackedTensorSpec):
+        return {"": spec}, []
+    teams = {
+        name: entry
+        for name, entry in (entries_in(spec) if isinstance(spec, CompositeSpec) else {}).items()
+        if is_composite(entry) and entry.ndim == spec.ndim + 1 == free_ndim(entry)
+        if entry.shape[-1] > 0 and (ids is None or name in ids)
+    }
+    return teams, [(key, leaf) for key, leaf in leaves_of(spec) if not key or key[0] not in teams]
+
+
+def _kinds(team: Any) -> list[_Kind]:
+    if not isinstance(team, LazyStackedTensorSpec):
+        team = as_stack(team, team.ndim - 1)
+    return [
+        (positions, dict(leaves_of(member)))
+        for positions, member in zip(team.kinds, representatives_of(team))
+    ]
+
+
+def _is_single(leaves: dict[Key, Leaf], name: str) -> bool:
+    return (name,) in leaves and leaves[name,].shape in ((), (1,))
+
+
+def _show_kinds(
+    console: Console, kinds: list[_Kind], agents: Sequence[Hashable], common: list[str]
+) -> None:
+    listing, each = table("kind", "agents", *_ENTRY_COLUMNS, "note"), [kind[1] for kind in kinds]
+    for number, (positions, leaves) in enumerate(kinds):
+        names = _some_names([agents[i] for i in positions])
+        keys = [key for key in leaves if not key or key[0] not in common]
+        rows = [(*_cells(key, leaves[key]), _note(key, each)) for key in keys]
+        for label, name, row in zip_longest([str(number)], names, rows):
+            listing.add_row(label, name, *row or ())
+        listing.add_section()
+    console.print(listing)
+
+
+def _some_names(agents: Sequence[Hashable]) -> list[str]:
+    if len(agents) <= _AGENTS_SHOWN:
+        return list(map(printable, agents))
+    return [*map(printable, agents[:2]), f"... {len(agents) - 3} more", printable(agents[-1])]
+
+
+def _cells(key: Key, leaf: Leaf) -> tuple[str, str, str, str]:
+    dtype = "object" if leaf.dtype is None else show_dtype(leaf.dtype)
+    return key_name(key), str(tuple(leaf.shape)), dtype, _values(leaf)
+
+
+def _values(leaf: Leaf) -> str:
+    if isinstance(leaf, DiscreteTensorSpec):
+        return f"one of {leaf.n}"
+    if isinstance(leaf, MultiDiscreteTensorSpec):
+        return f"one of each [{show_some(leaf.nvec.flatten().tolist())}]"
+    if isinstance(leaf, IndexLeaf):
+        return "0 or 1"
+    if isinstance(leaf, BoundedTensorSpec):
+        low, high = to_array(interval_of(leaf).low), to_array(interval_of(leaf).high)
+        # Adding 0 shows bools as numbers.
+        ends = (str(end + 0).removesuffix(".0") for end in (low.min(), high.max()))
+        return f"{'within ' if low.ndim or high.ndim else ''}[{', '.join(ends)}]"
+    return "any"
+
+
+def _note(key: Key, kinds: list[dict[Key, Leaf]]) -> str:
+    leaves = [kind[key] for kind in kinds if key in kind]
+    marks = {
+        "exclusive": len(leaves) < len(kinds),
+        "ragged": len({leaf.shape for leaf in leaves}) > 1,
+        "dynamic": any(leaf.is_dynamic for leaf in leaves),
+    }
+    return ", ".join(mark for mark, applies in marks.items() if applies)
