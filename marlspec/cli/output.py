@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import traceback
 from pathlib import Path
@@ -73,7 +74,12 @@ def cause_of(error: BaseException) -> str:
     if callable(usage := getattr(error, "format_message", None)):
         return printable(f"{usage()} (see marlspec --help)")
     text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
+    # The error of an env in a vector has that env's traceback in its text.
+    text, _, inner = text.partition("Traceback (most recent call last):")
     text = "; ".join(filter(None, map(str.strip, text.splitlines())))
+    if places := re.findall(r'File "(.*)", line (\d+)', inner):
+        file, line = places[-1]
+        return printable(text + f" ({file}:{line})" * (not Path(file).is_relative_to(_PACKAGE)))
     frame = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = Path(frame.filename).is_relative_to(_PACKAGE)
     # An error about a file, such as a missing one or a SyntaxError, names that file itself.

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -74,10 +75,14 @@ def _from_factory(
     # A VMAS scenario gets its arguments when the world is made.
     names = arguments if simulator is Simulator.VMAS else _keywords(adapter)
     kept = {name: value for name, value in arguments.items() if name in names}
-    for name, parameter in inspect.signature(factory).parameters.items():
-        if parameter.default is parameter.empty:
-            kept.pop(name, None)
-    made = factory(**{name: value for name, value in arguments.items() if name not in kept})
+    try:
+        made = factory(**{name: value for name, value in arguments.items() if name not in kept})
+    except Exception:
+        # An env of ours may need the arguments that were kept back. Any other doesn't take them.
+        with suppress(TypeError):
+            if kept and isinstance(made := factory(**arguments), EnvBase):
+                return made
+        raise
     if isinstance(made, EnvBase) and kept:
         made.close()
         made = factory(**arguments)

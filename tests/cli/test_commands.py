@@ -177,6 +177,11 @@ def test_a_closed_pipe_loses_no_save_and_hides_no_error(closed_pipe, tmp_path):
         (["rollout", "toy_envs:Team", "--out", "."], "tests/cli"),
         (["check", "toy_envs:Team", "--arg", "fault=exit"], r"SystemExit: 1 \(.*toy_envs\.py"),
         (["check", "toy_envs:Team", "--arg", "fault=pipe"], "BrokenPipeError: the game's server"),
+        (
+            ["rollout", "toy_envs:vector", "--arg", "fault=raise"],
+            r"env 0 raised ZeroDivisionError: first line.*line \(.*toy_envs\.py:\d+\)$",
+        ),
+        (["inspect", "toy_envs:Team", "--arg", "size=3", "--arg", "groups=kind"], "'size'"),
         (["inspect", "toy_envs.py"], "without '.py'"),
         (["inspect", "navigation"], "unknown env 'navigation'.*--from vmas"),
         (["inspect", "navigation", "--from", "unity"], "--from.*'vmas'"),
