@@ -23,7 +23,13 @@ from torch import Tensor
 
 from marlspec.data import editing
 from marlspec.data.blocks import Block, Names, Values, named, regroup, unstacked
-from marlspec.data.indexing import MemberIndex, beside_stack_dim, has_gap, stack_dim_after_reshape
+from marlspec.data.indexing import (
+    MemberIndex,
+    beside_stack_dim,
+    block_indexer,
+    has_gap,
+    stack_dim_after_reshape,
+)
 from marlspec.data.kinds import Kinds, kinds_of
 from marlspec.data.shapes import Shape, spliced
 from marlspec.data.values import MISSING
@@ -458,8 +464,8 @@ class BlockStack(Plain):  # type: ignore[misc]
         found = None if is_key or blocks is None else self._member_index(index)
         if found is not None and blocks is not None:
             inner, dim = found
-            outer = (slice(None), *inner)
-            result = self._moved(blocks, dim, lambda td: td[inner], lambda x: x[outer])
+            index_block = block_indexer(inner, blocks[0].shape)
+            result = self._moved(blocks, dim, lambda td: td[inner], index_block)
             if result is not NotImplemented:
                 return result
         return Plain.__getitem__(self, index)

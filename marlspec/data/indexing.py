@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,21 @@ def beside_stack_dim(index: Any, shape: Shape, stack_dim: int) -> MemberIndex | 
             return None
         new_dim += max(inner[i].ndim for i in tensors) * (tensors[0] < before)
     return MemberIndex(tuple(inner), new_dim)
+
+
+def block_indexer(items: tuple[Any, ...], shape: Shape) -> Callable[[Tensor], Tensor]:
+    """What indexes a block as `items` would each of its members, which have this batch size."""
+    outer, rows = (_EVERYTHING, *items), items[0] if items else None
+    if (
+        isinstance(rows, Tensor)
+        and rows.ndim == 1
+        and rows.is_cpu
+        and all(type(item) is slice and item == _EVERYTHING for item in items[1:])
+        and bool(((rows >= 0) & (rows < shape[0])).all())
+    ):
+        # For a minibatch this is several times as fast, but it would first copy a strided block.
+        return lambda x: x.index_select(1, rows) if x.is_cpu and x.is_contiguous() else x[outer]
+    return lambda x: x[outer]
 
 
 def has_gap(index: Any) -> bool:

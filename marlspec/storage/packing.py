@@ -7,7 +7,6 @@ like members is laid out once per kind, and loads in blocks.
 
 import json
 import math
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ from marlspec.data.arrays import NUMPY_DTYPES
 from marlspec.data.block_stack import BlockStack, members_of, stack_dim_name
 from marlspec.data.blocks import Block
 from marlspec.data.errors import Index, Key, SpecError, Violation, error_for, show_dtype
-from marlspec.data.kinds import Kinds, sorted_by
+from marlspec.data.kinds import Kinds, kinds_of
 from marlspec.data.values import is_lazy, is_plain
 from marlspec.storage import limits
 from marlspec.storage.document import Node, inside
@@ -234,10 +233,13 @@ class _Unpacker:
         is_numbers = type(numbers) is list and set(map(type, numbers)) == {int}
         if not is_numbers or set(numbers) != set(range(len(forms))):
             raise node["members"].unexpected(f"a list of each of the {len(forms)} kinds' numbers")
+        positions: list[list[int]] = [[] for _ in forms]
+        for position, number in enumerate(numbers):
+            positions[number].append(position)
         blocks = []
-        for number, count in sorted(Counter(numbers).items()):
-            forms[number]["type"].choice(("tensordict",))
-            blocks.append(Block.of(self.build(forms[number], depth + 1, (count,)), 0))
+        for form, own in zip(forms, positions):
+            form["type"].choice(("tensordict",))
+            blocks.append(Block.of(self.build(form, depth + 1, (len(own),)), 0))
         if len({(block.shape, block.device) for block in blocks}) > 1:
             raise node["kinds"].error("expected kinds of one batch size and device")
         self._empty_entries += sum(map(empty_entries, blocks))
@@ -246,8 +248,7 @@ class _Unpacker:
         dim, name = node["dim"].integer(0, len(blocks[0].shape)), node["name"].value
         if not isinstance(name, str | None):
             raise node["name"].unexpected("a name or null")
-        kinds = sorted_by(numbers)
-        return BlockStack.of(kinds, [blocks[numbers[kind[0]]] for kind in kinds.members], dim, name)
+        return BlockStack.of(kinds_of(tuple(map(tuple, positions))), blocks, dim, name)
 
     def _tensor(self, node: Node, lead: tuple[int, ...]) -> Tensor:
         name, shape = node["dtype"].choice(_DTYPES), (*lead, *node["shape"].shape(0))

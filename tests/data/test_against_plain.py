@@ -70,7 +70,16 @@ class Step:
                 torch.tensor(rows),
                 mask,
             ]
-            rare = [n, rows, np.array(rows), torch.tensor([rows]), torch.tensor(0), slice(0)]
+            rare = [
+                n,
+                rows,
+                np.array(rows),
+                torch.tensor([rows]),
+                torch.tensor(0),
+                slice(0),
+                [-1, 0],
+                [n],
+            ]
             item = self.pick(rare if self.flag(0.2) else usual)
             items += [None] * self.flag(0.08) + [
                 ALL if dim == stack_dim and self.flag(0.9) else item

@@ -13,6 +13,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 from marlspec.data.kinds import sorted_by
 from marlspec.data.teams import in_kinds
 from tests.data.teams import assert_same, in_blocks, parent_of, peek, rebuilt, team
+from tests.strategies import DTYPES
 
 ROWS, MASK = torch.tensor([1, 0, 1]), torch.tensor([[True, False, True], [False, True, True]])
 
@@ -127,6 +128,16 @@ def test_a_reshape_of_no_rows_keeps_ragged_and_exclusive_keys(data):
     flat = group(data[:0].flatten(0, 1))
     assert in_blocks(flat) and flat.shape == (0, 5)
     assert flat.tensordicts[1]["lidar"].shape == (0, 2)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.complex64, torch.float8_e5m2], ids=str)
+def test_rows_of_every_dtype(dtype):
+    values = torch.arange(15).view(3, 5).to(dtype)
+    data = team(lead=(3,)).set("x", values).set("none", values[..., None][..., :0])
+    for rows in (ROWS, ROWS.int(), -ROWS, ROWS[:0]):
+        assert_same(data[rows], rebuilt(data)[rows])
+    with pytest.raises(IndexError):
+        data[ROWS + 2]
 
 
 def test_like_members_expand_in_blocks():
