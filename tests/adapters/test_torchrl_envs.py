@@ -5,8 +5,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from torchrl import envs as rl
 from torchrl.collectors import Collector
+from torchrl.data import LazyMemmapStorage, ReplayBuffer
+from torchrl.objectives.value.functional import generalized_advantage_estimate
 
 import marlspec as ms
 from tests.adapters.test_to_pettingzoo import BOX, LIVES, SPEAKER, Custom, Scripted, scripted
@@ -65,6 +68,7 @@ def collect(env, frames, policy=None):
     return batches
 
 
+@pytest.mark.filterwarnings("error:.*agents' own done flags")
 @pytest.mark.parametrize("name", ENVS)
 def test_torchrls_check(name):
     env = ms.to_torchrl(ENVS[name]())
@@ -72,6 +76,7 @@ def test_torchrls_check(name):
     rl.check_env_specs(env)
 
 
+@pytest.mark.filterwarnings("error:.*agents' own done flags")
 @pytest.mark.parametrize("name", ENVS)
 def test_the_collector_has_one_trajectory_per_episode(name):
     """With no policy, too: an adapted env raises at any illegal action."""
@@ -130,3 +135,146 @@ def test_closing_reaches_our_env():
     inner.close = lambda: closed.append(True)
     ms.to_torchrl(inner).close()
     assert closed
+
+
+# Limits set on TorchRL's side
+
+
+def living(lives=None, **kwargs):
+    return ms.to_torchrl(scripted(lives or {"a": (0, 9), "b": (0, 9)}, **kwargs))
+
+
+def limited(*transforms, **kwargs):
+    return rl.TransformedEnv(living(**kwargs), rl.Compose(*transforms))
+
+
+def collected(env, **kwargs):
+    collector = Collector(env, None, frames_per_batch=6, total_frames=6, **kwargs)
+    return next(iter(collector))
+
+
+def restarting(env):
+    return env.rollout(6, break_when_any_done=False)
+
+
+def stop_at_three():
+    return rl.transforms.TerminateTransform(lambda td: td["agents", "reward"][0] == 3)
+
+
+LIMITS = {
+    "rollout": lambda: restarting(limited(rl.StepCounter(3))),
+    "collector": lambda: collected(limited(rl.InitTracker(), rl.RewardSum(), rl.StepCounter(3))),
+    "max_frames_per_traj": lambda: collected(living(), max_frames_per_traj=3),
+    "terminate": lambda: restarting(limited(stop_at_three())),
+    "inside a batch": lambda: restarting(rl.SerialEnv(1, lambda: limited(rl.StepCounter(3))))[0],
+    "set_truncated": lambda: torch.cat([living().rollout(3, set_truncated=True)] * 2),
+}
+
+
+@pytest.mark.filterwarnings("error:.*agents' own done flags")
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_limit_on_torchrls_side_ends_the_agents_returns(name):
+    data = LIMITS[name]()
+    assert type(data.get("next")) is TensorDict
+    flags = data["next", "agents"]
+    zero = torch.zeros(6, 2, 1)
+    _, target = generalized_advantage_estimate(
+        1.0, 1.0, zero, zero, zero + 1, flags["done"], flags["terminated"], time_dim=0
+    )
+    assert target[..., 0].T.tolist() == [[3, 2, 1, 3, 2, 1]] * 2
+    cause = "terminated" if name == "terminate" else "truncated"
+    assert torch.equal(flags[cause], flags["done"])
+    assert not (flags["terminated"] & flags["truncated"]).any()
+
+
+@pytest.mark.parametrize(
+    "make", [partial(scripted, LIVES), speaker, partial(ms.SerialEnv, 2, tictactoe)]
+)
+@pytest.mark.parametrize("steps", [2, 4])
+def test_torchrls_step_counter_gives_what_ours_does(make, steps):
+    """So those who are dead or not yet born are left as they are."""
+    ours = ms.TransformedEnv(make(), ms.StepCounter(steps))
+    theirs = rl.TransformedEnv(ms.to_torchrl(make()), rl.StepCounter(steps))
+    for env in ours, theirs:
+        env.set_seed(0)
+    expected, found = (env.rollout(9)["next"] for env in (ours, theirs))
+    for flag in "done", "terminated", "truncated":
+        assert torch.equal(found["agents", flag], expected["agents", flag])
+
+
+def test_a_step_under_torchrls_transforms_pickles_as_plain_data():
+    env = limited(rl.StepCounter(1))
+    step = env.rand_step(env.reset())
+    copy = pickle.loads(pickle.dumps(step))
+    assert type(copy.get("next")) is TensorDict
+    assert copy["next", "agents", "truncated"].all()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: collected(living(), set_truncated=True),
+        lambda: restarting(rl.TransformedEnv(rl.SerialEnv(2, living), rl.StepCounter(3))),
+        lambda: restarting(limited(rl.ExcludeTransform(("agents", "mask")), rl.StepCounter(3))),
+    ],
+)
+def test_a_limit_that_cant_reach_the_agents_warns(run):
+    with pytest.warns(UserWarning, match="marlspec's StepCounter"):
+        data = run()
+    assert data["next", "done"].any()
+    assert not data["next", "agents", "done"].any()
+
+
+# Partial steps and devices
+
+
+def test_break_when_all_done_gives_what_torchrls_own_vector_does():
+    lives = [{"a": (0, 1), "b": (0, n)} for n in (2, 5, 3)]
+    makers = [partial(scripted, own, masks=np.int8([0, 1, 0])) for own in lives]
+    each = iter(makers)
+    ours = ms.to_torchrl(ms.SerialEnv(3, lambda: next(each)()))
+    theirs = rl.SerialEnv(3, [lambda make=make: ms.to_torchrl(make()) for make in makers])
+
+    def policy(data):
+        return data.set(("agents", "action"), torch.ones(3, 2, dtype=torch.int64))
+
+    for _ in range(2):
+        found, expected = (
+            env.rollout(9, policy, break_when_any_done=False, break_when_all_done=True)["next"]
+            for env in (ours, theirs)
+        )
+        assert found.shape == (3, 5)
+        for key in "done", ("agents", "reward"), ("agents", "done"), ("agents", "present"):
+            assert torch.equal(found[key], expected[key])
+        assert (found["agents", "observation"][0, 1:] == found["agents", "observation"][0, 1]).all()
+
+
+def test_an_env_of_a_vector_is_never_moved_against_its_step_entry():
+    env = ms.to_torchrl(ms.SerialEnv(2, partial(scripted, LIVES)))
+    data = env.rand_action(env.reset())
+    with pytest.raises(NotImplementedError, match="env 1 is to rest.*TorchRL's SerialEnv"):
+        env.step(data.clone().set("_step", torch.tensor([True, False])))
+    env.step(data.clone().set("_step", torch.tensor([False, False])))
+    assert env.step(data)["next", "agents", "reward"].max() == 1
+
+
+def test_to_moves_the_data():
+    env = ms.to_torchrl(speaker(groups="kind")).to("cpu")
+    data = env.reset()
+    assert env.source.device is None
+    assert data.device == env.rand_step(data)["next"].device == torch.device("cpu")
+    # TorchRL's own `reset` reads values, which the only other device at hand doesn't have.
+    env = env.to("meta")
+    for made in env._reset(), env.rand_action():
+        assert all(value.is_meta for value in made.values(True, True))
+
+
+def test_a_key_that_one_agent_has_comes_back_whole_from_a_memmap_storage(tmp_path):
+    ours = ms.TransformedEnv(Custom(exclusive=True), ms.Consolidate())
+    for env in ours, ms.to_torchrl(Custom(exclusive=True)):
+        data = env.rollout(3)
+        storage = LazyMemmapStorage(3, scratch_dir=tmp_path / type(env).__name__)
+        ReplayBuffer(storage=storage).extend(data)
+        lidar = data["agents"][:, 1]["lidar"]
+        assert lidar.all()
+        assert torch.equal(storage[:]["agents"][:, 1]["lidar"], lidar)

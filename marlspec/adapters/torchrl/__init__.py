@@ -14,6 +14,9 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     The env's data has the same keys as ours. Only the root flags are in its done spec, and the
     agents' own are observations, so that a death doesn't start a new trajectory.
 
+    Returns:
+        A `torchrl.envs.EnvBase` or a `torchrl.data.TensorSpec`.
+
     Raises:
         SpecError: TorchRL can't hold the spec, as with a Box beside a Discrete in one group.
 
@@ -31,8 +34,15 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     raise TypeError(f"expected a marlspec env or spec, found {describe(env_or_spec)}")
 
 
-def from_torchrl(spec: Any) -> TensorSpec:
-    """Our spec for one of TorchRL's. A mask that it holds is left behind.
+def from_torchrl(spec: Any) -> Any:
+    """Our env or spec for one of TorchRL's. It needs the `torchrl` extra.
+
+    Args:
+        spec: A TorchRL env or spec. A mask that a spec holds is left behind.
+
+    Returns:
+        For a spec, a `TensorSpec`. For an env, an `EnvBase` that drives it, with the same keys and
+        batch size, its `group_map` as `groups`, and the env itself as `unwrapped`.
 
     Raises:
         SpecError: We have no such spec, as with `Choice`.
@@ -40,8 +50,11 @@ def from_torchrl(spec: Any) -> TensorSpec:
     >>> from torchrl.data import Categorical
     >>> from_torchrl(Categorical(3))
     DiscreteTensorSpec(n=3, shape=(), dtype=int64)
+    >>> from torchrl.envs import PendulumEnv
+    >>> from_torchrl(PendulumEnv()).rollout(5)["next", "reward"].shape
+    torch.Size([5, 1])
     """
-    require("torchrl", "torchrl")
-    from marlspec.adapters.torchrl import specs
+    envs = require("torchrl.envs", "torchrl")
+    from marlspec.adapters.torchrl import imported, specs
 
-    return specs.imported(spec)
+    return imported.TorchRLEnv(spec) if isinstance(spec, envs.EnvBase) else specs.imported(spec)

@@ -1,15 +1,19 @@
 """An env of ours as a TorchRL env."""
 
+import warnings
 from typing import Any
 
 import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase as TorchRLEnv
 
+from marlspec.adapters.torchrl.limits import Ends, agent_flags
+from marlspec.adapters.torchrl.partial_steps import step_some
 from marlspec.adapters.torchrl.specs import exported
 from marlspec.consolidation import check_no_exclusive_keys
+from marlspec.data.overlay import merge
 from marlspec.envs.base import EnvBase
-from marlspec.envs.flags import FLAGS
+from marlspec.envs.flags import FLAGS, reset_mask
 from marlspec.envs.interface import has_rules_for_actions, pin_specs, schema_of
 from marlspec.envs.transforms.base import TransformedEnv
 from marlspec.envs.transforms.consolidate import Consolidate
@@ -34,6 +38,9 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         if not check_no_exclusive_keys(env.specs):
             env = TransformedEnv(env, Consolidate())
         self.source = env
+        self._has_agent_flags = bool(agent_flags(schema_of(env)))
+        self._has_warned = False
+        self._ends: Ends | None = None
         flags = env.full_done_spec
         self._has_root_flags = "done" in flags
         if self._has_root_flags:
@@ -63,7 +70,23 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
 
     def rand_action(self, tensordict: Any = None) -> Any:
         """Writes random actions that obey the env's action masks."""
+        if tensordict is None or self._has_moved:
+            masks = None if tensordict is None else self._inward(tensordict).copy()
+            actions = self.source.rand_action(masks).select(*self.action_keys, strict=False)
+            actions = self._outward(actions)
+            return actions if tensordict is None else merge(tensordict, actions)
         return self.source.rand_action(tensordict)
+
+    def rollout(self, *args: Any, set_truncated: bool = False, **kwargs: Any) -> Any:
+        """TorchRL's rollout, in which `set_truncated` also cuts the agents who still play."""
+        data = super().rollout(*args, set_truncated=set_truncated, **kwargs)
+        if set_truncated and self._has_agent_flags:
+            last = data[..., -1].get("next")
+            cut, original = last.copy(), last.copy()
+            original.update(dict.fromkeys(FLAGS, torch.zeros_like(last.get("done"))))
+            Ends(schema_of(self.source), original).pass_on(cut)
+            data[..., -1] = data[..., -1].set("next", cut)
+        return data
 
     def render(self) -> Any:
         return self.source.render()
@@ -77,21 +100,65 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
             self.source.set_seed(seed)
 
     def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
+        if tensordict is not None:
+            self._notice_unseen_limit(tensordict)
+            tensordict = self._inward(tensordict)
+        self._ends = None
         return self._shown(self.source.reset(tensordict, **kwargs))
 
     def _step(self, tensordict: Any) -> Any:
-        return self._shown(self.source.step(tensordict.exclude("_reset")).get("next"))
+        moving = tensordict.get("_step", None)
+        current = self._inward(tensordict.exclude("_reset"))
+        if moving is None or moving.all():
+            following = self.source.step(current.exclude("_step")).get("next")
+        else:
+            following = step_some(self.source, current)
+        data = self._shown(following)
+        if not self._has_agent_flags:
+            return data
+        if getattr(self.collector, "set_truncated", False):
+            self._warn_once("a collector's set_truncated")
+        self._ends = Ends(schema_of(self.source), data)
+        return self._ends.watched()
+
+    @property
+    def _has_moved(self) -> bool:
+        """Whether `to` has given this env another device than the source's."""
+        return bool(self.device != self.source.device)
+
+    def _inward(self, data: Any) -> Any:
+        return data.to(self.source.generator.device) if self._has_moved else data
+
+    def _outward(self, data: Any) -> Any:
+        return data.to(self.device) if self._has_moved else data
 
     def _shown(self, data: Any) -> Any:
-        if self._has_root_flags:
-            return data
-        # In an env of ours without root flags, any other flag ends the episode.
-        schema = schema_of(self.source)
-        for name in FLAGS:
-            columns = [i for i in schema.dones if schema.columns[i].key[-1] == name]
-            ended = schema.any_flag(data, columns)
-            data.set(name, ended.unsqueeze(-1))
-        return data
+        if not self._has_root_flags:
+            # In an env of ours without root flags, any other flag ends the episode.
+            schema = schema_of(self.source)
+            for name in FLAGS:
+                columns = [i for i in schema.dones if schema.columns[i].key[-1] == name]
+                data.set(name, schema.any_flag(data, columns).unsqueeze(-1))
+        return self._outward(data)
+
+    def _notice_unseen_limit(self, tensordict: Any) -> None:
+        """Warns if an episode is restarted for an end that was set in a copy of our result."""
+        chosen = reset_mask(tensordict, self.batch_size)
+        if self._ends is None or chosen is None:
+            return
+        known = self._ends.known.reshape(*self.batch_size, -1).any(-1)
+        if (chosen.to(known.device) & known.logical_not()).any():
+            self._warn_once("a restart from TorchRL's side")
+
+    def _warn_once(self, cause: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{cause} ends an episode without setting the agents' own done flags, so a loss "
+                "that reads those runs on into the next one: set limits inside the bridge, with "
+                "marlspec's StepCounter",
+                stacklevel=2,
+            )
 
 
 class LegalActions(Composite):  # type: ignore[misc]
@@ -104,7 +171,10 @@ class LegalActions(Composite):  # type: ignore[misc]
     _source: EnvBase | None = None
 
     def rand(self, shape: Any = None) -> Any:
-        return super().rand(shape) if shape or self._source is None else self._source.rand_action()
+        if shape or self._source is None:
+            return super().rand(shape)
+        actions = self._source.rand_action()
+        return actions if self.device is None else actions.to(self.device)
 
     def clone(self) -> Any:
         return self._linked(super().clone())

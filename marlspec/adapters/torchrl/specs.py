@@ -124,7 +124,7 @@ def _form(leaf: Any) -> str:
 def imported(spec: Any, key: Key = ()) -> TensorSpec:
     """Our spec for TorchRL's, which lies under `key`."""
     if not isinstance(spec, rl.TensorSpec):
-        raise TypeError(f"expected a TorchRL spec, found {describe(spec)}")
+        raise TypeError(f"expected a TorchRL spec or env, found {describe(spec)}")
     if isinstance(spec, rl.Stacked | rl.StackedComposite):
         members = [imported(member, key) for member in spec.unbind(spec.stack_dim)]
         stack = LazyStackedTensorSpec if not is_composite(members[0]) else LazyStackedCompositeSpec

@@ -1,0 +1,119 @@
+"""A TorchRL env as one of ours."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl import envs as rl
+
+from marlspec.adapters.torchrl.specs import imported
+from marlspec.data.errors import show_key
+from marlspec.data.overlay import key_tree, overlay
+from marlspec.envs.base import EnvBase
+from marlspec.envs.flags import reset_mask
+from marlspec.specs.mapping import as_key
+
+_ROLES = ("observation", "state", "action", "reward", "done")
+
+
+class TorchRLEnv(EnvBase):
+    """What `from_torchrl` returns for an env.
+
+    Attributes:
+        unwrapped: The TorchRL env.
+    """
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env.batch_size, env.device)
+        self.unwrapped = env
+        for role in _ROLES:
+            name = f"full_{role}_spec"
+            setattr(self, name, imported(getattr(env, name)))
+        ndim, actions = len(self.batch_size), self.full_action_spec
+        groups = _group_map(env)
+        # A transform may have renamed or joined the groups, and left the map as it was.
+        if groups and all(
+            name in actions and actions[name].shape[ndim:] == (len(ids),)
+            for name, ids in groups.items()
+        ):
+            self.groups = groups
+        keys = self._schema.keys
+        outputs = [key for key in keys["observation"] + keys["done"] if key not in keys["state"]]
+        self._not_inputs = key_tree([("next",), ("_reset",), *outputs])
+        self._own: TensorDictBase | None = None
+        """The coming step's input as TorchRL gave it, which our transforms haven't changed."""
+
+    def render(self) -> Any:
+        return self.unwrapped.render() if hasattr(self.unwrapped, "render") else super().render()
+
+    def close(self) -> None:
+        self.unwrapped.close(raise_if_closed=False)
+
+    def _set_seed(self, seed: int) -> None:
+        self.unwrapped.set_seed(seed)
+
+    def _reset(self, tensordict: Any = None) -> TensorDictBase:
+        env, chosen = self.unwrapped, reset_mask(tensordict, self.batch_size)
+        if self._own is None and chosen is not None and not chosen.all():
+            raise RuntimeError("can't reset part of a batch before all of it: call reset() first")
+        given = None if tensordict is None else self._input(tensordict)
+        if given is not None and chosen is not None:
+            for key, mask in self._reset_entries(chosen).items():
+                given.set(key, mask)
+        options = {} if self.reset_options is None else {"options": self.reset_options}
+        data = env.reset(given, **options).exclude(*env.reset_keys)
+        if self._own is None:
+            self._warn_of_hidden_masks()
+        self._own = own = overlay(data, None, self._schema.spent)
+        return own  # type: ignore[no-any-return]
+
+    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        if self._own is None:
+            raise RuntimeError("no episode is running: call reset() before step()")
+        given, written = self._input(tensordict), tensordict.get("next", None)
+        # TorchRL lets what is under "next" win over its results, so an earlier step's must go.
+        if written is not None and not self._schema.is_a_step(written):
+            given.set("next", written.copy())
+        following: TensorDictBase = self.unwrapped.step(given).get("next")
+        self._own = overlay(given, following, self._schema.spent, self._schema.rewards)
+        return following
+
+    def _input(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """TorchRL's envs and transforms keep their state in their data, so they get it back."""
+        given: TensorDictBase = overlay(self._own, tensordict, not_new=self._not_inputs)
+        return given
+
+    def _reset_entries(self, chosen: Tensor) -> dict[Any, Tensor]:
+        """TorchRL wants a `"_reset"` beside each outermost done flag, and in its shape."""
+        keys = list(map(as_key, self.unwrapped.reset_keys))
+        entries = {}
+        for key in [("_reset",)] if ("_reset",) in keys else keys:
+            shape = self.full_done_spec[(*key[:-1], "done")].shape
+            further = (1,) * (len(shape) - chosen.ndim)
+            entries[key] = chosen.reshape(chosen.shape + further).expand(shape).clone()
+        return entries
+
+    def _warn_of_hidden_masks(self) -> None:
+        schema, theirs = self._schema, self.unwrapped.full_action_spec
+        for key in {schema.columns[i].key for i in schema.actions if i not in schema.mask_of}:
+            if not schema.lazy_groups and getattr(theirs[key], "mask", None) is not None:
+                warnings.warn(
+                    f"key {show_key(key)}: the env keeps a mask in its action spec, which random "
+                    'actions here don\'t see: have it give an "action_mask" beside the action',
+                    stacklevel=2,
+                )
+
+
+def _group_map(env: Any) -> Mapping[str, Any] | None:
+    base = env
+    while isinstance(base, rl.TransformedEnv):
+        base = base.base_env
+    # A batch of envs reads their attributes only once they run, and gives one for each.
+    if isinstance(base, rl.SerialEnv | rl.ParallelEnv) and base.is_closed:
+        base.start()
+    found = getattr(base, "group_map", None)
+    while found is not None and not isinstance(found, Mapping):
+        found = next(iter(found))
+    return found
