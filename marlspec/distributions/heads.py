@@ -87,7 +87,7 @@ def _plans(spec: TensorSpec, device: torch.device, dtype: torch.dtype) -> list[P
     """A plan for each number of the spec's dims that may be batch dims, the least first."""
     if not isinstance(spec, TensorSpec):
         raise TypeError(f"expected a spec, found {type(spec).__name__}")
-    watched = _leaves(spec) if torch.compiler.is_compiling() else ()
+    watched = _leaves(spec) if torch.compiler.is_dynamo_compiling() else ()
     return _kept_plans(spec, device, dtype, *watched)
 
 

@@ -317,7 +317,7 @@ class Leaf(TensorSpec):
         return block
 
     def _read_mask(self, mask: Any, shape: Shape, at: Place) -> Tensor:
-        if isinstance(mask, np.ndarray | list) and (array := as_numbers(mask)) is not None:
+        if isinstance(mask, (np.ndarray, list)) and (array := as_numbers(mask)) is not None:
             mask = torch.from_numpy(array.copy())
         if not is_plain(mask) or mask.dtype is not torch.bool:
             found = show_dtype(mask.dtype) if is_plain(mask) else describe(mask)
