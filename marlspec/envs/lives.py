@@ -46,8 +46,8 @@ class Lives:
         self._present, self._occupant = flag("present"), flag("occupant")
         self._done = flag("done") if self._present is None else None
         self._observed = flag("observed")
-        self.presence_columns = {self._present, self._done, self._occupant} - {None}
-        self.observed_columns = {self._observed} - {None}
+        said = self._present, self._done, self._occupant, self._observed
+        self.columns = {i for i in said if i is not None}
 
     def presence(self, found: Found) -> Presence:
         """Without `"present"`, an agent is there while it isn't done."""

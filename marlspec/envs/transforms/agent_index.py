@@ -6,10 +6,9 @@ import torch
 from tensordict import TensorDictBase
 
 from marlspec.data.errors import SpecError, show_key
-from marlspec.data.layout import Found
-from marlspec.data.overlay import merge
 from marlspec.envs.transforms.base import Transform, TransformedEnv
 from marlspec.envs.transforms.leafwise import checked_block
+from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
@@ -60,10 +59,11 @@ class AgentIndex(Transform):
             .contiguous()
             for i, values in layout.split(whole).items()
         }
+        self._writer = Writer(layout, self._indices)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> Any:
-        copies: Found = {i: block.clone() for i, block in self._indices.items()}
-        return merge(next_tensordict, self._stage.layout.join(copies))
+        copies = {i: block.clone() for i, block in self._indices.items()}
+        return self._writer.write(next_tensordict, copies)
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
         return self._step(tensordict, tensordict_reset)

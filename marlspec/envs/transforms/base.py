@@ -1,12 +1,13 @@
 """The transform, its composition, and the env that applies one."""
 
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy, deepcopy
 from typing import Any
 
 from tensordict import TensorDictBase
+from torch import Tensor, nn
 
-from marlspec.data.errors import Key
+from marlspec.data.errors import Key, SpecError, show_some
 from marlspec.data.kinds import Kinds, sorted_by
 from marlspec.data.layout import Found, Layout
 from marlspec.data.overlay import merge, overlay, where
@@ -15,6 +16,7 @@ from marlspec.data.teams import in_kinds
 from marlspec.data.values import describe, is_lazy
 from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.buffered import BufferEnv
+from marlspec.envs.checkpoints import State, another_envs, deferred_load
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.schema import ROLES, Schema
@@ -87,6 +89,28 @@ class Transform:
     def __call__(self, tensordict: Any) -> Any:
         return self.forward(tensordict)
 
+    def state_dict(self) -> State:
+        """What must outlast an episode, such as statistics, for the env's `state_dict`.
+
+        Give tensors, numbers and strings in dicts and lists, which a default `torch.load` takes.
+        The env copies them. A transform that is also an `nn.Module` has that class's method.
+        """
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """Takes what `state_dict` gave, and raises if it doesn't fit.
+
+        The env tries a state first, and then loads the old one back, so this runs several times.
+        """
+        if state:
+            raise SpecError(f"expected no state, found the entries {show_some(list(state))}")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("state_dict", "load_state_dict"):
+            if issubclass(cls, nn.Module) and getattr(cls, name) is getattr(Transform, name):
+                setattr(cls, name, getattr(nn.Module, name))
+
     def _needs_an_env(self) -> RuntimeError:
         return RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
 
@@ -156,6 +180,24 @@ class Compose(Transform):
         for transform in reversed(self.transforms):
             tensordict = _applied(transform, "_inv_call", tensordict)
         return tensordict
+
+    def state_dict(self) -> State:
+        """Each transform's state, by its position and the name of its class."""
+        return {name: transform.state_dict() for name, transform in self._by_name().items()}
+
+    def load_state_dict(self, state: State) -> None:
+        """Gives each transform its state. If one refuses, none changes."""
+        own = self._by_name()
+        # A subclass's `state_dict` may have further entries.
+        given = [name for name in state if str(name).partition(": ")[0].isdecimal()]
+        if set(given) != own.keys():
+            ours, theirs = (show_some(list(names), 20) or "none" for names in (own, given))
+            raise SpecError(f"expected the transforms {ours}, found {theirs}")
+        for load in [_loader(transform, state[name]) for name, transform in own.items()]:
+            load()
+
+    def _by_name(self) -> dict[str, Transform]:
+        return {f"{i}: {type(each).__name__}": each for i, each in enumerate(self.transforms)}
 
     def _chain(self, method: str, value: Any, *given: Any) -> Any:
         for transform in self.transforms:
@@ -252,6 +294,26 @@ class TransformedEnv(EnvBase):
     def _set_seed(self, seed: int) -> None:
         self.base_env.set_seed(seed)
 
+    def _own_state(self) -> State:
+        own = {type(self.transform).__name__: _copied(self.transform.state_dict())}
+        return {"base_env": self.base_env.state_dict(), "transform": own}
+
+    def _state_loader(self, state: State) -> Callable[[], None]:
+        name, given = type(self.transform).__name__, state["transform"]
+        if list(given) != [name]:
+            raise another_envs(f"expected the transform {name!r}, found {show_some(list(given))}")
+        load_inner = deferred_load(self.base_env, state["base_env"])
+        try:
+            load_own = _loader(self.transform, given[name])
+        except SpecError as error:
+            raise another_envs(str(error)) from error
+
+        def load() -> None:
+            load_inner()
+            load_own()
+
+        return load
+
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
         current = super().step_mdp(tensordict)
         # A loop may change its own entries in place, which must not reach the step before.
@@ -263,12 +325,12 @@ class TransformedEnv(EnvBase):
         return f"{type(self).__name__}({self.base_env!r}, {self.transform!r})"
 
     def _reset(self, tensordict: Any = None) -> Any:
-        inner = None if tensordict is None else self._restored(tensordict)
+        chosen = reset_mask(tensordict, self.batch_size)
+        inner = tensordict if chosen is None else self._restored(tensordict)
         fresh = self.base_env.reset(inner, options=self.reset_options)
         if tensordict is None:
             tensordict = CompositeSpec(shape=self.batch_size).zero()
         fresh = self._transformed("_reset", tensordict, fresh)
-        chosen = reset_mask(tensordict, self.batch_size)
         if chosen is not None and self._latest_data is not None and not chosen.all():
             # For an input that holds nothing but "_reset", the other envs' data comes from here.
             fresh = where(chosen, fresh, self._current())
@@ -376,6 +438,33 @@ def _attached(transform: Transform, env: TransformedEnv) -> Transform:
         transform = deepcopy(transform, shared | {id(transform.parent): env})
     transform._attach(env)
     return transform
+
+
+def _loader(transform: Transform, state: State) -> Callable[[], None]:
+    """Tries a state on a transform, leaves that as it was, and returns what loads the state."""
+    before = _copied(transform.state_dict())
+    try:
+        transform.load_state_dict(_copied(state))
+    except Exception as error:
+        problem = str(error) if isinstance(error, SpecError) else repr(error)
+        raise SpecError(f"{type(transform).__name__}: {problem}") from error
+    finally:
+        transform.load_state_dict(before)
+    return lambda: transform.load_state_dict(_copied(state))
+
+
+def _copied(state: Any) -> Any:
+    """A deep copy without autograd graphs, which `deepcopy` refuses."""
+    if isinstance(state, Tensor):
+        return state.detach().clone()
+    if type(state) in (list, tuple):
+        return type(state)(map(_copied, state))
+    if not isinstance(state, dict):
+        return deepcopy(state)
+    result = copy(state)  # It keeps the versions that a module's state has as an attribute.
+    for name, value in state.items():
+        result[name] = _copied(value)
+    return result
 
 
 def _applied(transform: Transform, method: str, *arguments: Any) -> Any:

@@ -13,6 +13,8 @@ from marlspec.data.overlay import merge
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.lives import Lives, arrivals, widened
 from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.clashes import report_clashes
+from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import is_composite, map_parts, merged, with_entries
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
@@ -42,7 +44,9 @@ class RewardSum(_Counter):
         return merged([spec, _sums_spec(self.parent.full_reward_spec)])
 
     def _attach(self, env: TransformedEnv) -> None:
+        before = env._schema
         super()._attach(env)
+        report_clashes(type(self).__name__, before, self._stage, _sums_spec(env.full_reward_spec))
         layout = self._stage.layout
         self._columns = []
         for reward in self._stage.playing("reward"):
@@ -51,7 +55,8 @@ class RewardSum(_Counter):
             if total is not None:
                 self._columns.append((reward, total, Lives(self._stage, reward)))
                 env._read_back.add(layout.columns[total].key)
-        flags = {i for _, _, lives in self._columns for i in lives.presence_columns}
+        self._writer = Writer(layout, [total for _, total, _ in self._columns])
+        flags = {i for _, _, lives in self._columns for i in lives.columns}
         self._before = flags | {total for _, total, _ in self._columns}
         self._after = flags | {reward for reward, _, _ in self._columns}
 
@@ -65,7 +70,7 @@ class RewardSum(_Counter):
         layout = self._stage.layout
         before = layout.split(tensordict, wanted=self._before)
         after = layout.split(next_tensordict, wanted=self._after)
-        sums: Found = {}
+        sums = {}
         for reward, total, lives in self._columns:
             earned, so_far = _block(after, reward), _block(before, total)
             if earned is None:
@@ -75,7 +80,7 @@ class RewardSum(_Counter):
             elif (born := arrivals(lives.presence(before), lives.presence(after))) is not None:
                 so_far = so_far.masked_fill(widened(born, so_far), 0)
             sums[total] = so_far + earned
-        return merge(next_tensordict, layout.join(sums))
+        return self._writer.write(next_tensordict, sums)
 
 
 class StepCounter(_Counter):
@@ -96,7 +101,10 @@ class StepCounter(_Counter):
         return spec.set("step_count", self._count)
 
     def _attach(self, env: TransformedEnv) -> None:
+        before = env._schema
         super()._attach(env)
+        added = CompositeSpec(step_count=self._count)
+        report_clashes(type(self).__name__, before, self._stage, added)
         env._read_back.add(("step_count",))
 
     def transform_done_spec(self, spec: Any) -> Any:

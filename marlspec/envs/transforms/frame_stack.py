@@ -10,7 +10,7 @@ from marlspec.data.errors import Key
 from marlspec.data.layout import Found
 from marlspec.envs.lives import Presence, arrivals, widened
 from marlspec.envs.transforms.base import TransformedEnv
-from marlspec.envs.transforms.leafwise import Kind, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, Kind, Leafwise
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import NestedKey
 
@@ -59,13 +59,12 @@ class FrameStack(Leafwise):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        self._wanted.update(*(kind.lives.presence_columns for kind in self._kinds))
         self._histories = {
             kind: _History({}, Presence(), torch.ones_like(kind.envs, dtype=torch.bool))
             for kind in self._kinds
         }
 
-    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Found:
+    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
         past, now, dim = self._histories[kind], kind.lives.presence(found), kind.envs.ndim
         born = arrivals(past.presence, now) if restarted is None else restarted
         if past.waiting is not None:
@@ -73,7 +72,7 @@ class FrameStack(Leafwise):
         # After a reset of all envs nothing is kept of the past, not even its autograd graph.
         whole = restarted is not None and bool(restarted.all())
         real = kind.real(found, None if whole else restarted)
-        shown: Found = {}
+        shown: Blocks = {}
         for i, block in kind.blocks(found):
             new, old = block.unsqueeze(dim), None if whole else past.frames.get(i)
             if old is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from tensordict import TensorDictBase
@@ -12,17 +12,21 @@ from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, Key, SpecError, show_key, show_some
 from marlspec.data.layout import Column, Found
-from marlspec.data.overlay import merge
 from marlspec.data.values import MISSING, describe
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.lives import Lives
 from marlspec.envs.schema import Schema
 from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import map_parts, with_entries
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import NestedKey, as_key
 
+Blocks = dict[int, Tensor]
+"""Blocks by the number of their column."""
+RealFor = Literal["all", "present", "observed"]
+_REAL_FOR: dict[str, RealFor] = {"agent_index": "all", "info": "present"}
 _BOOKKEEPING = ("mask", "present", "observed", "occupant", "action_mask")
 
 
@@ -33,12 +37,13 @@ class Kind:
     Attributes:
         columns: The leaves, by their number in the layout.
         envs: For each row, the flat index of its env in the batch.
-        for_all: Whether the values are real for unobserved agents too, as rewards are.
+        real_for: Whose values are real: everyone's, as rewards are, the observed agents', or, as
+            infos are, also those of agents who wait for their turn.
     """
 
     lives: Lives
     envs: Tensor
-    for_all: bool
+    real_for: RealFor
     columns: dict[int, Column[Leaf]] = field(default_factory=dict)
 
     def shape_of(self, column: int) -> torch.Size:
@@ -53,7 +58,10 @@ class Kind:
 
     def real(self, found: Found, restarted: Tensor | None = None) -> Tensor | None:
         """The rows that hold a new value; `None` if all do."""
-        observed = None if self.for_all else self.lives.observed(found)
+        observed = None if self.real_for == "all" else self.lives.observed(found)
+        if observed is not None and self.real_for == "present":
+            present = self.lives.presence(found).present
+            observed = None if present is None else observed.logical_or(present)
         if observed is None or restarted is None:
             return restarted if observed is None else observed
         return observed & restarted
@@ -80,7 +88,7 @@ class Leafwise(Transform):
         """The new spec of a leaf whose first `ndim` dims count envs and agents."""
         raise NotImplementedError
 
-    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Found:
+    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
         """A kind's new blocks. `restarted` are the rows of a reset, and `None` in a step."""
         raise NotImplementedError
 
@@ -111,12 +119,15 @@ class Leafwise(Transform):
                 raise self._refusal(key, f"expected one leaf for each row of shape {tuple(shape)}")
             self._ndims[key] = len(shape)
             is_reward = key in schema.keys["reward"]
-            for_all = is_reward or key[0] not in groups or key[1:] == ("agent_index",)
-            place = key[0], members[0], for_all, is_reward
-            kinds.setdefault(place, Kind(Lives(schema, i), envs, for_all)).columns[i] = column
+            real_for: RealFor = "all"
+            if key[0] in groups and not is_reward:
+                real_for = _REAL_FOR.get(key[1], "observed")
+            place = key[0], members[0], real_for, is_reward
+            kinds.setdefault(place, Kind(Lives(schema, i), envs, real_for)).columns[i] = column
         self._layout, self._kinds = schema.layout, list(kinds.values())
         self._at_reset = [kind for (*_, is_reward), kind in kinds.items() if not is_reward]
-        self._wanted = {i for k in self._kinds for i in (*k.columns, *k.lives.observed_columns)}
+        self._wanted = {i for k in self._kinds for i in (*k.columns, *k.lives.columns)}
+        self._writer = Writer(schema.layout, [i for kind in self._kinds for i in kind.columns])
         super()._attach(env)
         env._rewritten |= {c.key for kind in self._at_reset for c in kind.columns.values()}
 
@@ -154,13 +165,13 @@ class Leafwise(Transform):
             if chosen is not None:
                 restarted = chosen.to(kind.envs.device).flatten()[kind.envs]
             changed |= self._changed(kind, found, restarted)
-        return merge(tensordict_reset, self._layout.join(changed))
+        return self._writer.write(tensordict_reset, changed)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> Any:
         found, changed = self._layout.split(next_tensordict, wanted=self._wanted), {}
         for kind in self._kinds:
             changed |= self._changed(kind, found, None)
-        return merge(next_tensordict, self._layout.join(changed))
+        return self._writer.write(next_tensordict, changed)
 
     def forward(self, tensordict: Any) -> Any:
         raise self._needs_an_env()

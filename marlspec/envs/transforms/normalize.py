@@ -1,16 +1,14 @@
 """The transform that standardises observations."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key
 from marlspec.data.layout import Found
 from marlspec.data.values import describe
+from marlspec.envs.checkpoints import State
 from marlspec.envs.transforms.base import TransformedEnv
-from marlspec.envs.transforms.leafwise import Kind, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, Kind, Leafwise
 from marlspec.envs.transforms.statistics import Moments, Statistics
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import BoundedTensorSpec, RangeLeaf, UnboundedContinuousTensorSpec
@@ -64,11 +62,11 @@ class Normalize(Leafwise):
         self.stats = Statistics() if stats is None else stats
         self._borrowed = () if stats is None else (stats,)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A copy of the statistics."""
         return self.stats.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Replaces the statistics, for all who share them."""
         self.stats.moments = self.stats.read(state)
 
@@ -93,9 +91,9 @@ class Normalize(Leafwise):
                 fresh.add(self._names[i], agents, kind.shape_of(i), leaf.device)
         self.stats.serve(fresh)
 
-    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Found:
+    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
         real, count = kind.real(found, restarted), kind.envs.numel()
-        changed: Found = {}
+        changed: Blocks = {}
         for i, block in kind.blocks(found):
             shape, moments = kind.shape_of(i), self.stats.moments[self._names[i]]
             if moments.mean.device != block.device:

@@ -18,6 +18,7 @@ from marlspec.data.recorder import copied
 from marlspec.data.shapes import concrete
 from marlspec.data.values import MISSING, describe, payload
 from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.clashes import report_clashes
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
@@ -89,11 +90,14 @@ class TensorDictPrimer(Transform):
             if isinstance(primers, CompositeSpec):
                 primers.shape = spec.shape
         result = merged([spec, primers])
-        self._layout, self._ndim = layout_of(result.select(*keys_of(primers))), result.ndim
+        self._added = result.select(*keys_of(primers))
+        self._layout, self._ndim = layout_of(self._added), result.ndim
         return result
 
     def _attach(self, env: TransformedEnv) -> None:
+        before = env._schema
         super()._attach(env)
+        report_clashes(type(self).__name__, before, self._stage, self._added)
         env._carried.append(self._layout)
         env._read_back.update(column.key for column in self._layout.columns)
 

@@ -1,0 +1,47 @@
+"""What happens when a transform adds an entry under a key that the env has already."""
+
+import warnings
+
+from marlspec.data.errors import Key, SpecError, show_dtype, show_key
+from marlspec.envs.schema import Schema
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.interface import keys_of
+
+
+def report_clashes(name: str, before: Schema, after: Schema, added: TensorSpec) -> None:
+    """Warns where the transform `name` puts an entry in place of one with another form.
+
+    One of the same form is taken over in silence, as when a transform is used twice.
+
+    Raises:
+        SpecError: If an added key lies under a leaf.
+    """
+    old, new = _forms(before), _forms(after)
+    for key in keys_of(added):
+        leaf = next((key[:n] for n in range(1, len(key)) if key[:n] in old), None)
+        if leaf is not None:
+            raise SpecError(
+                f"{name} writes {show_key(key)}, but {show_key(leaf)} is a leaf of the env: "
+                "choose another key"
+            )
+        nested = any(len(other) > len(key) and other[: len(key)] == key for other in old)
+        if nested or not old.get(key, set()) <= new[key]:
+            was = "nested entries" if nested else " and ".join(sorted(old[key]))
+            warnings.warn(
+                f"{name} writes {show_key(key)} as {' and '.join(sorted(new[key]))}, in place of "
+                f"the env's own {was}: rename that entry to keep it",
+                stacklevel=2,
+            )
+
+
+def _forms(schema: Schema) -> dict[Key, set[str]]:
+    """Each key's dtypes and shapes, with the stack dims, so that dense and lazy ones compare."""
+    forms: dict[Key, set[str]] = {}
+    stacks = dict(schema.layout.stacks())
+    for key, leaf, _ in schema.columns:
+        shape = list(leaf.shape)
+        for form in (stacks[key[:n]] for n in range(len(key)) if key[:n] in stacks):
+            shape.insert(form.dim, form.kinds.count)
+        dtype = "objects" if leaf.dtype is None else show_dtype(leaf.dtype)
+        forms.setdefault(key, set()).add(f"{dtype} {tuple(shape)}")
+    return forms
