@@ -50,31 +50,36 @@ class Lives:
         self.columns = {i for i in said if i is not None}
 
     def presence(self, found: Found) -> Presence:
+        return Presence(self.present(found), self._read(found, self._occupant))
+
+    def present(self, found: Found) -> Tensor | None:
         """Without `"present"`, an agent is there while it isn't done."""
-        present, done = self._read(found, self._present), self._read(found, self._done)
-        if done is not None:
-            present = done.logical_not()
-        return Presence(present, self._read(found, self._occupant))
+        if self._done is None:
+            return self._read(found, self._present)
+        done = self._read(found, self._done)
+        return None if done is None else done.logical_not()
 
     def observed(self, found: Found) -> Tensor | None:
         """Whose observation is real; `None` if everyone's is."""
         observed = self._read(found, self._observed)
         return None if observed is None or observed.all() else observed.bool()
 
+    def arrivals(self, before: Presence, after: Found) -> Tensor | None:
+        """Who starts a life in a step, by coming back or as a new occupant; `None` for nobody."""
+        arrived, (was_present, was) = None, before
+        if was_present is not None and not was_present.all():
+            present = self.present(after)
+            arrived = None if present is None else present.logical_and(was_present.logical_not())
+        now = None if was is None else self._read(after, self._occupant)
+        if was is not None and now is not None and not torch.equal(was, now):
+            arrived = was != now if arrived is None else arrived | (was != now)
+        return arrived
+
     def _read(self, found: Found, column: int | None) -> Tensor | None:
-        block = stacked(found[column]) if column in found else None
+        if column not in found:
+            return None
+        block = stacked(found[column])
         return block[..., 0] if block is not None and column in self._with_dim else block
-
-
-def arrivals(before: Presence, after: Presence) -> Tensor | None:
-    """Who starts a life in a step, by coming back or as a new occupant; `None` if nobody can."""
-    arrived = None
-    if before.present is not None and after.present is not None and not before.present.all():
-        arrived = after.present.logical_and(before.present.logical_not())
-    was, now = before.occupant, after.occupant
-    if was is not None and now is not None and not torch.equal(was, now):
-        arrived = was != now if arrived is None else arrived | (was != now)
-    return arrived
 
 
 def widened(flags: Tensor, like: Tensor) -> Tensor:

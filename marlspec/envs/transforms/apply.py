@@ -98,7 +98,8 @@ class Apply(Leafwise):
         shape = (count, *row.shape)
         if not isinstance(result, Tensor) or (result.shape, result.dtype) != (shape, row.dtype):
             expected = f"expected fn to give shape {shape} and dtype {show_dtype(row.dtype)}"
-            raise self._refusal(key, f"{expected}, as at first, found {describe(result)}")
+            dtype = f" and dtype {show_dtype(result.dtype)}" if isinstance(result, Tensor) else ""
+            raise self._refusal(key, f"{expected}, as at first, found {describe(result)}{dtype}")
 
     def __repr__(self) -> str:
         name = getattr(self.fn, "__name__", type(self.fn).__name__)

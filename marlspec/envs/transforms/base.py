@@ -20,6 +20,7 @@ from marlspec.envs.checkpoints import State, another_envs, deferred_load
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.schema import ROLES, Schema
+from marlspec.envs.vector.base import VectorEnv
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import as_stack, fitted, is_composite
 from marlspec.specs.leaves.base import Leaf
@@ -51,8 +52,6 @@ class Transform:
     """The env's specs as they are once this transform has changed them, before any later one."""
     _borrowed: Sequence[object] = ()
     """What a copy of this transform, made for another env, goes on sharing."""
-    _writes_in_place = True
-    """Whether `_inv_call` may change the tensors that it gets, and so needs copies of them."""
 
     def transform_observation_spec(self, spec: Any) -> Any:
         """The observation spec as seen from outside."""
@@ -131,7 +130,13 @@ class Transform:
 
     @property
     def _changes_input(self) -> bool:
-        return overrides(self, Transform, "_inv_call")
+        # Not `overrides`, which is too slow for what each step asks of each transform.
+        return getattr(self._inv_call, "__func__", None) is not Transform._inv_call
+
+    @property
+    def _writes_in_place(self) -> bool:
+        """Whether `_inv_call` may change the tensors that it gets, and so needs copies of them."""
+        return self._changes_input
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -215,8 +220,6 @@ class Compose(Transform):
         self._change_specs(env, {role: before[role] for role in own})
         self._changes = None
         self._borrowed = [shared for transform in self for shared in transform._borrowed]
-        careless = any(t._changes_input and t._writes_in_place for t in self)
-        self._writes_in_place = careless or overrides(self, Compose, "_inv_call")
 
     def _changed_spec(self, role: str, spec: Any) -> Any:
         if self._changes is None:
@@ -231,7 +234,14 @@ class Compose(Transform):
 
     @property
     def _changes_input(self) -> bool:
-        inner = any(transform._changes_input for transform in self.transforms)
+        for transform in self.transforms:
+            if transform._changes_input:
+                return True
+        return getattr(self._inv_call, "__func__", None) is not Compose._inv_call
+
+    @property
+    def _writes_in_place(self) -> bool:
+        inner = any(transform._writes_in_place for transform in self.transforms)
         return inner or overrides(self, Compose, "_inv_call")
 
     def __repr__(self) -> str:
@@ -271,6 +281,7 @@ class TransformedEnv(EnvBase):
         self._inner_layout = env._schema.layout
         self._inner_columns = set(self._inner_layout.under(self._rewritten))
         self._inner_values: Found = {}
+        self._inner_reads = _may_read_observations(env)
         self._finer_kinds = _finer_kinds(self._stages)
         if any(name not in self.full_action_spec for name in env.groups):
             self._groups = None
@@ -346,7 +357,7 @@ class TransformedEnv(EnvBase):
         else:
             # A root of its own, so that the transform doesn't find the inner "next" in its input.
             inner = tensordict.exclude("_reset")
-        if self._inner_values and not _ignores_observations(self.base_env):
+        if self._inner_values and self._inner_reads:
             inner = self._restored(inner)
         return self._transformed("_step", tensordict, self.base_env.step(inner).get("next"))
 
@@ -392,8 +403,11 @@ class TransformedEnv(EnvBase):
         self.base_env._report_to(findings)
 
 
-def _ignores_observations(env: EnvBase) -> bool:
-    return isinstance(env, BufferEnv) and type(env)._step is BufferEnv._step
+def _may_read_observations(env: EnvBase) -> bool:
+    """False for an adapted env and for a vector of them, which take only actions from a step."""
+    if not isinstance(env, BufferEnv) or env._steps_its_own_way():
+        return True
+    return isinstance(env, VectorEnv) and not env._adapted
 
 
 def _finer_kinds(stages: Sequence[Schema]) -> dict[str, tuple[Kinds, int]]:

@@ -11,7 +11,7 @@ from marlspec.data.errors import SpecError
 from marlspec.data.layout import Found
 from marlspec.data.overlay import merge
 from marlspec.envs.flags import FLAGS
-from marlspec.envs.lives import Lives, arrivals, widened
+from marlspec.envs.lives import Lives, widened
 from marlspec.envs.transforms.base import Transform, TransformedEnv
 from marlspec.envs.transforms.clashes import report_clashes
 from marlspec.envs.transforms.writer import Writer
@@ -77,7 +77,7 @@ class RewardSum(_Counter):
                 continue
             if so_far is None:
                 so_far = torch.zeros_like(earned)
-            elif (born := arrivals(lives.presence(before), lives.presence(after))) is not None:
+            elif (born := lives.arrivals(lives.presence(before), after)) is not None:
                 so_far = so_far.masked_fill(widened(born, so_far), 0)
             sums[total] = so_far + earned
         return self._writer.write(next_tensordict, sums)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from marlspec.data.errors import Key
 from marlspec.data.layout import Found
-from marlspec.envs.lives import Presence, arrivals, widened
+from marlspec.envs.lives import Presence, widened
 from marlspec.envs.transforms.base import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, Kind, Leafwise
 from marlspec.specs.leaves.base import Leaf
@@ -66,7 +66,7 @@ class FrameStack(Leafwise):
 
     def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
         past, now, dim = self._histories[kind], kind.lives.presence(found), kind.envs.ndim
-        born = arrivals(past.presence, now) if restarted is None else restarted
+        born = kind.lives.arrivals(past.presence, found) if restarted is None else restarted
         if past.waiting is not None:
             born = past.waiting if born is None else born | past.waiting
         # After a reset of all envs nothing is kept of the past, not even its autograd graph.

@@ -60,7 +60,7 @@ class Kind:
         """The rows that hold a new value; `None` if all do."""
         observed = None if self.real_for == "all" else self.lives.observed(found)
         if observed is not None and self.real_for == "present":
-            present = self.lives.presence(found).present
+            present = self.lives.present(found)
             observed = None if present is None else observed.logical_or(present)
         if observed is None or restarted is None:
             return restarted if observed is None else observed

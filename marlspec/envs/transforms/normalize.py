@@ -11,10 +11,15 @@ from marlspec.envs.transforms.base import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, Kind, Leafwise
 from marlspec.envs.transforms.statistics import Moments, Statistics
 from marlspec.specs.leaves.base import Leaf
-from marlspec.specs.leaves.ranges import BoundedTensorSpec, RangeLeaf, UnboundedContinuousTensorSpec
+from marlspec.specs.leaves.ranges import (
+    BoundedTensorSpec,
+    UnboundedContinuousTensorSpec,
+    UnboundedDiscreteTensorSpec,
+)
 from marlspec.specs.mapping import NestedKey
 
 _EPSILON = 1e-8
+_RANGES = BoundedTensorSpec, UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
 
 class Normalize(Leafwise):
@@ -71,7 +76,7 @@ class Normalize(Leafwise):
         self.stats.moments = self.stats.read(state)
 
     def _takes(self, leaf: Leaf) -> bool:
-        return isinstance(leaf, RangeLeaf)
+        return isinstance(leaf, _RANGES)
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
         if self.clip is None:

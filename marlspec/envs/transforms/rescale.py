@@ -12,6 +12,7 @@ from marlspec.data.blocks import Values
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key
 from marlspec.data.layout import Found, holders
 from marlspec.data.overlay import merge
+from marlspec.envs.base import overrides
 from marlspec.envs.transforms.base import Transform, TransformedEnv
 from marlspec.envs.transforms.leafwise import checked_block, map_leaves
 from marlspec.specs.leaves.base import Leaf
@@ -36,8 +37,6 @@ class RescaleActions(Transform):
     >>> TransformedEnv(inner, RescaleActions()).action_spec["agents", "action"]
     BoundedTensorSpec(low=-1.0, high=1.0, shape=(1, 5), dtype=float32)
     """
-
-    _writes_in_place = False
 
     def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
         if not -math.inf < low < high < math.inf:
@@ -99,6 +98,10 @@ class RescaleActions(Transform):
         (start, end), low, high = self._maps[i]
         share = (block.to(low) - start) / (end - start)
         return low.lerp(high, share).to(self._layout.columns[i].leaf.dtype)
+
+    @property
+    def _writes_in_place(self) -> bool:
+        return overrides(self, RescaleActions, "_inv_call")
 
     def forward(self, tensordict: Any) -> Any:
         raise self._needs_an_env()

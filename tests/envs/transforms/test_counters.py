@@ -1,0 +1,92 @@
+"""Lives under `RewardSum`, and keys that clash with an env's own."""
+
+import warnings
+
+import pytest
+import torch
+from gymnasium import spaces
+
+import marlspec as ms
+from tests.adapters.pettingzoo.toys import Role, Together
+from tests.envs.toys import Counting, clock
+from tests.envs.transforms.worlds import Floats, Returning
+
+
+@pytest.mark.parametrize("roster", [None, 2])
+def test_each_life_has_its_own_sum_even_after_an_infinite_one(roster):
+    def pay(time, agent):
+        return -torch.inf if time == 2 else time
+
+    raw = Returning(Role(), Role(leaves=2), pay=pay, listed=roster is None)
+    env = ms.TransformedEnv(ms.from_pettingzoo(raw, roster=roster), ms.RewardSum())
+    env.set_seed(5)
+    sums = env.rollout(9)["next", "agents", "episode_reward"][:, 1, 0]
+    assert sums.tolist() == [1, -torch.inf, -torch.inf, 4, 9, 15, 15]
+
+
+@pytest.mark.parametrize("sizes", [(3, 3), (3, 4)])
+def test_step_counter_leaves_observations_that_are_named_like_flags(sizes):
+    def rollout(transform):
+        names = "done", "truncated", "step_count", "reward"
+        sees = [spaces.Dict(dict.fromkeys(names, spaces.Discrete(size))) for size in sizes]
+        env = ms.TransformedEnv(ms.from_pettingzoo(Together(*map(Role, sees))), transform)
+        env.set_seed(0)
+        return env.rollout(3)["next", "agents"]
+
+    counted = rollout(ms.Compose(ms.StepCounter(3), ms.RewardSum()))
+    assert counted["truncated"][-1].all()
+    assert (counted["observation"] == rollout(ms.Transform())["observation"]).all()
+
+
+def grouped(name):
+    return ms.from_pettingzoo(Together(), groups={name: ["a_0", "a_1"]})
+
+
+def showing(**entries):
+    env = Counting()
+    env.observation_spec.update(entries)
+    return env
+
+
+@pytest.mark.parametrize(
+    ("make", "transform", "message"),
+    [
+        (lambda: grouped("step_count"), ms.StepCounter(), "'step_count', which is a group"),
+        (lambda: showing(episode_reward={"x": Floats(1)}), ms.RewardSum(), "'episode_reward'"),
+        (clock, ms.TensorDictPrimer(agents=Floats(2)), "'agents'.*leaf can't replace"),
+        (Counting, ms.TensorDictPrimer(count={"x": Floats(1)}), "'count' is a leaf"),
+    ],
+)
+def test_a_key_that_cannot_be_taken_over_is_refused(make, transform, message):
+    with pytest.raises(ms.SpecError, match=message):
+        ms.TransformedEnv(make(), transform)
+
+
+@pytest.mark.parametrize(
+    ("entries", "transform", "message"),
+    [
+        ({"step_count": Floats(1)}, ms.StepCounter(), "'step_count' as int64.*own float32"),
+        ({"step_count": {"x": Floats(1)}}, ms.StepCounter(), "'step_count'.*nested"),
+        ({"episode_reward": Floats(3)}, ms.RewardSum(), r"'episode_reward'.*\(1,\).*\(3,\)"),
+        ({}, ms.TensorDictPrimer(count=Floats(1)), "'count' as float32.*own int64"),
+    ],
+)
+def test_replacing_an_entry_of_another_form_gives_a_warning(entries, transform, message):
+    with pytest.warns(UserWarning, match=message):
+        ms.TransformedEnv(showing(**entries), transform)
+
+
+def test_a_transform_may_be_used_twice_and_an_existing_key_may_be_primed():
+    def counted(env, limit):
+        return ms.TransformedEnv(env, ms.Compose(ms.StepCounter(limit), ms.RewardSum()))
+
+    stack = torch.stack([ms.CompositeSpec(observation=Floats(2), h=Floats(n)) for n in (1, 2)])
+    primer = ms.TensorDictPrimer(count=ms.UnboundedDiscreteTensorSpec(1), default_value=7)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        twice = counted(ms.SerialEnv(1, lambda: counted(Counting(9), 5)), 3).rollout(9)["next"]
+        primed = ms.TransformedEnv(Counting(), primer).rollout(9)
+        ms.TransformedEnv(counted(clock(width=2), 3), ms.TensorDictPrimer(agents=stack))
+    assert twice["step_count"].flatten().tolist() == [1, 2, 3]
+    assert twice["episode_reward"].flatten().tolist() == [1, 3, 6]
+    assert primed["count"].flatten().tolist() == [7, 1, 2]
