@@ -8,7 +8,7 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.values import describe
-from marlspec.training.lives import Lives, all_true, next_true
+from marlspec.training.lives import Timeline, all_true, next_true
 
 
 class Advantages(NamedTuple):
@@ -19,7 +19,6 @@ class Advantages(NamedTuple):
     valid: Tensor
 
 
-@torch.no_grad()
 def gae(
     rollout: TensorDictBase,
     values: Tensor,
@@ -67,7 +66,7 @@ def gae(
     for name, factor in {"gamma": gamma, "lmbda": lmbda}.items():
         if not 0 <= factor <= 1:
             raise ValueError(f"expected {name} in [0, 1], found {factor}")
-    lives = Lives(rollout, group)
+    lives = Timeline(rollout, group)
     lives.require_free_slots()
     shape = (*rollout.batch_size, lives.kinds.count)
     _check_values(values, next_values, shape)
@@ -87,7 +86,7 @@ def gae(
     chained[..., :-1] &= valid[..., 1:]
 
     def by_agent(given: Tensor) -> Tensor:
-        return given.reshape(shape).movedim(-1, 0).to(reward.device).contiguous()
+        return given.detach().reshape(shape).movedim(-1, 0).to(reward.device).contiguous()
 
     # The steps of a move add up to its TD error, and only its outcome discounts what follows.
     error = reward - _only(by_agent(values), valid)
@@ -99,7 +98,7 @@ def gae(
         return found.movedim(0, -1).contiguous().to(values.device, dtype).reshape(values.shape)
 
     advantage = as_values(_only(error, valid), values.dtype)
-    return Advantages(advantage, values + advantage, as_values(valid, torch.bool))
+    return Advantages(advantage, values.detach() + advantage, as_values(valid, torch.bool))
 
 
 def _add_what_follows(sums: Tensor, weights: Tensor) -> None:
@@ -144,7 +143,7 @@ def _check_values(values: Tensor, next_values: Tensor, shape: tuple[int, ...]) -
         )
 
 
-def _scalar_reward(lives: Lives, kind: int) -> Tensor:
+def _scalar_reward(lives: Timeline, kind: int) -> Tensor:
     reward, ndim = lives.reward(kind), lives.alive.ndim
     if reward.shape[ndim:].numel() != 1:
         raise lives.after.agents.error(
@@ -153,4 +152,4 @@ def _scalar_reward(lives: Lives, kind: int) -> Tensor:
             f"expected one reward in each step, found a vector of shape "
             f"{tuple(reward.shape[ndim:])}: replace it with a weighted sum first",
         )
-    return reward.reshape(reward.shape[:ndim])
+    return reward.detach().reshape(reward.shape[:ndim])

@@ -1,4 +1,4 @@
-"""Lives, moves and outcomes: who is there in each step of a rollout, and who acts."""
+"""Timeline, moves and outcomes: who is there in each step of a rollout, and who acts."""
 
 import warnings
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from marlspec.data.block_stack import tensordict_of
 from marlspec.data.errors import Key, Place, SpecError
 from marlspec.data.kinds import Kinds
 from marlspec.data.values import describe, is_node
+from marlspec.envs.lives import widened
 from marlspec.training.agents import Agents, kinds_across, with_agent_dim
 
 
@@ -66,7 +67,7 @@ class Side:
         return torch.full(self.agents.lead, value, device=device)
 
 
-class Lives:
+class Timeline:
     """A group's part in a rollout. Every tensor here has shape `(agents, *envs, time)`.
 
     Args:
@@ -193,11 +194,6 @@ def last_true(flags: Tensor) -> Tensor:
     """For each step, the latest up to it with a true flag; -1 if none has."""
     times = torch.arange(1, flags.shape[-1] + 1, device=flags.device)
     return (flags * times).cummax(-1).values - 1
-
-
-def widened(flags: Tensor, like: Tensor) -> Tensor:
-    """`flags` with dims of size 1 at the end, so that it broadcasts against `like`."""
-    return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
 def _following(rollout: TensorDictBase, group: str) -> TensorDictBase:

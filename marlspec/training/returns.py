@@ -5,7 +5,8 @@ import warnings
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.training.lives import Lives, last_true, widened
+from marlspec.envs.lives import widened
+from marlspec.training.lives import Timeline, last_true
 
 
 def episode_returns(rollout: TensorDictBase, group: str = "agents") -> list[Tensor]:
@@ -29,7 +30,7 @@ def episode_returns(rollout: TensorDictBase, group: str = "agents") -> list[Tens
     >>> [len(own) for own in episode_returns(env.rollout(9, break_when_any_done=False))]
     [2, 2]
     """
-    lives = Lives(rollout, group)
+    lives = Timeline(rollout, group)
     lives.require_free_slots()
     parts = []
     for kind, index in enumerate(lives.kinds.indices):
@@ -41,7 +42,7 @@ def episode_returns(rollout: TensorDictBase, group: str = "agents") -> list[Tens
     return lives.kinds.by_member(parts)
 
 
-def _sums(lives: Lives, kind: int) -> Tensor:
+def _sums(lives: Timeline, kind: int) -> Tensor:
     """After each step, what the kind's agents have got in their present lives."""
     sums = lives.after.agents.get(kind, ("episode_reward",))
     if sums is not None:

@@ -17,10 +17,11 @@ from marlspec.data.teams import dense_form, join_team
 from marlspec.data.values import describe, is_lazy, is_node, payload, wrap_objects
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
+from marlspec.envs.lives import widened
 from marlspec.training import rows
 from marlspec.training.agents import Agents, with_agent_dim
 from marlspec.training.lineup import AgentPolicy, Group, Kind, Lineup, Squad
-from marlspec.training.lives import Side, widened
+from marlspec.training.lives import Side
 from marlspec.training.outputs import Form, Output, in_form, read_output
 
 Forms = dict[Key, Form]

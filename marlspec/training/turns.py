@@ -11,8 +11,9 @@ from marlspec.data.errors import Key, SpecError
 from marlspec.data.kinds import Kinds
 from marlspec.data.values import describe, is_node
 from marlspec.envs.flags import FLAGS
+from marlspec.envs.lives import widened
 from marlspec.training import rows
-from marlspec.training.lives import Lives, last_true, next_true, widened
+from marlspec.training.lives import Timeline, last_true, next_true
 from marlspec.training.rows import Table
 
 _START_ANEW = "pass consecutive rollouts of one env, as env.batches gives, or make a new OwnTurns"
@@ -48,7 +49,7 @@ def own_turns(rollout: TensorDictBase, group: str = "agents") -> list[TensorDict
         raise ValueError(
             f"expected an unbatched rollout, found {describe(rollout)}: pass rollout[i] for env i"
         )
-    lives, steps = Lives(rollout, group), len(rollout)
+    lives, steps = Timeline(rollout, group), len(rollout)
     outcomes = next_true(lives.stops).clamp(max=steps - 1)
     owners = _owners(lives.acting, lives.born)
     parts = []
@@ -62,6 +63,8 @@ def own_turns(rollout: TensorDictBase, group: str = "agents") -> list[TensorDict
             moves.sum(1).tolist(),
         )
         parts.append(found.by_agent(lives, kind, before, lives.after.agents.table(kind)))
+        for turns in parts[-1] if isinstance(before, Block) else ():
+            turns.names = rollout.names
     return lives.kinds.by_member(parts)
 
 
@@ -101,7 +104,7 @@ class OwnTurns:
             KeyError: If it lacks the group or a reward.
         """
         last = self._last
-        lives = Lives(rollout, self.group, last and last.kinds)
+        lives = Timeline(rollout, self.group, last and last.kinds)
         lives.require_free_slots()
         kinds = range(len(lives.kinds.members))
         tables = [(lives.before.agents.table(i), lives.after.agents.table(i)) for i in kinds]
@@ -141,7 +144,7 @@ class _Moves(NamedTuple):
     counts: list[int]
 
     def by_agent(
-        self, lives: Lives, kind: int, before: Table, after: Table
+        self, lives: Timeline, kind: int, before: Table, after: Table
     ) -> list[TensorDictBase]:
         """Each agent's rows. `before` and `after` are the kind's steps."""
         added = {"reward": self.reward}
@@ -184,7 +187,7 @@ class _Cut(NamedTuple):
     standing: Tensor
     """Whether each agent of each env was present, and was to move."""
 
-    def require_followed_by(self, lives: Lives, forms: list[dict[Key, str]]) -> None:
+    def require_followed_by(self, lives: Timeline, forms: list[dict[Key, str]]) -> None:
         standing = torch.stack([lives.was_present[..., 0], lives.acting[..., 0]])
         if standing.shape != self.standing.shape:
             was, now = (
@@ -214,7 +217,7 @@ class _Cut(NamedTuple):
 
 
 def _closed(
-    lives: Lives, kind: int, before: Table, reward: Tensor, kept: _Kept | None
+    lives: Timeline, kind: int, before: Table, reward: Tensor, kept: _Kept | None
 ) -> tuple[_Moves, _Kept]:
     """One kind's moves that have their outcome in this rollout, and what is left open."""
     index, ndim = lives.kinds.indices[kind], lives.alive.ndim
@@ -269,7 +272,7 @@ def _gathered(reward: Tensor, owners: Tensor) -> Tensor:
     return sums.scatter_add(1, widened(owners, reward).expand_as(reward), reward)
 
 
-def _forms(lives: Lives, before: Table, after: Table, reward: Tensor) -> dict[Key, str]:
+def _forms(lives: Timeline, before: Table, after: Table, reward: Tensor) -> dict[Key, str]:
     """What a row of one kind holds, by its key in the rollout."""
     rewards = Block({"reward": reward.flatten(0, lives.alive.ndim - 1)}, 0, ())
     tables = (lives.before, before), (lives.after, rewards), (lives.after, after)

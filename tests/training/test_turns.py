@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from marlspec import SerialEnv, from_pettingzoo, own_turns
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, box
+from tests.training.arena import roles
 
 
 def plain_turns(rollout, position):
@@ -42,12 +43,6 @@ def assert_matches_the_loop(rollout):
             expected = rollout[stop]["next", "agents"][position].exclude("reward")
             assert (turn["next"].exclude("reward") == expected).all()
             assert turn["next", "reward"].tolist() == [reward]
-
-
-@st.composite
-def roles(draw):
-    joins = draw(st.integers(0, 4))
-    return Role(box(draw(st.integers(1, 2))), joins=joins, leaves=joins + draw(st.integers(1, 7)))
 
 
 @settings(max_examples=30, phases=[Phase.generate])
@@ -92,6 +87,7 @@ def test_the_loser_of_a_real_game_gets_its_reward():
     turns = own_turns(rollout)
     assert sorted(agent["next", "reward"][-1].item() for agent in turns) == [-1, 1]
     for agent in turns:
+        assert agent.names == ["time"]
         assert agent["next", "observed"].all() and agent["next", "terminated"][-1]
         assert torch.equal(agent["next", "observation"][:-1], agent["observation"][1:])
     assert (rollout == kept).all()

@@ -1,0 +1,178 @@
+"""`gae` against a plain loop over each life, and against TorchRL's."""
+
+import warnings
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from torchrl.objectives.value import GAE
+
+import marlspec as ms
+from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
+from tests.training.arena import LATE, Arena, cut, envs, in_blocks, quickly, tracks, vector
+
+
+def plain_gae(rollout, values, next_values, gamma, lmbda):
+    """The advantage of each valid move, by its env, step and agent."""
+    values, next_values = (
+        x.reshape(-1, *rollout["agents"].shape[-2:]).tolist() for x in (values, next_values)
+    )
+    found = {}
+    for agent, own in enumerate(tracks(rollout)):
+        for env, track in enumerate(own):
+            for life in track.lives():
+                later = 0
+                for move in reversed(life.moves):
+                    then = move.outcome
+                    if then is None or not (track.terminated[then] or track.observed[then]):
+                        later = 0
+                        continue
+                    rest = 0 if track.terminated[then] else next_values[env][then][agent]
+                    error = move.reward + gamma * rest - values[env][move.time][agent]
+                    later = found[env, move.time, agent] = error + gamma * lmbda * later
+    return found
+
+
+def assert_matches_the_loop(rollout, tail=(), held=None):
+    shape = rollout["agents"].shape
+    values, next_values = torch.randn(2, *shape, *tail, dtype=torch.float64)
+    result = ms.gae(rollout if held is None else held, values, next_values, gamma=0.9, lmbda=0.7)
+    assert {part.shape for part in result} == {values.shape}
+    expected, valid = torch.zeros(2, shape[:-2].numel(), *shape[-2:], dtype=torch.float64)
+    for place, advantage in plain_gae(rollout, values, next_values, 0.9, 0.7).items():
+        expected[place], valid[place] = advantage, 1
+    assert torch.equal(result.valid, valid.bool().reshape(values.shape))
+    torch.testing.assert_close(result.advantage, expected.reshape(values.shape))
+    assert torch.equal(result.target, values + result.advantage)
+
+
+@pytest.mark.filterwarnings(LATE)
+@quickly(max_examples=25)
+@given(envs(), st.integers(1, 20), st.sampled_from([(), (1,)]), st.data())
+def test_any_piece_of_any_rollout(env, steps, tail, data):
+    for _, piece in cut(env.rollout(steps, break_when_any_done=False), data):
+        assert_matches_the_loop(piece, tail)
+        assert in_blocks(piece)
+
+
+@pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
+def test_every_way_of_holding_a_rollout(widths):
+    def run(**options):
+        return Arena(widths, (2,)).rollout(9, break_when_any_done=False, **options)
+
+    rollout, steps, members = run(), run(return_contiguous=False), run()
+    members["agents"].unbind(-1)
+    for held in (steps, members):
+        assert_matches_the_loop(rollout, held=held)
+    assert all(map(in_blocks, steps.tensordicts))
+
+
+def test_it_equals_torchrl_where_everyone_always_acts():
+    cut_off = Together(Role(), Role(box(3)), length=5)
+    ending = Together(Role(leaves=7), Role(box(3), leaves=7), length=9)
+    rollout = vector(*map(ms.from_pettingzoo, (cut_off, ending))).rollout(
+        23, break_when_any_done=False
+    )
+    values, next_values = torch.randn(2, 2, 23, 2, 1)
+    following = {name: rollout["next", "agents", name] for name in ("reward", "done", "terminated")}
+    assert following["terminated"].any() and (following["done"] & ~following["terminated"]).any()
+    dense = TensorDict(
+        state_value=values, next=following | {"state_value": next_values}, batch_size=(2, 23)
+    )
+    GAE(gamma=0.99, lmbda=0.95, value_network=None)(dense)
+    advantage, target, valid = ms.gae(rollout, values, next_values)
+    assert valid.all()
+    torch.testing.assert_close(advantage, dense["advantage"], atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(target, dense["value_target"], atol=1e-4, rtol=1e-4)
+
+
+def test_a_game_by_hand():
+    env = ms.from_pettingzoo(InTurns(length=4, pay=lambda t, _: 10**t))
+    values = torch.zeros(4, 2)
+    target = ms.gae(env.rollout(4), values, values + 2, gamma=0.5, lmbda=1).target
+    last = [11000 + 1, 10000 + 1]
+    assert target.tolist() == [
+        [110 + 1 + last[0] / 2, 0],
+        [0, 1100 + 1 + last[1] / 2],
+        [last[0], 0],
+        [0, last[1]],
+    ]
+
+
+def test_estimates_that_are_not_used_may_be_anything():
+    rollout = Arena().rollout(30, break_when_any_done=False)
+    values, next_values = torch.randn(2, 30, 3, requires_grad=True)
+    expected = ms.gae(rollout, values, next_values)
+    values = values.where(rollout["agents", "mask"], torch.nan)
+    next_values = next_values.where(rollout["next", "agents", "observed"], torch.inf)
+    found = ms.gae(rollout, values, next_values)
+    assert torch.equal(found.advantage, expected.advantage)
+    assert not found.advantage.requires_grad and not found.target.requires_grad
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_only_a_late_reward_gets_a_warning(late):
+    rollout = Arena(late=bool(late)).rollout(30, break_when_any_done=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(2):
+            ms.gae(rollout, torch.zeros(30, 3), torch.zeros(30, 3))
+    assert [("after its life's end" in str(w.message), w.filename) for w in caught] == [
+        (True, __file__)
+    ] * late
+
+
+def test_a_group_without_its_batch_dim_and_a_root_without_flags():
+    done = torch.tensor([[0, 0], [1, 0], [0, 0]]).bool()[..., None]
+    after = {"reward": torch.ones(3, 2, 1), "done": done, "terminated": done}
+    rollout = TensorDict(agents={"action": torch.zeros(3, 2)}, next={"agents": after}, batch_size=3)
+    values = torch.zeros(3, 2)
+    # Any agent's flag ends the episode of an env without root flags.
+    assert ms.gae(rollout, values, values, gamma=1, lmbda=1).target.T.tolist() == [[2, 1, 1]] * 2
+
+
+@pytest.fixture(scope="module")
+def rollout():
+    return Arena(batch=(2,)).rollout(5, break_when_any_done=False)
+
+
+@pytest.mark.parametrize(
+    "wrong, message",
+    [
+        ({"values": torch.zeros(2, 3, 5)}, r"values of shape \(2, 5, 3\).*found.*\(2, 3, 5\)"),
+        ({"values": torch.zeros(2, 5, 1)}, r"expected values of shape"),
+        ({"next_values": torch.zeros(2, 5, 3, 2)}, r"expected next_values of shape"),
+        ({"next_values": torch.zeros(2, 5, 3, 1)}, r"next_values of the values' shape"),
+        ({"values": None}, "found None"),
+        ({"values": torch.zeros(2, 5, 3).long()}, "a float dtype, found int64"),
+        ({"gamma": 1.5}, r"gamma in \[0, 1\], found 1.5"),
+        ({"lmbda": float("nan")}, "expected lmbda"),
+    ],
+)
+def test_wrong_arguments(rollout, wrong, message):
+    values = torch.zeros(2, 5, 3)
+    with pytest.raises(ValueError, match=message):
+        ms.gae(rollout, **{"values": values, "next_values": values} | wrong)
+
+
+def test_wrong_rollouts(rollout):
+    def refused(data, error, message, **options):
+        with pytest.raises(error, match=message):
+            ms.gae(data, torch.zeros(2, 5, 3), torch.zeros(2, 5, 3), **options)
+
+    def changed(key, value):
+        return rollout.clone().set(key, value)
+
+    reward = "next", "agents", "reward"
+    refused(changed(reward, torch.zeros(2, 5, 3, 2)), ms.SpecError, r"'reward'.*vector.*\(2,\)")
+    refused(rollout.exclude(reward), KeyError, "with a reward")
+    refused(rollout, KeyError, r"group 'red'.*one of \['agents'\]", group="red")
+    refused(rollout.exclude("next"), KeyError, "'next'")
+    refused(rollout.permute(1, 0), ms.SpecError, "time as the last batch dim")
+    refused(rollout[0, 0], ValueError, "at least one step")
+    refused([rollout], TypeError, "expected a rollout, found a list")
+    refused(changed(("agents", "mask"), torch.ones(2, 5, 3, 4)), ms.SpecError, "'mask'.*one flag")
+    swapped = changed(("next", "agents", "occupant"), torch.full((2, 5, 3), 9))
+    refused(swapped, ms.SpecError, "leave before its slot is taken")

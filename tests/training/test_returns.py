@@ -1,0 +1,55 @@
+"""`episode_returns` against the sum of each life's rewards."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import marlspec as ms
+from tests.adapters.pettingzoo.toys import Role, Together
+from tests.training.arena import Arena, cut, envs, in_blocks, quickly, tracks
+
+
+def summed(env, steps):
+    return ms.TransformedEnv(env, ms.RewardSum()).rollout(steps, break_when_any_done=False)
+
+
+@pytest.mark.filterwarnings("ignore:an agent of 'agents' arrived during")
+@quickly(max_examples=25)
+@given(envs(), st.integers(1, 20), st.data())
+def test_any_piece_of_any_rollout(env, steps, data):
+    rollout = summed(env, steps)
+    lives = [[life for track in own for life in track.lives()] for own in tracks(rollout)]
+    # The root's sum can't tell a later piece when an agent came.
+    for start, piece in [(0, rollout)] if "reward" in env.reward_keys else cut(rollout, data):
+        times = range(start, start + piece.shape[-1])
+        expected = [[life.total for life in own if life.end in times] for own in lives]
+        assert [own.tolist() for own in ms.episode_returns(piece)] == expected
+        assert in_blocks(piece)
+
+
+def test_a_dead_agent_counts_once():
+    raw = Together(Role(), Role(leaves=2), length=4, pay=lambda t, _: t)
+    returns = ms.episode_returns(summed(ms.from_pettingzoo(raw), 7))
+    assert [own.tolist() for own in returns] == [[10], [3, 3]]
+
+
+def test_vector_rewards_keep_their_dims():
+    rollout = summed(ms.from_pettingzoo(Together(length=2, pay=lambda t, _: t)), 4)
+    key = "next", "agents", "episode_reward"
+    rollout[key] = rollout[key] * torch.tensor([1, 2])
+    assert ms.episode_returns(rollout)[0].tolist() == [[3, 6], [3, 6]]
+
+
+def test_a_newcomer_who_outlives_the_rollout_with_the_root_reward_gets_a_warning():
+    rollout = summed(Arena(has=["present"]), 30)
+    comes = rollout["next", "agents", "present"] & ~rollout["agents", "present"]
+    time = (comes.any(-1) & rollout["episode_reward"][:, 0].bool()).nonzero()[0, 0]
+    with pytest.warns(UserWarning, match="what the team got before it came"):
+        ms.episode_returns(rollout[: time + 1])
+
+
+@pytest.mark.parametrize("has", [["reward"], []])
+def test_it_asks_for_reward_sum(has):
+    with pytest.raises(KeyError, match=r"'episode_reward'.*RewardSum"):
+        ms.episode_returns(Arena(has=has).rollout(2))

@@ -1,0 +1,315 @@
+"""`TeamPolicy` against what each agent's callable gives for that agent alone."""
+
+import copy
+
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import nn
+
+import marlspec as ms
+from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
+from tests.training.arena import Arena, envs, in_blocks, quickly, tracks, vector
+
+
+class Player:
+    """Plays by its observation alone. Only odd ones have a memory, and all but 0 leave a mark."""
+
+    def __init__(self, number):
+        self.number, self.calls = number, []
+
+    def entries(self, rows):
+        seen = rows["observation"].sum(-1)
+        action = ((seen * 100).long() + self.number) % 3
+        if "action_mask" in rows.keys():
+            action = rows["action_mask"].int().argmax(-1)
+        found = {"action": action} | ({"mark": seen + self.number} if self.number else {})
+        return found | ({("next", "hidden"): rows["hidden"] + 1} if self.number % 2 else {})
+
+    def __call__(self, rows):
+        assert type(rows) is TensorDict and rows.ndim == 1
+        self.calls.append(len(rows))
+        return self.entries(rows)
+
+
+def constant(value):
+    return lambda rows: torch.full(rows.batch_size, value)
+
+
+def with_memory(env):
+    count = len(env.groups["agents"])
+    hidden = ms.CompositeSpec(hidden=ms.UnboundedContinuousTensorSpec((count, 2)), shape=(count,))
+    return ms.TransformedEnv(env, ms.TensorDictPrimer(agents=hidden))
+
+
+def toy(*roles, form=Together, **options):
+    env = ms.from_pettingzoo(form(*roles), **options)
+    env.set_seed(0)
+    return env
+
+
+@quickly(max_examples=20)
+@given(envs(), st.integers(1, 8), st.data())
+def test_any_lineup_in_any_env(env, steps, data):
+    env, players = with_memory(env), [Player(number) for number in range(4)]
+    ids, kinds = env.groups["agents"], ms.ByKind(env.agent_spec()).members
+    anyone = st.sampled_from([*players, None])
+    policies = data.draw(st.dictionaries(st.sampled_from([*ids, *kinds]), anyone))
+    policies["agents"] = data.draw(anyone)
+    rollout = env.rollout(steps, ms.TeamPolicy(env, policies), break_when_any_done=False)
+    assert in_blocks(rollout)
+
+    kind_of = {agent: name for name, members in kinds.items() for agent in members}
+    chosen = [
+        next(policies[key] for key in (agent, kind_of[i], "agents") if key in policies)
+        for i, agent in enumerate(ids)
+    ]
+    is_marked = any(player and player.number for player in chosen)
+    rows = dict.fromkeys(players, 0)
+    for player, own in zip(chosen, tracks(rollout)):
+        for track in own:
+            before, moves = track.own["before"], torch.tensor(track.moves)
+            expected = player.entries(before) if player else {"action": before["action"]}
+            assert torch.equal(before["action"], expected["action"] * moves)
+            assert ("mark" in before.keys()) == is_marked
+            if is_marked:
+                torch.testing.assert_close(before["mark"], expected.get("mark", 0.0) * moves)
+            grown = moves[:, None] * (("next", "hidden") in expected)
+            assert torch.equal(track.own["after"]["hidden"], before["hidden"] + grown)
+            rows[player] = rows.get(player, 0) + int(moves.sum())
+    for player in players:
+        served = {kind_of[i] for i, own in enumerate(chosen) if own is player}
+        assert len(player.calls) == steps * len(served) and sum(player.calls) == rows[player]
+
+
+def test_a_fixed_opponent_in_a_dense_group_gets_its_way():
+    env = toy(Role(), Role(), Role())
+    env.rollout(6, ms.TeamPolicy(env, {"agents": None, "a_1": constant(2)}))
+    received = env.unwrapped.received
+    assert {int(step["a_1"]) for step in received} == {2}
+    assert len({int(step["a_0"]) for step in received}) > 1
+
+
+def test_none_draws_what_the_env_would():
+    env = ms.from_pettingzoo(InTurns(Role(), Role(does=spaces.Discrete(5)), masks="info"))
+    actions = []
+    for policy in (None, ms.TeamPolicy(env, {"agents": None})):
+        env.set_seed(3)
+        rollout = env.rollout(6, policy)
+        actions.append(rollout["agents", "action"][rollout["agents", "mask"]])
+    assert torch.equal(*actions) and actions[0].any()
+
+
+def test_rows_come_by_env_and_then_agent_and_are_copies():
+    env, seen = Arena((2, 2), (3,)), []
+
+    def spoil(rows):
+        seen.append(rows["observation"].clone())
+        rows["observation"].zero_()
+        return [0] * len(rows)
+
+    data = env.reset()
+    expected = data["agents", "observation"][data["agents", "mask"]]
+    assert ms.TeamPolicy(env, {"agents": spoil})(data) is data
+    assert torch.equal(seen[0], expected) and data["agents", "observation"].all()
+
+
+def test_gradients_flow_through_entries_and_memory():
+    env, gain = with_memory(toy(form=InTurns)), torch.tensor(1.0, requires_grad=True)
+
+    def act(rows):
+        hidden = rows["hidden"] + gain
+        return {"action": constant(0)(rows), "log_prob": hidden[:, 0], "next": {"hidden": hidden}}
+
+    rollout = env.rollout(6, ms.TeamPolicy(env, {"a_0": act, "a_1": None}))
+    assert rollout["agents", "log_prob"].T.tolist() == [[1, 0, 2, 0, 3, 0], [0] * 6]
+    rollout["agents", "log_prob"].sum().backward()
+    assert gain.grad == 6
+
+
+def test_entries_keep_their_form_when_nobody_acts():
+    def lazy(rows):
+        if not len(rows):
+            return torch.tensor([])
+        return {"action": torch.ones(1), "odds": torch.ones(1, 3, dtype=torch.float64)}
+
+    def other(rows):
+        return {"action": constant(2)(rows), "odds": torch.full((len(rows), 3), 2)}
+
+    env = toy(Role(), Role(), Role(box(3)), form=InTurns)
+    rollout = env.rollout(4, ms.TeamPolicy(env, {"a_0": lazy, "a_1": other, "a_2": constant(1)}))
+    odds, actions = rollout["agents", "odds"], rollout["agents", "action"]
+    assert odds.dtype is torch.float64 and actions.dtype is torch.int64
+    assert odds[..., 0].tolist() == [[1, 0, 0], [0, 2, 0], [0, 0, 0], [1, 0, 0]]
+    assert actions.tolist() == [[1, 0, 0], [0, 2, 0], [0, 0, 1], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("returned", [lambda rows: rows, TensorDict.clone])
+def test_a_callable_that_returns_its_input_leaves_the_others_alone(returned):
+    env = ms.from_pettingzoo(InTurns(open_eyed=True), observe_idle=True)
+    module = TensorDictModule(lambda x: (x[:, 0] * 0, x[:, 1]), ["observation"], ["action", "mark"])
+    rollout = env.rollout(4, ms.TeamPolicy(env, {"agents": lambda rows: returned(module(rows))}))
+    agents = rollout["agents"]
+    assert agents["present"].all() and agents["observation"].all()
+    assert torch.equal(agents["mark"], agents["observation"][..., 1] * agents["mask"])
+
+
+def test_several_groups():
+    env = toy(Role(), Role(box(3)), groups={"red": ["a_0"], "blue": ["a_1"]})
+    rollout = env.rollout(2, ms.TeamPolicy(env, {"red": Player(2), "a_1": constant(1)}))
+    assert rollout["red", "mark"].all() and not rollout["blue", "mark"].any()
+    assert rollout["blue", "action"].tolist() == [[1], [1]]
+    with pytest.raises(KeyError, match="found 'kind_0'"):
+        ms.TeamPolicy(env, {"kind_0": None})
+
+
+class Bare(ms.EnvBase):
+    """Two groups with the same ids and nothing but actions. One has bounds that differ."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_spec = {"state": ms.UnboundedContinuousTensorSpec(1)}
+        bounded = ms.BoundedTensorSpec(torch.zeros(2), torch.tensor([1.0, 5.0]), (2,))
+        self.action_spec = {
+            "red": ms.CompositeSpec(action=bounded, shape=(2,)),
+            "blue": ms.CompositeSpec(move=ms.DiscreteTensorSpec(4, (2,)), shape=(2,)),
+        }
+
+    def _reset(self, tensordict=None):
+        return {"state": torch.zeros(1)}
+
+    def _step(self, tensordict):
+        return {"state": torch.zeros(1), "reward": torch.ones(1)}
+
+    def _set_seed(self, seed):
+        pass
+
+
+def test_groups_that_share_ids_and_hold_only_actions():
+    env = Bare()
+    policies = {"red": constant(1), "red_1": constant(4), "blue": constant(3)}
+    rollout = env.rollout(2, ms.TeamPolicy(env, policies))
+    assert type(rollout["red"]) is TensorDict and rollout["red", "action"].tolist() == [[1, 4]] * 2
+    assert rollout["blue", "move"].tolist() == [[3, 3]] * 2
+    values = torch.zeros(2, 2)
+    assert ms.gae(rollout, values, values, gamma=1, lmbda=1, group="red").target[0].sum() == 4
+    with pytest.raises(KeyError, match=r"'red_0'.*found 0"):
+        ms.TeamPolicy(env, policies | {0: None})
+    env.full_action_spec["pause"] = ms.DiscreteTensorSpec(2)
+    with pytest.raises(ms.SpecError, match=r"'pause'.*no group"):
+        ms.TeamPolicy(env, policies)
+
+
+@pytest.mark.parametrize("wrap", [lambda action: action, lambda action: {"action": action}])
+def test_composite_actions(wrap):
+    def act(rows):
+        return wrap({"go": constant(2)(rows), "aim": torch.ones(len(rows), 2)})
+
+    role = Role(does=spaces.Dict(go=spaces.Discrete(3), aim=box(2)))
+    env = toy(role, role, form=InTurns)
+    env.rollout(2, ms.TeamPolicy(env, {"a_0": act, "a_1": None}))
+    assert env.unwrapped.received[0]["a_0"]["go"] == 2
+    with pytest.raises(ms.SpecError, match=r"\('action', 'aim'\): expected an action"):
+        ms.TeamPolicy(env, {"agents": lambda rows: wrap({"go": constant(2)(rows)})})(env.reset())
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_texts_and_sequences(batched):
+    talker = Role(spaces.Text(3), spaces.Text(3))
+    counter = Role(spaces.Sequence(box(1), stack=True))
+    lister = Role(does=spaces.Sequence(spaces.Discrete(2)))
+    for roles in [(talker, talker, Role()), (talker, talker, counter, lister)]:
+        raws = [InTurns(*roles) for _ in range(1 + batched)]
+        env = vector(*map(ms.from_pettingzoo, raws)) if batched else ms.from_pettingzoo(raws[0])
+        policies = {
+            "agents": None,
+            "a_0": lambda rows: [row["observation"] for row in rows],
+            "a_2": lambda rows: [len(row["observation"]) % 3 for row in rows],
+        }
+        policy = ms.TeamPolicy(env, policies)
+        rollout = env.rollout(4, policy, return_contiguous=len(roles) == 3)
+        steps = [step["agents"] for step in (rollout[1] if batched else rollout)]
+        assert raws[-1].received[0] == {"a_0": steps[0][0]["observation"]}
+        assert raws[-1].received[2] == {"a_2": len(steps[2][2]["observation"]) % 3}
+    with pytest.raises(ms.SpecError, match=r"'a_3'.*a fixed shape"):
+        ms.TeamPolicy(env, policies | {"a_3": constant(0)})
+
+
+class Net(nn.Linear):
+    def act(self, rows):
+        return self(rows["observation"]).argmax(-1)
+
+
+def test_modules_are_held_once_and_a_copy_shares_the_env():
+    env, shared, own = toy(Role(), Role(), Role()), Net(2, 3), Net(2, 3)
+    calls = []
+    shared.register_forward_hook(lambda _, given, __: calls.append(len(given[0])))
+    policy = ms.TeamPolicy(env, {"a_2": own.act, "a_0": shared.act, "a_1": shared.act})
+    assert list(policy.networks) == [shared, own] and len(policy.state_dict()) == 4
+    policy(env.reset())
+    assert calls == [2]
+
+    policy = ms.TeamPolicy(env, {"agents": own.act, "a_1": None})
+    earlier, actions = copy.deepcopy(policy), []
+    for each in (policy, earlier):
+        env.set_seed(1)
+        actions.append(env.rollout(6, each)["agents", "action"])
+        own.bias.data[(actions[0][0, 0] + 1) % 3] += 1000
+    assert torch.equal(*actions)
+
+
+@pytest.mark.parametrize(
+    "policies, error, message",
+    [
+        ({"agents": None, "a_7": None}, KeyError, "'a_0', 'a_1'.*'agents'.*'kind_1'.*found 'a_7'"),
+        ({"kind_0": None}, KeyError, "found none for 'a_1'"),
+        ({"agents": 3}, TypeError, "callable or None as the policy of 'agents', found int"),
+        (constant(0), TypeError, "expected a mapping"),
+    ],
+)
+def test_wrong_lineups(policies, error, message):
+    with pytest.raises(error, match=message):
+        ms.TeamPolicy(toy(Role(), Role(box(3))), policies)
+
+
+ACTION = {"action": torch.zeros(1, dtype=torch.int64)}
+
+
+@pytest.mark.parametrize(
+    "output, message",
+    [
+        (torch.zeros(1, 1), r"'action': expected shape \(1,\).*found \(1, 1\)"),
+        (torch.tensor(0), r"expected shape \(1,\).*found \(\)"),
+        (torch.zeros(2), r"found \(2,\)"),
+        (torch.tensor([0.5]), "values that int64 holds"),
+        (None, "expected a tensor, found None"),
+        ((torch.zeros(1), torch.zeros(1)), "found a tuple"),
+        ({"log_prob": torch.zeros(1)}, "'action': expected an action, found only 'log_prob'"),
+        (ACTION | {"log_prob": torch.tensor(0.0)}, "'log_prob': expected 1 rows"),
+        (ACTION | {"log_prob": "low"}, "'log_prob': expected a tensor, found str"),
+        (ACTION | {"mark": torch.zeros(1, 2)}, r"'mark': expected shape \(1,\)"),
+        (ACTION | {("next", "hidden"): torch.zeros(1, 3)}, r"expected shape \(1, 2\).*\(1, 3\)"),
+        (ACTION | {"next": torch.zeros(1)}, "'next': expected a mapping"),
+        (ACTION | {0: torch.zeros(1)}, "keys of strings, found 0"),
+    ],
+)
+def test_a_wrong_output_is_refused_and_changes_nothing(output, message):
+    env = with_memory(toy(Role(), Role(), Role()))
+    policy = ms.TeamPolicy(env, {"a_0": None, "a_1": Player(1), "a_2": lambda _: output})
+    data = env.reset()
+    keys, state = set(data.keys(True)), env.generator.get_state()
+    with pytest.raises(ms.SpecError, match=f"^the policy of agent 'a_2'.*{message}"):
+        policy(data)
+    assert set(data.keys(True)) == keys and torch.equal(env.generator.get_state(), state)
+
+
+def test_data_of_another_env():
+    policy = ms.TeamPolicy(toy(), {"agents": None})
+    with pytest.raises(ms.SpecError, match=r"expected batch size \(2,\), found.*\(3,\)"):
+        policy(toy(Role(), Role(), Role()).reset())
+    with pytest.raises(ms.SpecError, match="the env's batch size"):
+        policy(toy().reset().expand(4))

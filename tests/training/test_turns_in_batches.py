@@ -1,0 +1,124 @@
+"""`OwnTurns` against a plain loop over each life, and against `own_turns`."""
+
+import warnings
+
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+import marlspec as ms
+from tests.adapters.pettingzoo.toys import InTurns, Role, box
+from tests.training.arena import LATE, Arena, cut, envs, quickly, tracks
+
+
+def plain_rows(own, times):
+    """The track, the move and the reward of each move whose outcome is in `times`."""
+    return [
+        (track, move, move.reward + life.early * (move is life.moves[0]))
+        for track in own
+        for life in track.lives()
+        for move in life.moves
+        if move.outcome in times
+    ]
+
+
+@pytest.mark.filterwarnings(LATE)
+@quickly(max_examples=25)
+@given(envs(), st.integers(1, 20), st.data())
+def test_any_rollout_cut_anywhere(env, steps, data):
+    rollout, turns = env.rollout(steps, break_when_any_done=False), ms.OwnTurns()
+    everyone = tracks(rollout)
+    for start, piece in cut(rollout, data):
+        piece = piece.clone()
+        for found, own in zip(turns(piece), everyone, strict=True):
+            rows = plain_rows(own, range(start, start + piece.shape[-1]))
+            assert found.batch_size == (len(rows),)
+            assert found["next", "reward"].tolist() == [[reward] for *_, reward in rows]
+            ends = [[track.terminated[move.outcome]] for track, move, _ in rows]
+            assert found["next", "terminated"].tolist() == ends
+            for name in own[0].own["before"].keys():
+                expected = [
+                    track.own["before"][name][move.time].tolist() for track, move, _ in rows
+                ]
+                assert found[name].tolist() == expected
+            for name in own[0].own["after"].exclude("reward").keys():
+                expected = [t.own["after"][name][move.outcome].tolist() for t, move, _ in rows]
+                assert found["next", name].tolist() == expected
+        # What is kept is a copy.
+        piece.zero_()
+
+
+@quickly(max_examples=6)
+@given(st.integers(0, 99), st.sampled_from([["mask"], ["flags"], ["mask", "present"]]))
+def test_own_turns_starts_afresh_when_an_agent_comes_back(seed, has):
+    env = Arena(has=["reward", *has])
+    env.set_seed(seed)
+    rollout = env.rollout(25, break_when_any_done=False)
+    for whole, closed in zip(ms.own_turns(rollout), ms.OwnTurns()(rollout)):
+        assert len(whole) - len(closed) in (0, 1)
+        assert (whole[: len(closed)] == closed).all()
+
+
+def test_a_late_reward_is_kept_by_own_turns_only():
+    rollout = ms.from_pettingzoo(InTurns(Role(leaves=1), Role(), pay=lambda *_: 1)).rollout(6)
+    rollout["next", "agents", "reward"] = torch.ones(6, 2, 1)
+    assert ms.own_turns(rollout)[0]["next", "reward"].tolist() == [[6]]
+    turns = ms.OwnTurns()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        first, _ = turns(rollout[:3]), turns(rollout[3:])
+    assert first[0]["next", "reward"].tolist() == [[1]]
+    assert [w.filename for w in caught if "after its life's end" in str(w.message)] == [__file__]
+
+
+@pytest.mark.parametrize("sees", [spaces.Text(3), spaces.Sequence(box(1), stack=True)], ids=str)
+@pytest.mark.parametrize("batched", [False, True])
+def test_observations_that_are_no_plain_tensors(sees, batched):
+    def make():
+        return ms.from_pettingzoo(InTurns(Role(sees), Role(sees), length=4))
+
+    def seen(rows):
+        return [[repr(row[key]) for key in ("observation", ("next", "reward"))] for row in rows]
+
+    env, turns = ms.SerialEnv(2, make) if batched else make(), ms.OwnTurns()
+    env.set_seed(0)
+    rollout = env.rollout(4, return_contiguous=not env.observation_spec.is_dynamic)
+    assert [len(own) for own in turns(rollout[..., :1])] == [0, 0]
+    whole = [ms.own_turns(each) for each in (rollout.unbind(0) if batched else [rollout])]
+    for agent, found in enumerate(turns(rollout[..., 1:])):
+        assert seen(found) == [row for each in whole for row in seen(each[agent])]
+
+
+def test_gradients_reach_the_moves_of_this_rollout():
+    rollout, turns = ms.from_pettingzoo(InTurns()).rollout(6), ms.OwnTurns()
+    weight = torch.ones(6, 2, requires_grad=True)
+    for piece in (slice(3), slice(3, 6)):
+        own = turns(rollout[piece].set(("agents", "log_prob"), weight[piece].square()))[0]
+        own["log_prob"].sum().backward()
+    assert weight.grad[:, 0].tolist() == [2, 0, 0, 0, 2, 0]
+
+
+def test_a_rollout_that_does_not_follow_is_refused_and_changes_nothing():
+    env = ms.from_pettingzoo(InTurns(Role(), Role(box(3))))
+    rollout, turns, undisturbed = env.rollout(6), ms.OwnTurns(), ms.OwnTurns()
+    head, rest = rollout[:3], rollout[3:]
+    turns(head), undisturbed(head)
+    three = ms.from_pettingzoo(InTurns(Role(), Role(), Role())).rollout(2)
+    action, reward = ("agents", "action"), ("next", "agents", "reward")
+    for wrong, message in [
+        (rest.unsqueeze(0), r"batch size \(\) as in the last rollout, found.*size \(1,\)"),
+        (three, "expected 2 agents.*found 3 agents"),
+        (rest.exclude(action), r"\('agents', 'action'\).*int64.*found no such entry"),
+        (rest.clone().set(("agents", "new"), rest[action]), "'new'.*expected no such entry"),
+        (rest.clone().set(action, rest[action].float()), "int64.*found.*float32"),
+        (rest.clone().set(reward, torch.ones(3, 2, 2)), r"'reward'.*shape \(1,\).*shape \(2,\)"),
+        (env.rollout(2, return_contiguous=False), "found steps that lie apart"),
+        (head, "goes on from the last one"),
+    ]:
+        with pytest.raises(ms.SpecError, match=message):
+            turns(wrong)
+    for found, expected in zip(turns(rest), undisturbed(rest)):
+        assert len(found) == 2 and (found == expected).all()
+    assert [len(own) for own in turns(rollout)] == [3, 3]
