@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from marlspec.adapters.gymnasium.team import TupleTeam
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
@@ -19,14 +20,18 @@ class GymnasiumEnv(PettingZooEnv):
     """
 
     def __init__(self, team: TupleTeam, groups: Any, info: Any, device: Device | None) -> None:
-        super().__init__(team, groups, None, False, info, False, device)
+        # The probing reset draws from a fixed stream, or no seed could repeat a run of lbforaging,
+        # whose episodes depend on the one before.
+        inner = team.env.unwrapped
+        own, inner.np_random = inner.np_random, np.random.default_rng(0)
+        try:
+            super().__init__(team, groups, None, False, info, False, device)
+        finally:
+            inner.np_random = own
         self._team, self.unwrapped = team, team.env
 
     def render(self) -> Any:
         return self._team.render()
-
-    def _note_gaps(self, raw_step: Any) -> None:
-        """A `TupleTeam` leaves none: it has refused a step that lacks anything."""
 
 
 def from_gymnasium(

@@ -1,7 +1,7 @@
 """A VMAS env behind the `EnvBase` API."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from marlspec.adapters.vmas import specs
 from marlspec.adapters.vmas.actions import Actions
+from marlspec.adapters.vmas.graphs import detach_state
 from marlspec.adapters.vmas.results import RawStep, Results
 from marlspec.adapters.vmas.stream import Stream
 from marlspec.data.blocks import stacked
@@ -17,6 +18,7 @@ from marlspec.data.layout import Found
 from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.edits import Edits
 from marlspec.envs.flags import reset_mask
+from marlspec.envs.rollout import Policy
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import derived
 from marlspec.specs.composite import CompositeSpec
@@ -55,6 +57,7 @@ class VmasEnv(EnvBase):
         self._results = Results(self._served, self._columns, seats, info is True)
         self._edits_seen: tuple[Schema, Edits | None, Actions] | None = None
         self._masks: Found = {}
+        self._has_graph = False
         self._ends: Tensor | None = None
         """The latest `RawStep.ends`; `None` while no episode is running."""
 
@@ -69,6 +72,23 @@ class VmasEnv(EnvBase):
             self.unwrapped.viewer.close()
             self.unwrapped.viewer = None
 
+    def batches(
+        self,
+        steps: int,
+        policy: Policy | None = None,
+        *,
+        return_contiguous: bool = True,
+        options: dict[str, Any] | None = None,
+    ) -> Iterator[TensorDictBase]:
+        def cut_off(batch: TensorDictBase) -> TensorDictBase:
+            self._cut_graph()
+            return batch
+
+        batches = super().batches(
+            steps, policy, return_contiguous=return_contiguous, options=options
+        )
+        return map(cut_off, batches)
+
     # Running
 
     def _reset(self, tensordict: Any = None) -> TensorDictBase:
@@ -79,6 +99,7 @@ class VmasEnv(EnvBase):
         ends, self._ends = self._ends, None
         with self._stream.in_use():
             if chosen is None or chosen.all():
+                self._cut_graph()
                 raw.reset(return_observations=False)
                 ends = torch.zeros(2, raw.num_envs, dtype=torch.bool, device=raw.device)
             elif ends is None:
@@ -103,6 +124,9 @@ class VmasEnv(EnvBase):
         edits, reader = self._edits()
         by_name = reader.read(tensordict, self._masks)
         actions = [by_name[name] for name in self._names]
+        self._has_graph |= self.unwrapped.grad_enabled and any(
+            each.requires_grad for each in actions
+        )
         # If the scenario raises, its world is left in the middle of a step.
         self._ends = None
         with self._stream.in_use():
@@ -120,6 +144,12 @@ class VmasEnv(EnvBase):
         self._ends = step.ends
         data: TensorDictBase = self._served.layout.join(columns, self.batch_size)
         return data if edits is None else edits.declared(data)
+
+    def _cut_graph(self) -> None:
+        """Else a later `backward` would reach, through the world's state, into a freed graph."""
+        if self._has_graph:
+            self._has_graph = False
+            detach_state(self.unwrapped.scenario)
 
     def _edits(self) -> tuple[Edits | None, Actions]:
         """How the specs differ from the scenario's, if they do, and the reader of actions."""
