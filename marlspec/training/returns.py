@@ -59,8 +59,8 @@ def _sums(lives: Timeline, kind: int) -> Tensor:
     start = last_true(lives.born[index])
     missed = earlier.gather(start.ndim - 1, widened(start.clamp(min=0), sums).expand_as(sums))
     missed = missed.where(widened(start >= 0, sums), 0)
-    last = (*[slice(None)] * (start.ndim - 1), -1)
-    if missed[last][(lives.alive & ~lives.ends)[index][last]].any():
+    goes_on = (lives.alive & ~lives.ends)[index][..., -1]
+    if missed.select(start.ndim - 1, -1)[goes_on].any():
         warnings.warn(
             f"an agent of {lives.group!r} arrived during an episode and outlives the rollout. It "
             "has no reward of its own, so the return that a later rollout gives for it will "

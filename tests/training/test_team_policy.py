@@ -131,6 +131,18 @@ def test_gradients_flow_through_entries_and_memory():
     assert gain.grad == 6
 
 
+@pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
+def test_a_memory_without_a_primer(widths):
+    def act(rows):
+        count = rows.get("count", torch.zeros(len(rows)))
+        return {"action": constant(0)(rows), ("next", "count"): count + 1}
+
+    env = Arena(widths, (2,))
+    rollout = env.rollout(5, ms.TeamPolicy(env, {0: act, "agents": None}))
+    moves = rollout["agents", "mask"] & (torch.arange(len(widths)) == 0)
+    assert moves.any() and torch.equal(rollout["next", "agents", "count"], moves.float().cumsum(1))
+
+
 def test_entries_keep_their_form_when_nobody_acts():
     def lazy(rows):
         if not len(rows):
