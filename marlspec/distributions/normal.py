@@ -56,7 +56,8 @@ class RealPlan(LeafPlan):
         ]
         self.squashes = [(squash, where) for squash, where in squashes if where.any()]
         self.is_squashed = bool((between | beyond).any())
-        self.nodes, self.weights = low.new_tensor(_NODES), low.new_tensor(_WEIGHTS / _WEIGHTS.sum())
+        self.nodes = low.new_tensor(_NODES.tolist())
+        self.weights = low.new_tensor((_WEIGHTS / _WEIGHTS.sum()).tolist())
 
     def head(self, params: Tensor, mask: Any) -> "SquashedNormal":
         if mask is not None:

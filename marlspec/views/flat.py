@@ -11,7 +11,7 @@ from torch import Tensor
 
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values, stacked
-from marlspec.data.errors import SpecError, error_for
+from marlspec.data.errors import Place, SpecError, error_for, locate
 from marlspec.data.layout import Column
 from marlspec.data.shapes import Shape, leading, spliced
 from marlspec.data.values import MISSING, describe, form_problem, is_plain
@@ -24,6 +24,7 @@ from marlspec.specs.leaves.interface import (
     choices_ndim,
     choices_of,
     from_picks,
+    interval_of,
     nearest,
     require_inside,
 )
@@ -171,9 +172,11 @@ class _Segment:
         leaf: Any = column.leaf
         self._leaf = leaf
         self._encoded: Shape = tuple(self._leaf.shape[batch_ndim:])
-        if _is_index(self._leaf):
-            choices = leading(self._encoded, choices_ndim(self._leaf))
-            self._encoded = (*choices, choices_of(leaf).total)
+        self._choices = choices_of(leaf) if _is_index(leaf) else None
+        if self._choices is not None:
+            self._encoded = (*leading(self._encoded, choices_ndim(leaf)), self._choices.total)
+            self._last = interval_of(leaf).high.to(leaf.device, torch.int64)
+            self._refusal = f"{locate(column.key)}: expected indices in the spec, found others"
         self.width = len(column.members) // members * math.prod(self._encoded)
         self._whole_dtype = Interval.between(-np.inf, np.inf, leaf.dtype)
 
@@ -189,18 +192,17 @@ class _Segment:
                 raise error_for(violations)
             block = torch.stack([value.to(dtype) for value in members_of(values)])
         block = block.movedim(0, axis)
-        if _is_index(leaf):
-            require_inside(leaf, block.movedim(axis, 0), at)
-            picks = (*block.shape[: block.ndim - choices_ndim(leaf)], len(choices_of(leaf).sizes))
-            block = choices_of(leaf).one_hot(block.long().reshape(picks))
+        if self._choices is not None:
+            picks = (*block.shape[: block.ndim - choices_ndim(leaf)], len(self._choices.sizes))
+            block = self._choices.one_hot(self._indices(block, axis, at).reshape(picks))
         return block.to(dtype).reshape(*shape[:axis], self._members, self.width)
 
     def decode(self, piece: Tensor, lead: Shape) -> Tensor:
         """The inverse of `encode`."""
         leaf, axis = self._leaf, len(lead) + self._batch_ndim
         block = piece.reshape(*piece.shape[:axis], len(self._column.members), *self._encoded)
-        if _is_index(leaf):
-            block = from_picks(leaf, choices_of(leaf).best(block))
+        if self._choices is not None:
+            block = from_picks(leaf, self._choices.best(block))
         elif leaf.dtype.is_floating_point:
             block = block.to(leaf.dtype)
         elif isinstance(leaf, OneHotLeaf):
@@ -209,3 +211,15 @@ class _Segment:
         else:
             block = self._whole_dtype.nearest(block)
         return block.movedim(axis, 0).contiguous()
+
+    def _indices(self, block: Tensor, axis: int, at: Place) -> Tensor:
+        """Values of any dtype as int64. One outside the leaf would land in another's one-hot."""
+        whole = block.long()
+        inside = whole.clamp(min=0).minimum(self._last.to(block.device))
+        given = block if block.is_floating_point() else whole
+        if torch.compiler.is_dynamo_compiling():
+            # A graph can't branch on values.
+            torch._assert_async((inside == given).all(), self._refusal)
+        elif not inside.equal(given):
+            require_inside(self._leaf, block.cpu().double().movedim(axis, 0), at)
+        return inside
