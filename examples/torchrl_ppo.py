@@ -4,6 +4,8 @@ TorchRL's modules want dense tensors, so each kind of agent is a group, with its
 and loss. The collector and the replay buffer serve all of them.
 """
 
+from functools import partial
+
 import torch
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
@@ -29,11 +31,12 @@ def network(env, group, outputs, key):
 
 
 def make_actor(env, group):
+    action = env.source.agent_spec(group)[0]["action"]
     return ProbabilisticActor(
-        network(env, group, env.full_action_spec[group, "action"].n, "logits"),
-        in_keys={"logits": (group, "logits")},
+        network(env, group, ms.num_params(action), "params"),
+        in_keys={"params": (group, "params")},
         out_keys=[(group, "action")],
-        distribution_class=torch.distributions.Categorical,
+        distribution_class=partial(ms.distribution, action),
         return_log_prob=True,
         log_prob_key=(group, "log_prob"),
     )

@@ -132,6 +132,14 @@ def test_groups_come_from_the_group_map():
     assert ms.from_torchrl(NestedFlags()).groups == {"team": [0]}
 
 
+def test_torchrls_workers_survive_having_no_group_map():
+    assert ms.from_torchrl(rl.ParallelEnv(2, speaker)).groups == speaker().group_map
+    with ms.from_torchrl(rl.ParallelEnv(1, NestedFlags, mp_start_method="fork")) as env:
+        assert env.groups == {"team": [0]}
+        counts = env.rollout(4, break_when_any_done=False)["team", "count"]
+    assert counts.flatten(2).tolist() == [[[0, 1, 0, 1], [0, 1, 2, 0]]]
+
+
 def test_random_actions_obey_the_masks():
     env = ms.from_torchrl(tictactoe(group_map=ONE_GROUP))
     env.set_seed(0)

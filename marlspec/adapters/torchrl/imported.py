@@ -107,13 +107,19 @@ class TorchRLEnv(EnvBase):
 
 
 def _group_map(env: Any) -> Mapping[str, Any] | None:
-    base = env
-    while isinstance(base, rl.TransformedEnv):
-        base = base.base_env
-    # A batch of envs reads their attributes only once they run, and gives one for each.
-    if isinstance(base, rl.SerialEnv | rl.ParallelEnv) and base.is_closed:
-        base.start()
-    found = getattr(base, "group_map", None)
-    while found is not None and not isinstance(found, Mapping):
-        found = next(iter(found))
-    return found
+    if isinstance(env, rl.TransformedEnv):
+        return _group_map(env.base_env)
+    if isinstance(env, rl.ParallelEnv):
+        # A worker dies of being asked for an attribute that its env lacks, so one more is made.
+        sample = env.create_env_fn[0](**env.create_env_kwargs[0])
+        try:
+            return _group_map(sample)
+        finally:
+            sample.close(raise_if_closed=False)
+    # A `SerialEnv` reads its envs' attributes only once they run, and gives a list of them.
+    if isinstance(env, rl.SerialEnv) and env.is_closed:
+        env.start()
+    found = getattr(env, "group_map", None)
+    while isinstance(found, list):
+        found = found[0]
+    return found if isinstance(found, Mapping) else None
