@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from marlspec.data.compiling import constant
+
 T = TypeVar("T")
 Partition = tuple[tuple[int, ...], ...]
 
@@ -37,6 +39,8 @@ class Kinds:
     def __init__(self, members: Partition) -> None:
         self.members = members
         self.count = sum(map(len, members))
+        self.as_one: Kinds = self if len(members) == 1 else kinds_of((tuple(range(self.count)),))
+        """The same members as a single kind, which is what a dense group is."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return kinds_of, (self.members,)
@@ -44,11 +48,6 @@ class Kinds:
     @cached_property
     def indices(self) -> list[slice | Tensor]:
         return [as_index(kind) for kind in self.members]
-
-    @cached_property
-    def as_one(self) -> "Kinds":
-        """The same members as a single kind, which is what a dense group is."""
-        return kinds_of((tuple(range(self.count)),))
 
     @cached_property
     def _order(self) -> list[int]:
@@ -92,6 +91,7 @@ def sorted_by(labels: Iterable[Hashable]) -> Kinds:
     return kinds_of(tuple(map(tuple, found.values())))
 
 
+@constant
 @lru_cache(maxsize=1024)
 def overlap(source: Kinds, target: Kinds) -> list[tuple[list[Piece], Kinds]]:
     """For each kind of `target`: its pieces in `source`, and how these interleave within it."""
