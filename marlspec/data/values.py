@@ -12,6 +12,7 @@ from tensordict import (
     LazyStackedTensorDict,
     NonTensorData,
     NonTensorStack,
+    TensorDict,
     TensorDictBase,
     is_non_tensor,
 )
@@ -21,6 +22,8 @@ from marlspec.data.errors import Code
 from marlspec.data.shapes import Shape, fits
 
 T = TypeVar("T")
+# Dense data is told without a cached function, which `torch.compile` warns of.
+_USUAL = frozenset({TensorDict, Tensor, dict, list, type(None)})
 
 
 class _Missing:
@@ -71,12 +74,14 @@ def form_problem(value: Any, shape: Shape) -> tuple[str, Code] | None:
 
 def is_node(value: object) -> bool:
     """Whether `value` is a tensordict with entries, and not wrapped non-tensor data."""
-    return _is_node_class(type(value))  # type: ignore[arg-type]
+    cls: type = type(value)
+    return cls is TensorDict if cls in _USUAL else _is_node_class(cls)
 
 
 def is_lazy(value: object) -> bool:
     """Whether `value` is a lazy stack of tensordicts."""
-    return _is_lazy_class(type(value))  # type: ignore[arg-type]
+    cls: type = type(value)
+    return cls not in _USUAL and _is_lazy_class(cls)
 
 
 # These classes have `ABCMeta`, which makes `isinstance` several times as slow as a lookup.
