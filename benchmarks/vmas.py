@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 import vmas
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 import marlspec as ms
 from benchmarks.timing import alternate, show_seconds
 
-ENVS, STEPS = 256, 25
+ENVS, STEPS = 256, 12
 SCENARIOS = ("navigation", "simple_tag", "simple_speaker_listener")
 
 
@@ -107,7 +107,7 @@ def measure(scenario: str, device: str = "cpu", rounds: int = 5) -> Row:
 
 
 def main(device: str = "cpu") -> None:
-    columns = ("scenario", "marlspec", "raw loop", "TorchRL", "ours / raw", "ours / TorchRL")
+    columns = (Column("scenario", no_wrap=True), "ours", "raw", "TorchRL", "/ raw", "/ TorchRL")
     table = Table(*columns, title=f"A step of {ENVS} VMAS envs on {device}, with networks")
     for scenario in SCENARIOS:
         _, *times = row = measure(scenario, device)

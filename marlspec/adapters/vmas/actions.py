@@ -50,12 +50,15 @@ class Actions:
         found = self._served.layout.split(data, self._lead, self._columns)
         actions: dict[object, Tensor] = {}
         for i, column in self._columns.items():
-            block = self._block(column, found.get(i), data).to(column.leaf.device)
-            self._check_range(column, block, *self._limits[i])
-            block = block.to(column.leaf.dtype)
+            block, leaf = self._block(column, found.get(i), data), column.leaf
+            is_usual = block.dtype is leaf.dtype and block.device == leaf.device
+            if not (is_usual and torch.equal(block.clamp(*self._limits[i]), block)):
+                block = block.to(leaf.device)
+                self._check_range(column, block, *self._limits[i])
+                block = block.to(leaf.dtype)
             if i in self._served.mask_of:
                 _check_mask(column, block, self._block(column, masks[self._served.mask_of[i]]))
-            rows = block.reshape(*block.shape[:2], -1).unbind()
+            rows = (block if block.ndim > 2 else block.unsqueeze(-1)).unbind()
             actions.update(zip((seat.name for seat in column.seats), rows))
         return actions
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from marlspec.adapters.vmas import specs
 from marlspec.adapters.vmas.actions import Actions
+from marlspec.adapters.vmas.flags import Flags
 from marlspec.adapters.vmas.graphs import detach_state
 from marlspec.adapters.vmas.results import RawStep, Results
 from marlspec.adapters.vmas.stream import Stream
@@ -54,7 +55,8 @@ class VmasEnv(EnvBase):
             self._specs.set(role, spec)
         self._served = Schema(unbatched)
         self._columns = specs.team_columns(self._served, grouped)
-        self._results = Results(self._served, self._columns, seats, info is True)
+        flags = Flags(self._served, self._columns, raw.num_envs, raw.device)
+        self._results = Results(self._served, self._columns, seats, flags, info is True)
         self._edits_seen: tuple[Schema, Edits | None, Actions] | None = None
         self._masks: Found = {}
         self._has_graph = False
@@ -131,9 +133,7 @@ class VmasEnv(EnvBase):
         self._ends = None
         with self._stream.in_use():
             observations, rewards, terminated, truncated, infos = self.unwrapped.step(actions)
-        ends = torch.stack(
-            [flag.reshape(self.batch_size).bool() for flag in (terminated, truncated)]
-        )
+        ends = torch.stack([terminated.flatten(), truncated.flatten()]).bool()
         return self._result(RawStep(observations, rewards, ends, infos), edits)
 
     def _result(self, step: RawStep, edits: Edits | None) -> TensorDictBase:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from marlspec.adapters.pettingzoo.infos import lookup
 from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.adapters.vmas.flags import Flags
 from marlspec.adapters.vmas.specs import TeamColumn
 from marlspec.data.errors import Code, Key, show_dtype
 from marlspec.data.layout import Found
@@ -35,9 +36,11 @@ class Results:
         served: Schema,
         columns: Mapping[int, TeamColumn],
         seats: list[Seat],
+        flags: Flags,
         wants_all_infos: bool,
     ) -> None:
         self._served, self._columns, self._seats = served, columns, seats
+        self._flags = flags
         self._numbers = {seat.name: number for number, seat in enumerate(seats)}
         self._warned: set[tuple[Hashable, Key]] = set()
         self._info_keys: set[Key] | None = None
@@ -46,31 +49,17 @@ class Results:
 
     def columns(self, step: RawStep) -> Found:
         """New tensors for all that a step gives, or without rewards, a reset."""
-        terminated, truncated = step.ends
-        done = terminated | truncated
-        going = ~done
-        flags = {
-            "done": done[:, None],
-            "terminated": terminated[:, None],
-            "truncated": truncated[:, None],
-            "mask": going,
-            "present": going,
-            "observed": torch.ones_like(done),
-        }
-        found: Found = {}
+        found, num_envs = self._flags.columns(step.ends), step.ends.shape[1]
         for i in self._served.at_reset if step.rewards is None else self._served.at_step:
-            column = self._columns.get(i)
-            if column is None:
-                found[i] = [flags[self._served.columns[i].key[0]].clone()]
-                continue
-            flag = flags.get(column.key[1])
-            if flag is None:
+            if i not in found:
+                column = self._columns[i]
                 rows = [
-                    self._value(column, row, step, len(done)) for row in range(len(column.seats))
+                    self._value(column, row, step, num_envs) for row in range(len(column.seats))
                 ]
-            else:
-                rows = [flag] * len(column.seats)
-            found[i] = [torch.stack(rows, 1)] if column.is_dense else torch.stack(rows)
+                # VMAS has copied each value already.
+                dim = int(column.is_dense)
+                block = rows[0].unsqueeze(dim) if len(rows) == 1 else torch.stack(rows, dim)
+                found[i] = [block] if column.is_dense else block
         if self._info_keys is not None:
             self._warn_of_other_infos(self._info_keys, step.infos)
         return found

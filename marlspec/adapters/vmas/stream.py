@@ -3,12 +3,20 @@
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from marlspec import extras
+
+
+@cache
+def _shared_states() -> list[Any]:
+    environment = extras.require("vmas.simulator.environment", "vmas").Environment
+    states: list[Any] = environment.vmas_random_state
+    return states
 
 
 class Stream:
@@ -34,7 +42,7 @@ class Stream:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Makes the calls to a VMAS env inside the block draw from this stream alone."""
-        shared = extras.require("vmas.simulator.environment", "vmas").Environment.vmas_random_state
+        shared = _shared_states()
         theirs, shared[:] = shared[:], self._states
         outside: Any = torch.get_rng_state(), np.random.get_state(), random.getstate()
         self._swap_on_device()
