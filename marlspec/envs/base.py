@@ -15,6 +15,7 @@ from marlspec.data.teams import in_kinds
 from marlspec.data.values import describe, is_lazy, is_node
 from marlspec.envs import agents, checkpoints
 from marlspec.envs.checkpoints import State
+from marlspec.envs.devices import default_specs, device_of_leaves, generator_on
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import complete_flags, reset_mask
 from marlspec.envs.rollout import Loop, Policy
@@ -26,8 +27,6 @@ from marlspec.specs.cache import Cached
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 from marlspec.specs.interface import fitted, is_composite, merged, take
-from marlspec.specs.leaves.discrete import DiscreteTensorSpec
-from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.specs.mapping import NestedKey, SpecMapping, short_key
 
 
@@ -42,6 +41,7 @@ def _full_spec(role: str, doc: str) -> Any:
             raise TypeError(f"expected a composite as the {role} spec, found {describe(spec)}")
         spec = fitted(env._specs, spec, ()).clone()
         env._specs.set(role, completed_flags(spec) if role == "done" else spec)
+        env._follow_leaves()
 
     return property(get, put, doc=doc)
 
@@ -70,9 +70,10 @@ class EnvBase(ABC):
 
     Attributes:
         batch_size: The dims that lead every spec and all data.
-        device: Where the data lies.
+        device: Where the data lies. With `None` it lies where the specs' leaves do.
         reset_options: The `options` of the latest `reset`, for `_reset` to read.
 
+    >>> from marlspec import DiscreteTensorSpec
     >>> class Countdown(EnvBase):
     ...     def __init__(self):
     ...         super().__init__()
@@ -108,20 +109,18 @@ class EnvBase(ABC):
         self.batch_size = as_shape(batch_size)
         self.device = None if device is None else as_device(device)
         self.reset_options: dict[str, Any] | None = None
-        drawn_on = self.device or torch.get_default_device()
-        drawn_on = torch.device("cpu") if drawn_on.type == "meta" else drawn_on
-        self._generator, self._inner_generator = (torch.Generator(drawn_on) for _ in range(2))
+        self._home = self.device or torch.get_default_device()
+        """Where the generators and the default specs are."""
+        self._generator, self._inner_generator = generator_on(self._home), generator_on(self._home)
         self._seed_generators(int(torch.randint(2**62, (), device="cpu")))
         self._groups: dict[str, list[Hashable]] | None = None
         self._samplers: Samplers = {}
         self._cached_schema: Cached[Schema] = Cached()
         self._last_schema: Schema | None = None
-        column = (*self.batch_size, 1)
         specs: dict[str, Any] = {role: {} for role in ROLES}
-        specs["reward"] = {"reward": UnboundedContinuousTensorSpec(column)}
-        flag = DiscreteTensorSpec(2, column, dtype=torch.bool)
-        specs["done"] = completed_flags(CompositeSpec(done=flag))
+        specs |= default_specs(self.batch_size, self._home)
         self._specs = CompositeSpec(specs, shape=self.batch_size, device=self.device)
+        self._defaults = {role: self._specs[role] for role in ("reward", "done")}
 
     # What a subclass defines
 
@@ -426,8 +425,24 @@ class EnvBase(ABC):
     def _make_schema(self) -> Schema:
         """The same object for as long as this env's own specs stay as they are."""
         if self._last_schema is None or self._last_schema.specs != self._specs:
+            self._follow_leaves()
             self._last_schema = Schema(self._specs)
         return self._last_schema
+
+    def _follow_leaves(self) -> None:
+        """Without a `device`, takes the generators and the default specs to the leaves' device."""
+        device = self.device or device_of_leaves(self._specs) or self._home
+        if device == self._home:
+            return
+        before, after = (default_specs(self.batch_size, d) for d in (self._home, device))
+        self._home = device
+        for role, spec in self._defaults.items():
+            if self._specs[role] is spec and spec == before[role]:
+                self._defaults[role] = after[role]
+                self._specs.set(role, after[role])
+        if self._generator is not self._inner_generator:  # Else it was assigned.
+            self._generator = generator_on(device, self._generator.initial_seed())
+            self._inner_generator = generator_on(device, self._inner_generator.initial_seed())
 
     def _only(self, role: str, name: str) -> CompositeSpec:
         spec = self._specs[role]

@@ -5,15 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase
 
 from marlspec.data.arrays import to_array
 from marlspec.data.buffer import Buffer
+from marlspec.data.shapes import ShapeLike
 from marlspec.envs.actions import ActionReader
 from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.edits import Edits
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.schema import Schema
+from marlspec.specs.base import Device
 
 
 class BufferEnv(EnvBase):
@@ -27,11 +30,21 @@ class BufferEnv(EnvBase):
     _gives_all_flags = True
     _running = False
 
+    def __init__(self, batch_size: ShapeLike = (), device: Device | None = None) -> None:
+        # Specs that come from spaces are on the CPU, whatever torch's default is.
+        default = torch.get_default_device()
+        super().__init__(
+            batch_size, default if device is None and default.type != "cpu" else device
+        )
+
     def _use(self, served: Schema, buffer: Buffer) -> None:
         self._served, self._buffer = served, buffer
         self._ends = [buffer.arrays[i] for i in served.ends]
         self._action_reader: ActionReader | None = None
         self._edits_seen: tuple[Schema | None, Edits | None] = None, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": self._running and not self._loses_episode_in_a_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy of a view is no view, so all that look into the buffer are made again.
@@ -96,6 +109,9 @@ class BufferEnv(EnvBase):
         """Whether a vector may call `_restart` and `_advance` itself, and make no tensordict."""
         return self._edits() is None and not self._steps_its_own_way()
 
+    def _loses_episode_in_a_copy(self) -> bool:
+        return is_remade_in_a_copy(getattr(self, "unwrapped", None))
+
     def _require_open(self) -> None:
         """Raises if the env can't be reset any more."""
 
@@ -103,3 +119,11 @@ class BufferEnv(EnvBase):
         self._require_open()
         if not self._running:
             raise RuntimeError("no episode is running: call reset() before step()")
+
+
+def is_remade_in_a_copy(raw: object) -> bool:
+    """Whether a copy of this raw env is a new one, made from its constructor's arguments."""
+    from gymnasium.utils import EzPickle
+
+    layers = raw, getattr(raw, "unwrapped", raw)
+    return any(type(layer).__getstate__ is EzPickle.__getstate__ for layer in layers)

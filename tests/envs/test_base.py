@@ -5,7 +5,7 @@ import torch
 from tensordict import TensorDict
 
 import marlspec as ms
-from tests.envs.toys import Counting, Scouts, assert_same, clock
+from tests.envs.toys import Clock, Counting, Scouts, assert_same, clock
 
 FLAG = ms.DiscreteTensorSpec(2, (1,), dtype=torch.bool)
 
@@ -162,3 +162,58 @@ def test_the_check_finds_too_few_ids_and_an_end_without_done():
 
     with pytest.warns(UserWarning, match="step 3, key 'terminated': set while 'done' is not"):
         ms.check_env_specs(Endless(), steps=5)
+
+
+@pytest.mark.parametrize("contiguous", [True, False])
+@pytest.mark.parametrize("groups", ["all", "kind"])
+def test_by_agent_gives_each_agents_own_data(groups, contiguous):
+    env = ms.SerialEnv(2, lambda: ms.from_pettingzoo(Clock(), groups=groups))
+    out = env.rollout(4, return_contiguous=contiguous)
+    found = env.by_agent(out["next"])
+    assert list(found) == ["a_0", "a_1"]
+    for width, own in zip((2, 3), found.values()):
+        assert_same(own["observation"], torch.arange(1.0, 5)[:, None].expand(2, 4, width))
+    with pytest.raises(KeyError, match="one of the env's groups"):
+        env.by_agent(out.select("done"))
+
+
+def test_by_agent_tells_apart_groups_that_share_ids_and_keeps_the_data_in_blocks():
+    env = Scouts()
+    out = env.rollout(2)
+    env.groups = {"agents": [0, 1], "others": [0]}
+    assert list(env.by_agent(out)) == ["agents_0", "agents_1"]
+    assert out["agents"].blocks is not None
+    env.groups = {"agents": [0, 1, 2]}
+    with pytest.raises(ms.SpecError, match=r"'agents'.*\(2, 3\), found \(2, 2\)"):
+        env.by_agent(out)
+
+
+def devices_in(data):
+    return {value.device.type for value in data.flatten_keys().values()}
+
+
+@pytest.mark.parametrize("device", ["meta", *["cuda"] * torch.cuda.is_available()])
+def test_an_env_without_a_device_follows_its_leaves(device):
+    class Elsewhere(Counting):
+        def __init__(self):
+            super().__init__()
+            self.observation_spec = self.observation_spec.to(device)
+            self.action_spec = self.action_spec.to(device)
+
+        def _reset(self, tensordict=None):
+            return self.observation_spec.zero()
+
+    env = Elsewhere()
+    assert devices_in(env.fake_tensordict()) == devices_in(env.reset()) == {device}
+    assert devices_in(env.rand_action()) == {device}
+    assert env.generator.device.type == device.replace("meta", "cpu")
+
+
+def test_an_adapted_env_follows_the_default_device():
+    def make():
+        return ms.from_pettingzoo("classic/tictactoe-v3")
+
+    with torch.device("meta"):
+        envs = make(), ms.SerialEnv(2, make), ms.TransformedEnv(make(), ms.StepCounter())
+    for env in envs:
+        assert devices_in(env.fake_tensordict()) == devices_in(env.reset()) == {"meta"}

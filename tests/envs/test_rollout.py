@@ -121,3 +121,63 @@ def test_bad_arguments():
         Counting().rollout(1, auto_reset=False)
     with pytest.raises(TypeError, match="policy.*None"):
         Counting().rollout(1, lambda td: None)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 4])
+@pytest.mark.parametrize("in_vector", [False, True])
+def test_batches_joined_equal_one_long_rollout(steps, in_vector):
+    def policy(td):
+        return env.rand_action(td).set("age", td.get("age", torch.zeros(td.shape)) + 1)
+
+    def make():
+        return ms.from_pettingzoo("mpe2.simple_speaker_listener_v4", max_cycles=3)
+
+    env = ms.TransformedEnv(ms.SerialEnv(2, make) if in_vector else make(), ms.RewardSum())
+    env.set_seed(0)
+    whole = env.rollout(12, policy, break_when_any_done=False)
+    env.set_seed(0)
+    for start, batch in zip(range(0, 12, steps), env.batches(steps, policy)):
+        assert_same(batch, whole[..., start : start + steps])
+        batch.zero_()
+
+
+def test_each_batch_has_a_graph_of_its_own():
+    env, weight = Counting(99), torch.ones(1, requires_grad=True)
+    batches = env.batches(
+        2, lambda td: env.rand_action(td).set("h", td.get("h", torch.ones(1)) * weight)
+    )
+    for _ in range(2):
+        next(batches)["h"].sum().backward()
+    assert weight.grad.item() == 2 * (1 + 2)
+
+
+def test_batches_go_on_from_where_another_caller_left_the_env():
+    env = clock()
+    batches = env.batches(3, return_contiguous=False)
+    next(batches)
+    env.rollout(1)
+    with pytest.warns(UserWarning, match="between two batches"):
+        assert next(batches)[0]["agents"][0]["observation"][0] == 1
+
+
+def test_options_serve_every_reset():
+    class Listening(Counting):
+        def _reset(self, tensordict=None):
+            heard.append(self.reset_options)
+            return super()._reset(tensordict)
+
+    env, heard, options = ms.SerialEnv(1, lambda: Listening(2)), [], {"level": 2}
+    given = {"break_when_any_done": False, "options": options}
+    last = env.rollout(4, **given)[..., -1]
+    env.rollout(1, auto_reset=False, tensordict=last, **given)
+    next(env.batches(3, options=options))
+    assert heard == [options] * 5
+
+
+def test_batches_refuses_bad_arguments_at_once():
+    with pytest.raises(ValueError, match="at least 1"):
+        Counting().batches(0)
+    with pytest.raises(TypeError, match="callable"):
+        Counting().batches(1, {})
+    with pytest.raises(RuntimeError, match="dynamic"):
+        Scouts(dynamic=True).batches(1)

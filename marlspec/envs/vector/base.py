@@ -48,9 +48,10 @@ class VectorEnv(BufferEnv):
     def _set_up(self, descriptions: list[list[Description | None]]) -> None:
         first = _agreed(descriptions)
         count = sum(map(len, descriptions))
-        super().__init__(count, first.specs.device)
+        EnvBase.__init__(self, count, first.specs.device)  # The envs have chosen the device.
         self._specs, self._samplers = first.specs.expand(count), first.samplers
         self.groups = first.groups
+        self._follow_leaves()
         self._adapted = all(d.is_adapted for shard in descriptions for d in shard if d)
         served = Schema(first.specs)
         buffer, self._written = self._allocate(served, self._adapted)

@@ -1,63 +1,27 @@
 """Many envs on Ray actors."""
 
 import os
-import site
+import socket
+import sys
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
 from typing import Any
-from unittest.mock import patch
+
+import torch
 
 from marlspec import extras
 from marlspec.data.buffer import Buffer
 from marlspec.envs.schema import Schema
-from marlspec.envs.vector.base import MakeEnv
-from marlspec.envs.vector.remote import RemoteEnv
+from marlspec.envs.vector.base import MakeEnv, read_timeout, split_envs
+from marlspec.envs.vector.ray_session import Session, nodes_for
+from marlspec.envs.vector.remote import CLOSING_ALLOWANCE, RemoteEnv
 from marlspec.envs.vector.worker import Worker
 
-
-class _Session:
-    """The connection to Ray. If a `RayEnv` made it, the last one to close ends it."""
-
-    def __init__(self) -> None:
-        self._users: set[object] = set()
-        self._cleanup: ExitStack | None = None
-        self.real_home: str | None = None
-
-    def join(self, ray: Any, user: object, address: str | None) -> None:
-        if not ray.is_initialized():
-            with ExitStack() as cleanup:
-                if address in (None, "local"):
-                    self._start(ray, cleanup)
-                else:
-                    ray.init(address, logging_level="ERROR")
-                cleanup.callback(ray.shutdown)
-                self._users, self._cleanup = set(), cleanup.pop_all()
-        self._users.add(user)
-
-    def leave(self, ray: Any, user: object, actors: list[Any]) -> None:
-        if user in self._users:
-            self._users.remove(user)
-            for actor in actors if ray.is_initialized() else ():
-                ray.kill(actor)
-            if self._cleanup is not None and not self._users:
-                self._cleanup.close()
-                self._cleanup = self.real_home = None
-
-    def _start(self, ray: Any, cleanup: ExitStack) -> None:
-        # Even with usage statistics off, Ray asks the cloud providers' metadata addresses where
-        # it runs, unless it finds this file in the home folder. So it starts in a home of its own.
-        home = cleanup.enter_context(TemporaryDirectory(prefix="marlspec-ray-"))
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        if (settings := Path.home() / ".ray").is_dir():  # It holds the user's token.
-            Path(home, ".ray").symlink_to(settings)
-        self.real_home = str(Path.home())
-        quiet = {"HOME": home, "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
-        with patch.dict(os.environ, quiet):
-            ray.init("local", include_dashboard=False, logging_level="ERROR")
+_SESSION = Session()
 
 
 class _Actor(Worker):
@@ -66,8 +30,14 @@ class _Actor(Worker):
         if home is not None:
             os.environ["HOME"] = home
 
+    def locate(self) -> tuple[str, int]:
+        return socket.gethostname(), os.getpid()
 
-_SESSION = _Session()
+    def _search_path(self, parents: list[str]) -> list[str]:
+        # A runtime_env is the user's word on what the actors import.
+        if extras.require("ray", "ray").get_runtime_context().runtime_env:
+            return [*sys.path, *parents]
+        return super()._search_path(parents)
 
 
 class RayEnv(RemoteEnv):
@@ -79,10 +49,14 @@ class RayEnv(RemoteEnv):
     Args:
         n: The number of envs.
         make_env: Makes an unbatched env. What it imports must be installed on every node.
-        workers: The number of actors, which are spread over the nodes. By default one for each of
-            the cluster's CPUs, up to `n`.
+        workers: The number of actors, which are spread over the nodes that have CPUs. By default
+            one for each of the cluster's CPUs, up to `n`.
         timeout: The seconds that a step or a reset may take. Starting up has 120 more.
-        address: The cluster to join. By default a local Ray is started, and ended on `close`.
+        address: The cluster to join. By default that of `RAY_ADDRESS`; without it a local Ray is
+            started, and ended on `close`.
+
+    Raises:
+        ValueError: Ray is already connected to another cluster than `address`.
     """
 
     _shares_memory = False
@@ -96,24 +70,30 @@ class RayEnv(RemoteEnv):
         timeout: float | None = 60.0,
         address: str | None = None,
     ) -> None:
-        self._ray: Any = extras.require("ray", "ray")
+        self._ray = ray = extras.require("ray", "ray")
+        # Bad arguments are refused before Ray takes its time to start.
+        split_envs(n, make_env, workers)
+        read_timeout(timeout)
         self._actors: list[Any] = []
         user = object()
-        self._finalizer = weakref.finalize(self, _SESSION.leave, self._ray, user, self._actors)
-        self._finalizer.atexit = False  # Ray ends its own processes at exit.
-        _SESSION.join(self._ray, user, address)
+        _SESSION.join(ray, user, address)
+        self._leave = partial(_leave, os.getpid(), ray, user, self._actors)
+        self._finalizer = weakref.finalize(self, self._leave, CLOSING_ALLOWANCE)
         try:
             if workers is None:
-                workers = max(int(self._ray.cluster_resources().get("CPU", 1)), 1)
-            super().__init__(n, make_env, workers, timeout)
+                workers = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+            # The nodes may lack the driver's GPU.
+            super().__init__(n, make_env, workers, timeout, torch.device("cpu"))
         except BaseException:
             self._finalizer()
             raise
 
     def _launch(self) -> None:
         # Actors reserve no CPU, so more workers than CPUs, or two vectors, can't wait for ever.
-        actor = self._ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_Actor)
-        self._actors += [actor.remote(_SESSION.real_home) for _ in self._spans]
+        actor = self._ray.remote(num_cpus=0)(_Actor)
+        for node in nodes_for(self._ray, len(self._spans)):
+            placed = actor.options(label_selector={"ray.io/node-id": node})
+            self._actors.append(placed.remote(_SESSION.real_home))
 
     def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]:
         return Buffer(schema.layout, self.batch_size), Buffer(schema.layout, self.batch_size)
@@ -138,5 +118,35 @@ class RayEnv(RemoteEnv):
                 raise RuntimeError(f"{self._who(i)} died: {error}") from None
             yield i, reply
 
-    def _kill(self) -> None:
-        self._finalizer()
+    def _end_workers(self, allowance: float) -> bool:
+        self._finalizer.detach()
+        return self._leave(allowance)
+
+
+def _leave(owner: int, ray: ModuleType, user: object, actors: list[Any], allowance: float) -> bool:
+    if os.getpid() != owner or user not in _SESSION.users:
+        return True
+    try:
+        return not ray.is_initialized() or _ended(ray, actors, allowance)
+    finally:
+        for actor in actors if ray.is_initialized() else ():
+            ray.kill(actor)
+        _SESSION.leave(user)
+
+
+def _ended(ray: ModuleType, actors: list[Any], allowance: float) -> bool:
+    """Asks the actors to close their envs and end. True if all did within `allowance` seconds."""
+    deadline = time.monotonic() + allowance
+    places = [actor.locate.remote() for actor in actors]
+    for actor in actors:
+        actor.close.remote()
+    ends = [actor.__ray_terminate__.remote() for actor in actors]
+    _, late = ray.wait(ends, num_returns=len(ends), timeout=allowance) if ends else ([], [])
+    # Ray counts an actor as ended before its exit handlers have run, and may kill it then.
+    for place in places:
+        with suppress(ray.exceptions.RayError, OSError):
+            host, pid = ray.get(place, timeout=0)
+            while host == socket.gethostname() and time.monotonic() < deadline:
+                os.kill(pid, 0)
+                time.sleep(0.05)
+    return not late

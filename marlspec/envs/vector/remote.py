@@ -2,9 +2,12 @@
 
 import pickle
 import sys
+import warnings
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+import torch
 
 from marlspec.data.buffer import Buffer
 from marlspec.envs.findings import EnvFailure
@@ -18,8 +21,11 @@ from marlspec.envs.vector.base import (
     show_envs,
     split_envs,
 )
+from marlspec.envs.vector.settings import Settings
+from marlspec.envs.vector.supervisor import GRACE
 
-_CLOSING_ALLOWANCE = 5.0
+CLOSING_ALLOWANCE = 10.0
+"""The seconds that workers have to close their envs and end."""
 
 
 class RemoteEnv(VectorEnv):
@@ -28,11 +34,17 @@ class RemoteEnv(VectorEnv):
     _shares_memory: bool
 
     def __init__(
-        self, n: int, make_env: MakeEnv, workers: int | None, timeout: float | None
+        self,
+        n: int,
+        make_env: MakeEnv,
+        workers: int | None,
+        timeout: float | None,
+        default_device: torch.device,
     ) -> None:
         self._spans = split_envs(n, make_env, workers)
         self._timeout = read_timeout(timeout)
         self._in_step = True
+        self._warned: dict[Any, Any] = {}
         try:
             recipe = worker.dumps(make_env)
         except (pickle.PicklingError, TypeError) as error:
@@ -40,7 +52,8 @@ class RemoteEnv(VectorEnv):
         path = [str(Path(entry).absolute()) for entry in sys.path]
         try:
             self._launch()
-            requests = [worker.dumps(("start", (path, recipe, envs), [])) for envs in self._spans]
+            given = path, Settings(default_device), recipe
+            requests = [worker.dumps(("start", (*given, envs), [])) for envs in self._spans]
             self._set_up(self._ask(requests, self._timeout and self._timeout + STARTUP_ALLOWANCE))
         except BaseException:
             self.close()
@@ -58,8 +71,14 @@ class RemoteEnv(VectorEnv):
         """Sends each worker its request, and yields `(worker, reply)` as replies come."""
 
     @abstractmethod
-    def _kill(self) -> None:
-        """Ends all workers at once."""
+    def _end_workers(self, allowance: float) -> bool:
+        """Lets the workers close their envs and end, and kills the late. True if none was."""
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"a {type(self).__name__} can't be copied or pickled: "
+            "make another, and let it load this one's state_dict()"
+        )
 
     def _allocate(self, schema: Schema, adapted: bool) -> tuple[Buffer, Buffer]:
         buffers = self._make_buffers(schema)
@@ -91,34 +110,33 @@ class RemoteEnv(VectorEnv):
 
     def _ask(self, requests: list[bytes], timeout: float | None) -> list[Any]:
         results: list[Any] = [None] * len(requests)
+        warned: list[worker.Warned] = []
         self._in_step = False
         try:
             for i, reply in self._exchange(requests, timeout):
                 if reply:
-                    succeeded, results[i], payload = pickle.loads(reply)
+                    succeeded, results[i], payload, news = pickle.loads(reply)
+                    warned += news
                     if not succeeded:
                         if isinstance(results[i], EnvFailure):
                             raise results[i]
                         raise RuntimeError(f"{self._who(i)} failed:\n{results[i]}")
                     if payload:
                         worker.unpack(payload, self._views[i])
+            self._in_step = True
         except BaseException:
             # Ctrl-C too: with replies still on their way, no later command could be trusted.
             self.close()
             raise
-        self._in_step = True
+        finally:
+            for warning in warned:
+                warnings.warn_explicit(*warning, registry=self._warned)
         return results
 
     def _release(self) -> None:
-        try:
-            if self._in_step:
-                request = pickle.dumps(("close", (), []))
-                for _ in self._exchange([request] * len(self._spans), _CLOSING_ALLOWANCE):
-                    pass
-        except (RuntimeError, TimeoutError):
-            pass  # A worker that has died or hangs is killed like the rest.
-        finally:
-            self._kill()
+        if not self._end_workers(CLOSING_ALLOWANCE if self._in_step else GRACE) and self._in_step:
+            message = f"killed workers that hadn't ended {CLOSING_ALLOWANCE:g} s after close()"
+            warnings.warn(message, stacklevel=3)
 
     def _who(self, i: int) -> str:
         return f"the worker of {show_envs(self._spans[i])}"

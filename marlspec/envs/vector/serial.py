@@ -3,6 +3,7 @@
 from typing import Any
 
 from marlspec.data.buffer import Buffer
+from marlspec.envs.buffered import is_remade_in_a_copy
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector.base import MakeEnv, VectorEnv, split_envs
 from marlspec.envs.vector.shard import Shard
@@ -40,6 +41,9 @@ class SerialEnv(VectorEnv):
 
     def _command(self, name: str, *arguments: Any) -> list[Any]:
         return [getattr(self._shard, name)(*arguments)]
+
+    def _loses_episode_in_a_copy(self) -> bool:
+        return any(is_remade_in_a_copy(getattr(env, "unwrapped", env)) for env in self._shard.envs)
 
     def _release(self) -> None:
         self._shard.close()

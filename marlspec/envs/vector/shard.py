@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from marlspec.data.buffer import Buffer
@@ -37,6 +37,7 @@ class Shard:
     def __init__(self, make_env: Callable[[], EnvBase], first: int, count: int) -> None:
         self._first = first
         self.envs: list[EnvBase] = []
+        self._runners: list[BufferRunner | TensorDictRunner] = []
         made: set[int] = set()
         try:
             for i in range(count):
@@ -134,8 +135,11 @@ class Shard:
         return [env.occupants for env in self.envs]
 
     def close(self) -> None:
-        while self.envs:
-            self.envs.pop().close()
+        """Closes all envs, also if one of them raises."""
+        with ExitStack() as closing:
+            for env in self.envs:
+                closing.callback(env.close)
+            self.envs, self._runners = [], []
 
     def _each(self, function: Callable[[int, EnvBase], Any]) -> list[Any]:
         """Calls `function` with each env's index in the vector, and the env."""

@@ -1,14 +1,14 @@
 """The far end of `ParallelEnv` and `RayEnv`: a shard that answers messages."""
 
 import mmap
-import os
 import pickle
-import signal
 import sys
-import threading
 import traceback
+import warnings
+from contextlib import suppress
+from io import TextIOWrapper
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -18,10 +18,21 @@ from marlspec.data.buffer import Buffer, buffer_bytes
 from marlspec.data.shapes import Shape
 from marlspec.envs.findings import EnvFailure
 from marlspec.envs.schema import Schema
+from marlspec.envs.vector.settings import Settings
 from marlspec.envs.vector.shard import Shard
 
 Payload = list[tuple[np.ndarray | None, dict[int, np.ndarray]]]
 """For each buffer in a message: its bytes, unless they are shared, and some of its objects."""
+Warned = tuple[str, type[Warning], str, int]
+"""A warning's text, class, file and line."""
+
+
+class Reply(NamedTuple):
+    succeeded: bool
+    result: Any
+    """On failure, an `EnvFailure` or a traceback."""
+    payload: Payload
+    warnings: list[Warned]
 
 
 def shared_buffers(descriptor: int, schema: Schema, lead: Shape) -> tuple[Buffer, Buffer]:
@@ -50,11 +61,16 @@ def dumps(message: Any) -> bytes:
 
 
 class Worker:
-    """Answers each pickled `(name, arguments, payload)` with `(succeeded, result, payload)`."""
+    """Answers each pickled `(name, arguments, payload)` with a pickled `Reply`.
+
+    A step that leaves nothing to tell, as its results are in shared memory, gets an empty answer.
+    """
 
     def __init__(self, memory: int | None = None) -> None:
         self._memory = memory
         self._shard: Any = None
+        self._warnings: list[Warned] = []
+        self._show_warning, warnings.showwarning = warnings.showwarning, self._keep_warning
         torch.set_num_threads(1)
 
     def answer(self, request: bytes) -> bytes:
@@ -64,21 +80,45 @@ class Worker:
                 shard = self._shard
                 unpack(payload, (shard.buffer, shard.written))
                 getattr(shard, name)(*arguments)
-                if self._memory is not None and not shard.buffer.objects:
+                if self._memory is not None and not shard.buffer.objects and not self._warnings:
                     return b""
-                return dumps((True, None, [pack(shard.buffer, None, self._memory is None)]))
+                return self._reply(True, None, [pack(shard.buffer, None, self._memory is None)])
             handler = getattr(self, f"_{name}", None) or getattr(self._shard, name)
-            return dumps((True, handler(*arguments), []))
+            return self._reply(True, handler(*arguments), [])
         except EnvFailure as failure:
-            return dumps((False, failure, []))
+            return self._reply(False, failure, [])
         except Exception:
-            return dumps((False, traceback.format_exc(), []))
+            return self._reply(False, traceback.format_exc(), [])
 
-    def _start(self, path: list[str], make_env: bytes, envs: range) -> Any:
-        sys.path[:] = dict.fromkeys([*path, *sys.path])
-        self._envs = envs
-        self._shard = Shard(pickle.loads(make_env), envs.start, len(envs))
+    def close(self) -> None:
+        warnings.showwarning = self._show_warning
+        if self._shard is not None:
+            self._shard.close()
+
+    def _reply(self, succeeded: bool, result: object, payload: Payload) -> bytes:
+        reply = dumps(Reply(succeeded, result, payload, self._warnings))
+        self._warnings.clear()
+        return reply
+
+    def _keep_warning(
+        self, message: Warning | str, category: type[Warning], file: str, line: int, *_: object
+    ) -> None:
+        self._warnings.append((str(message), category, file, line))
+
+    def _start(self, path: list[str], settings: Settings, make_env: bytes, envs: range) -> Any:
+        sys.path[:] = dict.fromkeys(self._search_path(path))
+        settings.apply(envs.start)
+        make = pickle.loads(make_env)
+
+        def make_known_env() -> Any:
+            settings.register_envs()
+            return make()
+
+        self._envs, self._shard = envs, Shard(make_known_env, envs.start, len(envs))
         return self._shard.describe()
+
+    def _search_path(self, parents: list[str]) -> list[str]:
+        return [*parents, *sys.path]
 
     def _attach(self, specs: Any, n: int, adapted: bool) -> None:
         schema, envs = Schema(specs), self._envs
@@ -89,23 +129,16 @@ class Worker:
             buffers = [buffer.view(slice(envs.start, envs.stop)) for buffer in whole]
         self._shard.attach(schema, *buffers, adapted)
 
-    def _close(self) -> None:
-        if self._shard is not None:
-            self._shard.close()
 
+def serve(channel: int, memory: int) -> None:
+    """The main function of a worker process, given its file descriptors.
 
-def serve(channel: int, lifeline: int, memory: int) -> None:
-    """The main function of a worker process, given its file descriptors."""
-    threading.Thread(target=_outlive_nobody, args=(lifeline,), daemon=True).start()
+    It returns when the parent hangs up, so that the interpreter ends as a script's does.
+    """
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # What an env says before it hangs is seen.
     connection, worker = Connection(channel), Worker(memory)
-    try:
+    with suppress(EOFError, OSError):
         while True:
             connection.send_bytes(worker.answer(connection.recv_bytes()))
-    except (EOFError, OSError):
-        pass
-
-
-def _outlive_nobody(lifeline: int) -> None:
-    """Ends this worker and its children once the parent is gone, even inside an env's step."""
-    os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
+    worker.close()
