@@ -182,7 +182,7 @@ class MultiCategorical(Head):
         return values.reshape((*self.batch_shape, *self.event_shape))
 
 
-@register_kl(MultiCategorical, MultiCategorical)
+@register_kl(MultiCategorical, MultiCategorical)  # type: ignore[untyped-decorator]
 def _divergence(p: MultiCategorical, q: MultiCategorical) -> Tensor:
     p.plan.require_same(q.plan)
     terms = p.log_probs.exp() * (p.log_probs - q.log_probs)

@@ -100,7 +100,7 @@ class Joint(Head):
         return TensorDict(values, (*lead, *self.batch_shape, *self.plan.event), self.plan.device)
 
 
-@register_kl(Joint, Joint)
+@register_kl(Joint, Joint)  # type: ignore[untyped-decorator]
 def _divergence(p: Joint, q: Joint) -> Tensor:
     sorts = [{name: type(part) for name, part in head.parts.items()} for head in (p, q)]
     if sorts[0] != sorts[1]:

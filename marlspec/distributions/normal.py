@@ -188,7 +188,7 @@ class SquashedNormal(Head):
             )
 
 
-@register_kl(SquashedNormal, SquashedNormal)
+@register_kl(SquashedNormal, SquashedNormal)  # type: ignore[untyped-decorator]
 def _divergence(p: SquashedNormal, q: SquashedNormal) -> Tensor:
     """That of the normals, as one invertible map of both changes nothing."""
     p.plan.require_same(q.plan)
