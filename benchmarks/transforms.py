@@ -44,11 +44,13 @@ def measure() -> Iterator[Row]:
     cameras = [key for key in keys if key[-1] == "camera"]
     # TorchRL gets a dense group for each kind, and joins frames along a dim that is already there.
     frames = rl.Compose(
-        rl.CatFrames(FRAMES, dim=-1, in_keys=vectors), rl.CatFrames(FRAMES, dim=-3, in_keys=cameras)
+        rl.CatFrames(FRAMES, dim=-1, in_keys=vectors, reset_key="_reset"),
+        rl.CatFrames(FRAMES, dim=-3, in_keys=cameras, reset_key="_reset"),
     )
+    # `VecNormV2` refuses the uint8 camera, so only ours has that to do.
     pairs = {
         "FrameStack / CatFrames": (ms.FrameStack(FRAMES), frames),
-        "Normalize / VecNormV2": (ms.Normalize(), rl.VecNormV2(keys, reduce_batch_dims=True)),
+        "Normalize / VecNormV2": (ms.Normalize(), rl.VecNormV2(vectors, reduce_batch_dims=True)),
     }
     for case, (ours, theirs) in pairs.items():
         envs = (

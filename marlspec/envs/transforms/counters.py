@@ -10,6 +10,7 @@ from marlspec.data.blocks import stacked
 from marlspec.data.errors import SpecError
 from marlspec.data.layout import Found
 from marlspec.data.overlay import merge
+from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.lives import Lives, widened
 from marlspec.envs.transforms.base import Transform, TransformedEnv
@@ -55,22 +56,25 @@ class RewardSum(_Counter):
             if total is not None:
                 self._columns.append((reward, total, Lives(self._stage, reward)))
                 env._read_back.add(layout.columns[total].key)
-        self._writer = Writer(layout, [total for _, total, _ in self._columns])
         flags = {i for _, _, lives in self._columns for i in lives.columns}
         self._before = flags | {total for _, total, _ in self._columns}
         self._after = flags | {reward for reward, _, _ in self._columns}
+        # A custom env may write into its flags again, and the next step must find the old ones.
+        self._to_copy = set() if isinstance(env.base_env, BufferEnv) else flags
+        self._writer = Writer(layout, self._before)
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         layout = self._stage.layout
         columns = {total: layout.columns[total] for _, total, _ in self._columns}
         zeros = {i: filled(column.leaf, column.at(), 0) for i, column in columns.items()}
-        return merge(tensordict_reset, layout.join(zeros))
+        flags = self._copies(layout.split(tensordict_reset, wanted=self._to_copy))
+        return merge(self._writer.write(tensordict_reset, flags), layout.join(zeros))
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         layout = self._stage.layout
         before = layout.split(tensordict, wanted=self._before)
         after = layout.split(next_tensordict, wanted=self._after)
-        sums = {}
+        written = self._copies(after)
         for reward, total, lives in self._columns:
             earned, so_far = _block(after, reward), _block(before, total)
             if earned is None:
@@ -79,8 +83,11 @@ class RewardSum(_Counter):
                 so_far = torch.zeros_like(earned)
             elif (born := lives.arrivals(lives.presence(before), after)) is not None:
                 so_far = so_far.masked_fill(widened(born, so_far), 0)
-            sums[total] = so_far + earned
-        return self._writer.write(next_tensordict, sums)
+            written[total] = so_far + earned
+        return self._writer.write(next_tensordict, written)
+
+    def _copies(self, found: Found) -> dict[int, Tensor]:
+        return {i: flags.clone() for i in self._to_copy if (flags := _block(found, i)) is not None}
 
 
 class StepCounter(_Counter):

@@ -1,5 +1,6 @@
 """Running means and variances, for each kind and element."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,16 +21,18 @@ class Moments(NamedTuple):
     def updated(self, rows: Tensor, real: Tensor | None) -> "Moments":
         """With the finite values of the real rows counted in, by Welford's method."""
         delta = rows - self.mean
-        counted = delta.abs() < torch.inf
-        if real is not None:
-            counted &= real
-        delta = delta.where(counted, 0)
-        count = self.count + counted.sum(0)
-        divisor = count.clamp(min=1)
-        shift = delta.sum(0) / divisor
-        squares = (delta * (delta - shift)).sum(0).addcmul_(self.var, self.count)
-        var = squares.div_(divisor).clamp_(min=0).where(count > 0, 1)
-        return Moments(count, self.mean + shift, var)
+        total = delta.sum(0)
+        all_count = real is None and math.isfinite(total.sum())
+        if all_count:
+            count = divisor = self.count + len(rows)
+        else:
+            counted = delta.isfinite() if real is None else delta.isfinite() & real
+            delta, count = delta.where(counted, 0), self.count + counted.sum(0)
+            total, divisor = delta.sum(0), count.clamp(min=1)
+        shift = total.div_(divisor)
+        squares = (delta - shift).mul_(delta).sum(0).addcmul_(self.var, self.count)
+        var = squares.div_(divisor).clamp_(min=0)
+        return Moments(count, self.mean + shift, var if all_count else var.where(count > 0, 1))
 
 
 class Statistics(Mapping[Key, Moments]):

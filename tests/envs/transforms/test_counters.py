@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import Role, Together
@@ -22,6 +23,33 @@ def test_each_life_has_its_own_sum_even_after_an_infinite_one(roster):
     env.set_seed(5)
     sums = env.rollout(9)["next", "agents", "episode_reward"][:, 1, 0]
     assert sums.tolist() == [1, -torch.inf, -torch.inf, 4, 9, 15, 15]
+
+
+class Blinking(ms.EnvBase):
+    """One agent, who is away after every third step. Its flag is one tensor, written again."""
+
+    def __init__(self):
+        super().__init__()
+        flag = ms.DiscreteTensorSpec(2, 1, dtype=torch.bool)
+        self.observation_spec = {"agents": ms.CompositeSpec(present=flag, shape=(1,))}
+        self.reward_spec = {"agents": ms.CompositeSpec(reward=Floats((1, 1)), shape=(1,))}
+        self.present, self.time = flag.one(), 0
+
+    def _reset(self, tensordict=None):
+        return {"agents": TensorDict(present=self.present, batch_size=[1])}
+
+    def _step(self, tensordict):
+        self.time += 1
+        self.present.fill_(self.time % 3 != 0)
+        return {"agents": self._reset()["agents"].set("reward", torch.ones(1, 1))}
+
+    def _set_seed(self, seed):
+        pass
+
+
+def test_an_arrival_is_seen_in_an_env_that_reuses_its_flags():
+    data = ms.TransformedEnv(Blinking(), ms.RewardSum()).rollout(5)
+    assert data["next", "agents", "episode_reward"].flatten().tolist() == [1, 2, 3, 1, 2]
 
 
 @pytest.mark.parametrize("sizes", [(3, 3), (3, 4)])
