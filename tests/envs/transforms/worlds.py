@@ -30,7 +30,8 @@ class Returning(Uneven, Together):
     """Agents who leave before step 4 live their lives again every four steps."""
 
     def _joining(self):
-        return [a for a, role in self.roles.items() if role.joins == self._own_time(a)]
+        due = [agent for agent, role in self.roles.items() if role.joins == self._own_time(agent)]
+        return due if self.time < self.length else []
 
     def _own_time(self, agent):
         return self.time % 4 if self.roles[agent].leaves < 4 else self.time
