@@ -312,7 +312,7 @@ class BlockStack(Plain):  # type: ignore[misc]
             return False
         targets = [] if inplace is False else [block.find(key) for block in blocks]
         is_held = any(target is not None for target in targets)
-        if inplace is True and not is_held:
+        if (is_held or inplace is True) and any(target is None for target in targets):
             return False
         value = value if validated else self._validate_value(value, key=key[-1])
         shares = _shares(value, self.kinds, self.stack_dim)

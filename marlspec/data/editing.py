@@ -126,7 +126,8 @@ def _paired(target: Any, source: Any, pairs: list[tuple[Tensor, Tensor]]) -> boo
     if type(source) is Block:
         return all(_paired(target.get(name), values, pairs) for name, values in source.items())
     pairs.append((target, source))
-    return bool(target.dtype is source.dtype and target.device == source.device)
+    is_expanded = any(n > 1 and not step for n, step in zip(target.shape, target.stride()))
+    return target.dtype is source.dtype and target.device == source.device and not is_expanded
 
 
 def joined(blocks: Sequence[Block], dim: int) -> Block | None:

@@ -30,6 +30,9 @@ def beside_stack_dim(index: Any, shape: Shape, stack_dim: int) -> MemberIndex | 
     spare = len(shape) - sum(map(_dims_used, items))
     if spare < 0 or len(gaps) > 1:
         return None
+    dtypes = [item.dtype for item in items if isinstance(item, Tensor)]
+    if torch.bool in dtypes and len(dtypes) > 1:  # The dim names would differ from tensordict's.
+        return None
     items[gaps[0] : gaps[0] + 1] = [_EVERYTHING] * spare
     inner: list[Any] = []
     dim = before = 0

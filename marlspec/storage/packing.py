@@ -108,9 +108,12 @@ class _Packer:
             members = kinds.by_member(map(members_of, blocks)) if in_blocks else stack.tensordicts
             return _stack("stack", stack, self._members(members, key, index))
         self._empty_entries = empty
-        numbers = kinds.by_member([i] * len(kind) for i, kind in enumerate(kinds.members))
+        numbers = torch.empty(kinds.count, dtype=torch.int32, device="cpu")
+        for number, positions in enumerate(kinds.indices):
+            numbers[positions] = number
+        self.tensors.setdefault(numbers.dtype, []).append(numbers)
         forms = [self._kind(b, key, (*index, kind[0])) for b, kind in zip(blocks, kinds.members)]
-        return _stack("block_stack", stack, numbers) | {"kinds": forms}
+        return _stack("block_stack", stack, kinds.count) | {"kinds": forms}
 
     def _kind(self, values: Any, key: Key, index: Index) -> dict[str, Any]:
         """The layout of one member, for the elements of all."""
@@ -140,7 +143,7 @@ def _batch(data: Any) -> dict[str, Any]:
     }
 
 
-def _stack(kind: str, stack: Any, members: list[Any]) -> dict[str, Any]:
+def _stack(kind: str, stack: Any, members: list[Any] | int) -> dict[str, Any]:
     return {"type": kind, "dim": stack.stack_dim, "name": stack_dim_name(stack), "members": members}
 
 
@@ -205,7 +208,8 @@ class _Unpacker:
         """Within a kind, `lead` is the number of its members, which are built as one."""
         kind = node["type"].choice(_IN_KINDS if lead else _ANYWHERE)
         if kind == "tensor":
-            return self._tensor(node, lead)
+            name, shape = node["dtype"].choice(_DTYPES), node["shape"].shape(0)
+            return self._tensor(node, name, (*lead, *shape))
         if kind == "non_tensor":
             value, batch = node["value"].value, _read_batch(node)
             with node.blamed():
@@ -229,15 +233,9 @@ class _Unpacker:
             return _STACKS[kind](*members, stack_dim=dim, stack_dim_name=name)
 
     def _block_stack(self, node: Node, depth: int) -> BlockStack:
-        forms, numbers = list(node["kinds"].items()), node["members"].value
-        is_numbers = type(numbers) is list and set(map(type, numbers)) == {int}
-        if not is_numbers or set(numbers) != set(range(len(forms))):
-            raise node["members"].unexpected(f"a list of each of the {len(forms)} kinds' numbers")
-        positions: list[list[int]] = [[] for _ in forms]
-        for position, number in enumerate(numbers):
-            positions[number].append(position)
-        blocks = []
-        for form, own in zip(forms, positions):
+        forms, blocks = list(node["kinds"].items()), []
+        kinds = self._kinds(node["members"], len(forms))
+        for form, own in zip(forms, kinds.members):
             form["type"].choice(("tensordict",))
             blocks.append(Block.of(self.build(form, depth + 1, (len(own),)), 0))
         if len({(block.shape, block.device) for block in blocks}) > 1:
@@ -248,10 +246,18 @@ class _Unpacker:
         dim, name = node["dim"].integer(0, len(blocks[0].shape)), node["name"].value
         if not isinstance(name, str | None):
             raise node["name"].unexpected("a name or null")
-        return BlockStack.of(kinds_of(tuple(map(tuple, positions))), blocks, dim, name)
+        return BlockStack.of(kinds, blocks, dim, name)
 
-    def _tensor(self, node: Node, lead: tuple[int, ...]) -> Tensor:
-        name, shape = node["dtype"].choice(_DTYPES), (*lead, *node["shape"].shape(0))
+    def _kinds(self, node: Node, count: int) -> Kinds:
+        """Each member's kind takes room in the file, which bounds the number of members."""
+        numbers = self._tensor(node, "int32", (node.integer(1),)).numpy()
+        is_known = numbers.min() >= 0 and numbers.max() < count
+        if not is_known or not (sizes := np.bincount(numbers, minlength=count)).all():
+            raise node.error(f"expected members of each of the {count} kinds, and of no other")
+        parts = np.split(numbers.argsort(kind="stable"), sizes.cumsum()[:-1])
+        return kinds_of(tuple(tuple(part.tolist()) for part in parts))
+
+    def _tensor(self, node: Node, name: str, shape: tuple[int, ...]) -> Tensor:
         dtype, pool = _DTYPES[name], self._pools.get(name)
         stored = torch.uint8 if dtype in _AS_BYTES else dtype
         if pool is None or pool.dtype is not stored or pool.ndim != 1:

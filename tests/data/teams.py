@@ -91,3 +91,11 @@ def differences(ours, plain, at=()):
 def assert_same(ours, plain):
     if found := differences(contents(ours), contents(plain)):
         raise AssertionError("\n".join(found[:3]))
+
+
+def outcome(call, *args):
+    """The result, or the class of the error."""
+    try:
+        return call(*args)
+    except Exception as error:
+        return type(error)

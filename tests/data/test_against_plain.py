@@ -20,7 +20,7 @@ from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, TensorD
 
 from marlspec.data.kinds import sorted_by
 from marlspec.data.teams import in_kinds, kinds_in
-from tests.data.teams import assert_same, in_blocks, parent_of, peek, rebuilt, team
+from tests.data.teams import assert_same, in_blocks, outcome, parent_of, peek, rebuilt, team
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -273,13 +273,6 @@ def as_blocks(value, rng):
         return stack
 
     return rebuilt(value, stack=regrouped)
-
-
-def outcome(call, *args):
-    try:
-        return call(*args)
-    except Exception as error:
-        return type(error)
 
 
 def tensors_in(data):

@@ -12,7 +12,7 @@ from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from marlspec.data.kinds import sorted_by
 from marlspec.data.teams import in_kinds
-from tests.data.teams import assert_same, in_blocks, parent_of, peek, rebuilt, team
+from tests.data.teams import assert_same, in_blocks, outcome, parent_of, peek, rebuilt, team
 from tests.strategies import DTYPES
 
 ROWS, MASK = torch.tensor([1, 0, 1]), torch.tensor([[True, False, True], [False, True, True]])
@@ -200,6 +200,28 @@ def test_a_nested_node_shares_its_state(first):
     del stacks["twin"]["info", "speed"]
     for info in (data["info"], stacks["node"], stacks["twin"]["info"], holder["info"]):
         assert (info[4]["a"], info[4]["b"]) == (4, 5) and "speed" not in info
+
+
+def renamed_through_a_twin(data):
+    data.exclude("seen").names = ["a", "b", None]
+    return data[0]
+
+
+UNUSUAL = {
+    "update through a tensor": lambda d: d.update({("reward", "x"): ones()}),
+    "set_ of a missing key": lambda d: d.set_("new", torch.ones(7)),
+    "set_ of an exclusive key": lambda d: d.set_("lidar", torch.ones(7)),
+    "write to expanded": lambda d: d[:1].expand(2, 3, 5).update(d.clone(), inplace=True),
+    "mask beside rows": lambda d: d.rename("a", "b", None)[MASK[:, 1], ROWS],
+    "nested names": renamed_through_a_twin,
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_calls_end_as_in_the_plain_class(name):
+    data = team(lead=(2, 3))
+    plain = rebuilt(data)
+    assert_same([outcome(UNUSUAL[name], data), data], [outcome(UNUSUAL[name], plain), plain])
 
 
 def test_it_cannot_hold_itself():

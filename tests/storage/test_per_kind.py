@@ -17,6 +17,12 @@ def layout_in(folder):
     return load_file(folder / FILE)["layout.json"].numpy().tobytes().decode()
 
 
+def with_members(folder, count, numbers):
+    """Puts members of these kinds in place of the `count` that were saved."""
+    new = torch.tensor(numbers, dtype=torch.int32)
+    rewrite(folder, f'"members":{count}', f'"members":{len(numbers)}', int32=new)
+
+
 @pytest.mark.parametrize("state", ["blocks", "members", "plain"])
 @pytest.mark.parametrize(("shape", "dim"), [((), 0), ((2,), 0), ((2,), 1)])
 def test_a_team_loads_in_blocks_and_stays_as_it_is(tmp_path, state, shape, dim):
@@ -59,12 +65,12 @@ def test_loaded_members_do_not_overlap(tmp_path):
     assert loaded["x"].tolist() == [[0, 0], [1, 1]]
 
 
-def test_a_member_adds_two_bytes_to_the_layout(tmp_path):
+def test_the_layout_does_not_grow_with_the_members(tmp_path):
     sizes = []
-    for count in (1, 2500):
+    for count in (1, 250):
         save(tmp_path, many(count))
         sizes.append(len(layout_in(tmp_path)))
-    assert sizes[1] - sizes[0] == 2 * 2 * 2499
+    assert sizes[1] - sizes[0] == len("500") - len("2")
 
 
 def many(count):
@@ -89,7 +95,7 @@ def test_the_limits_on_dims_and_depth_are_those_of_a_member(tmp_path):
 
 def test_a_few_bytes_cannot_stand_for_a_great_many_entries(tmp_path):
     save(tmp_path, lazy_stack([TensorDict({str(i): torch.zeros(0) for i in range(501)})]))
-    rewrite(tmp_path, '"members":[0]', f'"members":{[0] * 10_000}')
+    with_members(tmp_path, 1, [0] * 10_000)
     with pytest.raises(SpecError, match="past the limit of 5,000,000 entries without elements"):
         load(tmp_path)
 
@@ -104,11 +110,10 @@ def test_stacks_past_that_limit_are_written_member_by_member(tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        *(
-            ("[0,1]", members, "members: expected a list of each of the 2 kinds' numbers")
-            for members in ("[[0,1000000000],1]", "[0,2]", "[0,0]", "[0,true]", "[]", "2")
-        ),
-        ("[0,1]", "[0,0,1]", "kinds[0].entries.x: the file has too few float32 elements"),
+        ('"members":2', f'"members":{10**9}', "members: the file has too few int32 elements"),
+        ('"members":2', '"members":0', "members: expected an integer from 1"),
+        ('"members":2', '"members":1', "members: expected members of each of the 2 kinds"),
+        ('"shape":[1]', '"shape":[2]', "kinds[0].entries.x: the file has too few float32 elements"),
         ('"dim":0', '"dim":1', "dim: expected an integer from 0 to 0"),
         ('"name":null', '"name":3', "name: expected a name or null"),
         ('"tensordict"', '"tensor"', "kinds[0].type: expected one of tensordict"),
@@ -126,4 +131,12 @@ def test_errors_give_the_place_and_the_cause(tmp_path, old, new, message):
     save(tmp_path, many(1))
     rewrite(tmp_path, old, new)
     with pytest.raises(SpecError, match=re.escape(f"layout.json: {message}")):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("numbers", [[0, 0], [0, -1], [0, 2], [0, 1, 2**31 - 1]])
+def test_each_member_is_of_a_known_kind_and_each_kind_has_one(tmp_path, numbers):
+    save(tmp_path, many(1))
+    with_members(tmp_path, 2, numbers)
+    with pytest.raises(SpecError, match="members: expected members of each of the 2 kinds"):
         load(tmp_path)

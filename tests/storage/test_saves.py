@@ -259,7 +259,7 @@ def test_a_save_that_was_cut_anywhere_can_be_replaced(tmp_path):
         assert_round_trip(tmp_path, small())
 
 
-def rewrite(folder, old, new):
+def rewrite(folder, old, new, **pools):
     """Edits the layout, the spec and the header, and makes the checksums fit."""
     with safe_open(folder / FILE, "pt") as file:
         header = json.loads(file.metadata()["marlspec"].replace(old, new))
@@ -268,7 +268,9 @@ def rewrite(folder, old, new):
         text = parts[name].numpy().tobytes().replace(old.encode(), new.encode())
         parts[name] = torch.tensor(list(text), dtype=torch.uint8)
         header["sha256"][name] = hashlib.sha256(b"uint8" + text).hexdigest()
-    save_file(parts, folder / FILE, {"marlspec": json.dumps(header)})
+    for name, pool in pools.items():
+        header["sha256"][name] = hashlib.sha256(name.encode() + pool.numpy().tobytes()).hexdigest()
+    save_file(parts | pools, folder / FILE, {"marlspec": json.dumps(header)})
 
 
 @pytest.mark.parametrize(
