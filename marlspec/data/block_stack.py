@@ -101,9 +101,10 @@ def whole_blocks(data: Any, kinds: Kinds, dim: int) -> Blocks | None:
     columns: dict[str, Any] = {name: _shares(value, kinds, dim) for name, value in data.items()}
     if None in columns.values():
         return None
-    shape, names = (spliced(own, dim, dim + 1) for own in (data.batch_size, data.names))
+    shape = spliced(data.batch_size, dim, dim + 1)
+    names = named([name for i, name in enumerate(data.names) if i != dim])
     return [
-        Block({n: c[i] for n, c in columns.items()}, len(kind), shape, data.device, named(names))
+        Block({n: c[i] for n, c in columns.items()}, len(kind), shape, data.device, names)
         for i, kind in enumerate(kinds.members)
     ]
 

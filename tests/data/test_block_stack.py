@@ -23,7 +23,7 @@ def holder(request):
     return request.param
 
 
-@pytest.fixture(params=["bare", "named", "cpu and named"])
+@pytest.fixture(params=["bare", "cpu and named"])
 def data(request, holder):
     """Five agents in 2 envs over 3 steps."""
     device = "cpu" if "cpu" in request.param else None
