@@ -1,14 +1,13 @@
 """The transform, its composition, and the env that applies one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any
 
 from tensordict import TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 
 from marlspec.data.errors import Key, SpecError, show_some
-from marlspec.data.kinds import Kinds, sorted_by
 from marlspec.data.layout import Found, Layout
 from marlspec.data.overlay import merge, overlay, where
 from marlspec.data.recorder import copied
@@ -20,6 +19,8 @@ from marlspec.envs.checkpoints import State, another_envs, deferred_load
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.schema import ROLES, Schema
+from marlspec.envs.transforms.stages import finer_kinds, lazy_dim
+from marlspec.envs.transforms.states import loader, snapshot
 from marlspec.envs.vector.base import VectorEnv
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import as_stack, fitted, is_composite
@@ -198,7 +199,7 @@ class Compose(Transform):
         if set(given) != own.keys():
             ours, theirs = (show_some(list(names), 20) or "none" for names in (own, given))
             raise SpecError(f"expected the transforms {ours}, found {theirs}")
-        for load in [_loader(transform, state[name]) for name, transform in own.items()]:
+        for load in [loader(transform, state[name]) for name, transform in own.items()]:
             load()
 
     def _by_name(self) -> dict[str, Transform]:
@@ -282,7 +283,7 @@ class TransformedEnv(EnvBase):
         self._inner_columns = set(self._inner_layout.under(self._rewritten))
         self._inner_values: Found = {}
         self._inner_reads = _may_read_observations(env)
-        self._finer_kinds = _finer_kinds(self._stages)
+        self._finer_kinds = finer_kinds(self._stages)
         if any(name not in self.full_action_spec for name in env.groups):
             self._groups = None
         self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
@@ -306,7 +307,7 @@ class TransformedEnv(EnvBase):
         self.base_env.set_seed(seed)
 
     def _own_state(self) -> State:
-        own = {type(self.transform).__name__: _copied(self.transform.state_dict())}
+        own = {type(self.transform).__name__: snapshot(self.transform.state_dict())}
         return {"base_env": self.base_env.state_dict(), "transform": own}
 
     def _state_loader(self, state: State) -> Callable[[], None]:
@@ -315,7 +316,7 @@ class TransformedEnv(EnvBase):
             raise another_envs(f"expected the transform {name!r}, found {show_some(list(given))}")
         load_inner = deferred_load(self.base_env, state["base_env"])
         try:
-            load_own = _loader(self.transform, given[name])
+            load_own = loader(self.transform, given[name])
         except SpecError as error:
             raise another_envs(str(error)) from error
 
@@ -383,7 +384,7 @@ class TransformedEnv(EnvBase):
         for role in ROLES:
             spec = self._specs[role]
             for name, entry in spec.items() if isinstance(spec, CompositeSpec) else ():
-                if is_composite(entry) and (dim := _lazy_dim(entry)) is not None:
+                if is_composite(entry) and (dim := lazy_dim(entry)) is not None:
                     self._lazy_groups[name] = dim
         for role in ROLES:
             for name, dim in self._lazy_groups.items():
@@ -410,32 +411,6 @@ def _may_read_observations(env: EnvBase) -> bool:
     return isinstance(env, VectorEnv) and not env._adapted
 
 
-def _finer_kinds(stages: Sequence[Schema]) -> dict[str, tuple[Kinds, int]]:
-    """For each lazy group, kinds whose agents are alike at every stage, and the stack dim.
-
-    Empty if the last stage's kinds serve, as they do unless a transform makes two kinds alike.
-    """
-    last, finer = stages[-1].lazy_groups, {}
-    for name, form in last.items():
-        forms = [stage.lazy_groups[name] for stage in stages if name in stage.lazy_groups]
-        labels = [
-            other.kinds.by_member([kind[0]] * len(kind) for kind in other.kinds.members)
-            for other in forms
-            if (other.kinds.count, other.dim) == (form.kinds.count, form.dim)
-        ]
-        if name in stages[0].shown:
-            finer[name] = sorted_by(zip(*labels)), form.dim
-    return finer if any(finer[name][0] is not last[name].kinds for name in finer) else {}
-
-
-def _lazy_dim(spec: Any) -> int | None:
-    """The batch dim along which a group is a stack, or holds one."""
-    if not isinstance(spec, CompositeSpec):
-        return getattr(spec, "stack_dim", None)
-    dims = (_lazy_dim(entry) for entry in spec.values())
-    return next((dim for dim in dims if dim is not None and dim < spec.ndim), None)
-
-
 def _checked(transform: Any) -> Transform:
     if not isinstance(transform, Transform):
         raise TypeError(f"expected a Transform, found {transform!r}")
@@ -452,33 +427,6 @@ def _attached(transform: Transform, env: TransformedEnv) -> Transform:
         transform = deepcopy(transform, shared | {id(transform.parent): env})
     transform._attach(env)
     return transform
-
-
-def _loader(transform: Transform, state: State) -> Callable[[], None]:
-    """Tries a state on a transform, leaves that as it was, and returns what loads the state."""
-    before = _copied(transform.state_dict())
-    try:
-        transform.load_state_dict(_copied(state))
-    except Exception as error:
-        problem = str(error) if isinstance(error, SpecError) else repr(error)
-        raise SpecError(f"{type(transform).__name__}: {problem}") from error
-    finally:
-        transform.load_state_dict(before)
-    return lambda: transform.load_state_dict(_copied(state))
-
-
-def _copied(state: Any) -> Any:
-    """A deep copy without autograd graphs, which `deepcopy` refuses."""
-    if isinstance(state, Tensor):
-        return state.detach().clone()
-    if type(state) in (list, tuple):
-        return type(state)(map(_copied, state))
-    if not isinstance(state, dict):
-        return deepcopy(state)
-    result = copy(state)  # It keeps the versions that a module's state has as an attribute.
-    for name, value in state.items():
-        result[name] = _copied(value)
-    return result
 
 
 def _applied(transform: Transform, method: str, *arguments: Any) -> Any:

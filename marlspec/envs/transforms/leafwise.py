@@ -159,7 +159,8 @@ class Leafwise(Transform):
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
         chosen = reset_mask(tensordict, self.parent.batch_size)
-        found, changed = self._layout.split(tensordict_reset, wanted=self._wanted), {}
+        found = self._layout.split(tensordict_reset, wanted=self._wanted)
+        changed: Blocks = {}
         for kind in self._at_reset:
             restarted = torch.ones_like(kind.envs, dtype=torch.bool)
             if chosen is not None:
@@ -168,7 +169,8 @@ class Leafwise(Transform):
         return self._writer.write(tensordict_reset, changed)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> Any:
-        found, changed = self._layout.split(next_tensordict, wanted=self._wanted), {}
+        found = self._layout.split(next_tensordict, wanted=self._wanted)
+        changed: Blocks = {}
         for kind in self._kinds:
             changed |= self._changed(kind, found, None)
         return self._writer.write(next_tensordict, changed)

@@ -93,6 +93,6 @@ class Statistics(Mapping[Key, Moments]):
                 expected = f"expected shape {tuple(own.shape)}"
                 raise SpecError(f"{where}: {expected}, found {describe(value)}")
         if state["agents"] != self._agents[key]:
-            expected, found = (each or "all" for each in (self._agents[key], state["agents"]))
-            raise SpecError(f"{where}: expected them for agents {expected}, found {found}")
+            ours, theirs = (each or "all" for each in (self._agents[key], state["agents"]))
+            raise SpecError(f"{where}: expected them for agents {ours}, found {theirs}")
         return Moments(*(value.detach().to(own, copy=True) for value in values))

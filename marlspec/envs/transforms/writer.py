@@ -35,7 +35,7 @@ class Writer:
         """Returns `data`, or a lazy form of it where the layout is lazy and it is not."""
         rest, groups = {}, {}
         for i, block in blocks.items():
-            holder = None
+            holder: Any = None
             if i in self._places and type(data) is TensorDict:
                 key, kind = self._places[i]
                 if kind is None:

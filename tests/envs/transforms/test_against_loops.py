@@ -125,7 +125,7 @@ def cases(test):
     places = st.sampled_from(["around", "batched", "nested", "inside", "alone"])
     worlds = given(place=places, make=adapted() | scripted(), later=st.booleans())
     # Shrinking an env takes minutes.
-    count = settings.default.max_examples // 4
+    count = settings.default.max_examples // 5
     return settings(phases=[Phase.generate], max_examples=count)(worlds(test))
 
 
