@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import marlspec as ms
 from marlspec.adapters.spaces import Misfit, codec_for, space_from_spec, spec_from_space
+from marlspec.adapters.to_pettingzoo.masks import space_mask
 
 # Gymnasium warns of the NumPy scalars in its own batches of a Box of shape ().
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")
@@ -157,7 +158,8 @@ def test_a_spec_survives_the_round_trip(space):
         gym.Dict(z=B2, a=gym.Tuple([D3, B2])),
         gym.OneOf([D3, B2]),
         gym.Sequence(B2, stack=True),
-        gym.Graph(gym.Dict(x=B2), D3),
+        gym.Graph(B2, D3),
+        gym.Graph(B2, None),
     ],
     ids=repr,
 )
@@ -331,3 +333,38 @@ def test_refusals():
         spec_from_space(3)
     with pytest.raises(TypeError, match="expected a spec, found Box"):
         space_from_spec(B2)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, np.inf), (-np.inf, 5), (-np.inf, np.inf), (-3, 3)])
+def test_an_integer_box_with_an_open_end_still_samples_after_the_round_trip(low, high):
+    space = gym.Box(low, high, (3,), np.int64, seed=0)
+    back = space_from_spec(spec_from_space(space))
+    back.seed(0)
+    assert back == space and back.sample().tolist() == space.sample().tolist()
+
+
+@pytest.mark.parametrize("per_edge", [False, True])
+def test_a_graph_mask_in_the_form_that_sample_takes(per_edge):
+    space, edge = gym.Graph(D3, gym.Discrete(2)), i8(1, 0)
+    mask = (i8(0, 1, 1),) * 10, (edge,) * 4 if per_edge else edge
+    graph = space.sample(mask, num_edges=4 if per_edge else None)
+    codec = codec_for(space)
+    nodes, edges, _ = codec.mask_parts(mask)
+    assert nodes.tolist() == [False, True, True] and edges.tolist() == [True, False]
+    assert nodes[graph.nodes].all() and not list(codec.unheeded(mask))
+    assert space.sample(space_mask(space, {"nodes": nodes, "edges": edges})).nodes.all()
+
+
+def test_masks_that_differ_by_node_leave_what_all_allow():
+    codec, mask = codec_for(gym.Graph(D3, None)), ((i8(0, 1, 1), i8(1, 1, 0)), None)
+    assert codec.mask_parts(mask)[0].tolist() == [False, True, False]
+    assert [key for key, _ in codec.unheeded(mask)] == [("nodes",)]
+
+
+@pytest.mark.newest
+def test_a_graph_of_records_survives_the_round_trip_and_takes_masks():
+    space = gym.Graph(gym.Dict(x=B2, y=D3), D3)
+    assert space_from_spec(spec_from_space(space)) == space
+    mask = {"x": None, "y": (i8(0, 0, 1),) * 10}, None
+    assert (space.sample(mask).nodes["y"] == 2).all()
+    assert codec_for(space).mask_parts(mask)[1].tolist() == [False, False, True]

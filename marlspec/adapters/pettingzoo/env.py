@@ -177,8 +177,8 @@ class PettingZooEnv(BufferEnv):
 
     def _has_shared_infos(self, first: RawStep) -> bool:
         names = (seat.name for seat in self._roster.seats)
-        listed = getattr(self.unwrapped, "possible_agents", None) or ()
-        agents = {*names, *first.present, *first.left, *listed}
+        listed = getattr(self.unwrapped, "possible_agents", None)
+        agents = {*names, *first.present, *first.left, *(() if listed is None else listed)}
         return not agents.issuperset(first.infos)
 
     # Running
@@ -240,12 +240,12 @@ class PettingZooEnv(BufferEnv):
 
     def _record(self, raw_step: RawStep) -> None:
         intake, roster = self._intake, self._roster
-        steady = (
-            raw_step.steady and self._settled and raw_step.observations.keys() == self._everyone
-        )
+        observed = raw_step.observations.keys()
+        steady = raw_step.steady and self._settled and observed >= self._everyone
         if not steady:
             self._reseat(raw_step)
-        if not (steady and raw_step.rewards.keys() <= self._everyone):
+        everyone = self._everyone
+        if not (steady and len(observed) == len(everyone) and raw_step.rewards.keys() <= everyone):
             slips.warn_of_strangers(intake, roster, raw_step)
         if not self._obeys_all_masks:
             slips.warn_of_info_masks(intake, roster, raw_step.infos, self._masked)

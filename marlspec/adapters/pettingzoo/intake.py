@@ -56,7 +56,7 @@ class Intake:
 
     def __init__(self) -> None:
         self.findings: list[Finding] | None = None
-        self._told: set[tuple[Key, Code]] = set()
+        self._told: set[tuple[Key, Code, bool]] = set()
 
     def note(
         self,
@@ -76,10 +76,10 @@ class Intake:
     ) -> None:
         """Something that makes the data differ from what the env said. Each sort is told once."""
         self.note(seat, key, problem, code, is_fault=is_fault)
-        if (key, code) not in self._told:
+        if (key, code, is_fault) not in self._told:
             if self.findings is None:
                 warnings.warn(str(_finding(seat, key, problem, code, is_fault)), stacklevel=2)
-            self._told.add((key, code))
+            self._told.add((key, code, is_fault))
 
     def refuse(self, seat: Seat | None, key: Key, problem: str, code: Code) -> None:
         """Something that the data can't hold."""

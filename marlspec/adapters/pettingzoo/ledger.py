@@ -1,6 +1,6 @@
 """The rewards of a turn-based env: `env.rewards` says when, and `last()` says how much."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,16 @@ class Ledger:
         """Books `env.rewards` after a move."""
         self._book(self._amounts(rewards))
 
-    def pay_unless_stale(self, rewards: Mapping[Any, Any]) -> None:
+    def pay_unless_stale(self, rewards: Mapping[Any, Any], gone: Container[Any]) -> None:
         """Books `env.rewards` after a `None` step, in which many envs leave them as they were."""
-        amounts = self._amounts(rewards)
+        amounts = {a: amount for a, amount in self._amounts(rewards).items() if a not in gone}
         if not all(np.array_equal(x, self._latest.get(agent, 0)) for agent, x in amounts.items()):
             self._book(amounts)
+
+    @property
+    def unsettled(self) -> Iterable[Any]:
+        """Who has been paid since its last turn."""
+        return self._since_turn.keys()
 
     def paid(self, agent: Any) -> Amount:
         """What `env.rewards` gave an agent since its last turn."""
@@ -72,7 +77,7 @@ class Ledger:
         if np.any(total) or np.any(paid):
             problem = (
                 f"kept a reward of {show_amount(total)} that last() never gave, "
-                "as the agent left without a last turn"
+                "as the agent has no further turn"
             )
             self._remarks.append(Remark(agent, ("reward",), problem))
 

@@ -1,6 +1,7 @@
 """The driver of PettingZoo's AEC API, which runs the loop of `agent_iter` and `last()`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from pettingzoo import AECEnv, ParallelEnv
@@ -21,6 +22,28 @@ from marlspec.data.values import MISSING, snapshot
 def is_turn_based(env: Any) -> bool:
     """Whether an env has the AEC API. It needn't have either base class."""
     return not isinstance(env, ParallelEnv) and callable(getattr(env, "last", None))
+
+
+@dataclass
+class _Told:
+    """What the env has said since the latest move, by agent."""
+
+    infos: dict[Any, Any]
+    terminations: dict[Any, Any]
+    truncations: dict[Any, Any]
+    observations: dict[Any, Any] = field(default_factory=dict)
+    left: dict[Any, None] = field(default_factory=dict)
+    mover: Any = MISSING
+
+    @property
+    def ends_for_all(self) -> bool:
+        return bool(self.terminations.get(EVERYONE) or self.truncations.get(EVERYONE))
+
+    def note(
+        self, agent: Any, observation: Any, info: Any, terminated: Any, truncated: Any
+    ) -> None:
+        self.observations[agent], self.infos[agent] = observation, info
+        self.terminations[agent], self.truncations[agent] = terminated, truncated
 
 
 class TurnDriver:
@@ -46,82 +69,109 @@ class TurnDriver:
             return RawStep({}, {}, {}, {}, {}, (), ())
         # What an agent holds at the start has no step of its own, so it stays due for the first.
         self.ledger.pay(self._held())
-        return self._next_move()
+        return self._raw_step(self._next_move(), {})
 
     def step(self, actions: dict[Any, Any]) -> RawStep:
         (action,) = actions.values()
         self._env.step(action)
         self.ledger.pay(self._env.rewards)
-        raw_step = self._next_move()
-        return raw_step._replace(rewards=self.ledger.take_rewards())
+        return self._raw_step(self._next_move(), self.ledger.take_rewards())
 
-    def _next_move(self) -> RawStep:
-        """Sees finished agents out until it is a live one's turn.
+    def _raw_step(self, told: _Told, rewards: dict[Any, Any]) -> RawStep:
+        remarks, self._remarks = self._remarks + self.ledger.take_remarks(), []
+        acting = [] if told.mover is MISSING else [told.mover]
+        tables = told.observations, told.infos, rewards, told.terminations, told.truncations
+        return RawStep(*tables, self._present, acting, list(told.left), False, remarks)
+
+    def _next_move(self) -> _Told:
+        """Goes on to the next turn of a live agent, and works out who is still there."""
+        env, gone = self._env, self._gone
+        told = _Told(dict(env.infos), dict(env.terminations), dict(env.truncations))
+        self._see_out(told)
+        present = [agent for agent in env.agents if agent not in gone]
+        if told.left:
+            self._catch_up(told, present)
+        if self._observe_idle:
+            self._observe_others(told, present)
+        if told.mover is MISSING or told.ends_for_all:
+            self._end(told, present)
+        elif present != self._present:
+            self._write_off(told, self._present, present)
+        if gone:
+            for agent in gone.intersection(self.ledger.unsettled):
+                self.ledger.write_off(agent, None)
+        self._present = [] if told.mover is MISSING else present
+        return told
+
+    def _see_out(self, told: _Told) -> None:
+        """Makes the `None` steps of finished agents until it is a live one's turn.
 
         A finished agent leaves when its turn comes, since an env need not let it be observed
         before that.
         """
-        env, gone = self._env, self._gone
-        observations, infos = {}, dict(env.infos)
-        terminations, truncations = dict(env.terminations), dict(env.truncations)
-        left: dict[Any, None] = {}
-        acting, idle_steps, has_stepped = [], 0, False
+        env, gone, idle_steps = self._env, self._gone, 0
         while (agent := self._next_turn()) is not MISSING:
             observation, reward, terminated, truncated, info = self._last(agent)
             self.ledger.settle(agent, reward)
             if not (terminated or truncated):
-                acting.append(agent)
+                told.note(agent, observation, info, False, False)
+                told.mover = agent
                 gone.discard(agent)
-                break
+                return
             if agent not in gone:
-                observations[agent], infos[agent] = snapshot(observation), copy_of(info)
-                terminations[agent], truncations[agent] = terminated, truncated
-            if agent not in gone and agent not in left:
-                left[agent], idle_steps = None, 0
-            elif (idle_steps := idle_steps + 1) > len(env.agents) + len(left):
+                told.note(agent, snapshot(observation), copy_of(info), terminated, truncated)
+            if agent not in gone and agent not in told.left:
+                told.left[agent], idle_steps = None, 0
+            elif (idle_steps := idle_steps + 1) > len(env.agents) + len(told.left):
                 raise SpecError(f"agent {show_id(agent)} has finished, but keeps getting the turn")
             gone.add(agent)
             env.step(None)
-            self.ledger.pay_unless_stale(env.rewards)
-            has_stepped = True
+            self.ledger.pay_unless_stale(env.rewards, gone)
 
-        present = [agent for agent in env.agents if agent not in gone]
-        if has_stepped:
-            now = env.terminations, env.truncations, env.infos
-            for other in present:
-                terminations[other], truncations[other], infos[other] = (d.get(other) for d in now)
-                if left.pop(other, MISSING) is not MISSING:
-                    observations.pop(other)
-                    problem = "ignored its end and final observation, as it came back at once"
-                    self._remarks.append(Remark(other, ("done",), problem, Code.VALUE))
-        if acting:
-            if self._observe_idle:
-                observation = snapshot(observation)
-                for other in present:
-                    if other != agent:
-                        observations[other] = snapshot(env.observe(other))
-                        # An env may put its mask into the infos in `observe`.
-                        infos[other] = env.infos.get(other)
-            observations[agent], infos[agent] = observation, info
-            terminations[agent] = truncations[agent] = False
+    def _catch_up(self, told: _Told, present: list[Any]) -> None:
+        """Reads what `None` steps have changed. A wrapper may start the game again in the last."""
+        terminations, truncations, infos = (
+            self._env.terminations,
+            self._env.truncations,
+            self._env.infos,
+        )
+        for agent in present:
+            came_back = told.left.pop(agent, MISSING) is not MISSING
+            if came_back:
+                problem = "ignored its end and final observation, as it came back at once"
+                self._remarks.append(Remark(agent, ("done",), problem, Code.VALUE))
+            if agent != told.mover:
+                told.observations.pop(agent, None)
+                told.terminations[agent] = terminations.get(agent)
+                told.truncations[agent] = truncations.get(agent)
+                told.infos[agent] = infos.get(agent)
 
-        ends_for_all = terminations.get(EVERYONE) or truncations.get(EVERYONE)
-        if ends_for_all or not acting:
-            if not ends_for_all:
-                truncations[EVERYONE] = True  # `agent_iter` has stopped, whoever is still listed.
-            terminations, truncations = flags_for_all(present, terminations, truncations)
-            self._present, present, acting = self._present + present, [], []
-        if present != self._present:
-            accounted = {*present, *left}
-            for other in dict.fromkeys(self._present):
-                if other not in accounted:
-                    left[other] = None
-                    is_settled = other in observations and other == agent
-                    self.ledger.write_off(other, 0 if is_settled else self._held().get(other))
-        self._present = present
-        remarks, self._remarks = self._remarks + self.ledger.take_remarks(), []
-        told = observations, infos, {}, terminations, truncations
-        return RawStep(*told, present, acting, list(left), False, remarks)
+    def _observe_others(self, told: _Told, present: list[Any]) -> None:
+        # An env may give all observations in one array, and put a mask into the infos in `observe`.
+        if told.mover is not MISSING:
+            told.observations[told.mover] = snapshot(told.observations[told.mover])
+        for agent in present:
+            if agent != told.mover:
+                told.observations[agent] = snapshot(self._env.observe(agent))
+                told.infos[agent] = self._env.infos.get(agent)
+
+    def _end(self, told: _Told, present: list[Any]) -> None:
+        """Ends the episode, for those who are still listed too."""
+        if not told.ends_for_all:
+            told.truncations[EVERYONE] = True  # Only `agent_iter` has stopped.
+        flags = flags_for_all(present, told.terminations, told.truncations)
+        told.terminations, told.truncations = flags
+        if told.mover is not MISSING:
+            told.left[told.mover], told.mover = None, MISSING
+        self._write_off(told, self._present + present, [])
+
+    def _write_off(self, told: _Told, before: list[Any], present: list[Any]) -> None:
+        """Lets those leave who are no longer there, and have had no last turn."""
+        staying = set(present)
+        for agent in before:
+            if agent not in staying and agent not in told.left:
+                told.left[agent] = None
+                self.ledger.write_off(agent, self._held().get(agent))
 
     def _next_turn(self) -> Any:
         """Whose turn it is, or `MISSING` at the end."""

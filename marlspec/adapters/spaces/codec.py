@@ -172,8 +172,12 @@ class Codec(ABC):
     def _nested_masks(self, mask: Any) -> Masks:
         raise Misfit((), f"expected an array as the mask, found {type(mask).__name__}")
 
+    @cached_property
+    def _mask_sizes(self) -> list[int]:
+        return [0 if shape is None else math.prod(shape) for shape in self.mask_shapes]
+
     def _flat_masks(self, array: np.ndarray) -> Masks:
-        sizes = [0 if shape is None else math.prod(shape) for shape in self.mask_shapes]
+        sizes = self._mask_sizes
         if array.size != sum(sizes):
             raise Misfit(
                 (), f"expected a mask of shape ({sum(sizes)},), found {array.shape}", Code.SHAPE

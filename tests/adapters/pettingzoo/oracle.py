@@ -1,13 +1,11 @@
-"""The plain per-agent loop over a raw env, stepped beside its adapted twin."""
+"""The loops that PettingZoo documents, run on a raw env beside its adapted twin."""
 
-from collections import Counter
+from collections import defaultdict
 from copy import deepcopy
 
 import numpy as np
-import pytest
 import torch
 from gymnasium import spaces
-from pettingzoo import AECEnv
 
 
 def parts_of(space):
@@ -72,8 +70,9 @@ def assert_same_mask(space, raw, agent, key=("action_mask",)):
 def assert_sees(raw, name, observation, info, agent):
     space, mask = raw.observation_space(name), info.get("action_mask")
     if isinstance(space, spaces.Dict) and set(space) == {"observation", "action_mask"}:
-        space, mask = space["observation"], observation["action_mask"]
-        observation = observation["observation"]
+        space = space["observation"]
+    if isinstance(observation, dict) and set(observation) == {"observation", "action_mask"}:
+        observation, mask = observation["observation"], observation["action_mask"]
     assert agent["observed"]
     assert_same(space, observation, agent["observation"])
     if mask is not None:
@@ -123,68 +122,79 @@ def agents_in(env, data):
     }
 
 
-class ParallelTwin:
-    def __init__(self, raw, seed):
-        self.raw, self.ends, self.returns = raw, {}, Counter()
-        self.note(*raw.reset(seed=seed))
+class Returns(defaultdict):
+    def __init__(self):
+        super().__init__(float)
 
-    def note(self, observations, infos):
-        self.seen = {name: (value, infos.get(name, {})) for name, value in observations.items()}
+    def add(self, rewards):
+        for name, reward in rewards.items():
+            self[name] = self[name] + np.asarray(reward, np.float64)
+
+
+class ParallelTwin:
+    """The loop `while env.agents`."""
+
+    def __init__(self, raw, seed, options):
+        self.raw, self.ends, self.returns = raw, {}, Returns()
+        self.note(*raw.reset(seed=seed, options=options), raw.agents)
+
+    def note(self, observations, infos, here):
+        self.seen = {a: (observations[a], infos.get(a, {})) for a in observations if a in here}
         self.acting = list(self.raw.agents)
 
     def step(self, actions):
         observations, rewards, terminations, truncations, infos = self.raw.step(actions)
-        self.returns.update({name: float(reward) for name, reward in rewards.items()})
-        self.ends |= {
-            name: (bool(terminations[name]), bool(truncations[name]))
-            for name in terminations
-            if name not in self.raw.agents
-        }
-        self.note(observations, infos)
+        ended = [a for a in terminations if a not in self.raw.agents and a not in self.ends]
+        here = [*self.raw.agents, *ended]
+        self.returns.add({name: reward for name, reward in rewards.items() if name in here})
+        self.ends |= {name: (bool(terminations[name]), bool(truncations[name])) for name in ended}
+        self.note(observations, infos, here)
 
 
 class TurnTwin:
-    """The loop of PettingZoo's manual: everything comes from `last()`."""
+    """The loop `for agent in env.agent_iter()`, in which everything comes from `last()`."""
 
-    def __init__(self, raw, seed):
-        self.raw, self.ends, self.returns = raw, {}, Counter()
-        raw.reset(seed=seed)
+    def __init__(self, raw, seed, options):
+        self.raw, self.ends, self.returns = raw, {}, Returns()
+        raw.reset(seed=seed, options=options)
+        self.turns = iter(raw.agent_iter())
         self.settle()
 
     def settle(self):
         raw, self.seen, self.acting = self.raw, {}, []
-        while raw.agents and not self.acting:
-            name = raw.agent_selection
+        for name in iter(lambda: next(self.turns, None), None):
             observation, reward, terminated, truncated, info = raw.last()
             self.seen[name] = deepcopy((observation, info))
-            self.returns[name] += float(reward)
-            if terminated or truncated:
-                self.ends[name] = bool(terminated), bool(truncated)
-                raw.step(None)
-            else:
+            self.returns.add({name: reward})
+            if not (terminated or truncated):
                 self.acting = [name]
+                break
+            self.ends[name] = bool(terminated), bool(truncated)
+            raw.step(None)
         for name in raw.agents:
             self.ends[name] = bool(raw.terminations[name]), bool(raw.truncations[name])
+            if name not in self.acting:
+                self.seen.pop(name, None)  # It has finished and come back.
 
     def step(self, actions):
         self.raw.step(actions[self.acting[0]])
         self.settle()
 
 
-def play_beside(env, raw, seed=0, steps=1000):
-    """Compares an episode value by value, and returns the last data."""
-    twin = (TurnTwin if isinstance(raw, AECEnv) else ParallelTwin)(raw, seed)
-    data, returns = env.reset(seed=seed), Counter()
+def play_beside(env, raw, seed=0, steps=1000, options=None):
+    """Compares an episode value by value, and returns the last data. `options` are the twin's."""
+    twin = (TurnTwin if hasattr(raw, "last") else ParallelTwin)(raw, seed, options)
+    data, returns = env.reset(seed=seed), Returns()
     assert_data(env, raw, data, twin.seen, twin.ends, twin.acting)
     for _ in range(steps):
         agents = agents_in(env, env.rand_action(data))
         twin.step({a: raw_action(raw.action_space(a), agents[a]["action"]) for a in twin.acting})
         following = env.step(data)["next"]
         assert_data(env, raw, following, twin.seen, twin.ends, twin.acting)
-        returns.update({a: td["reward"].item() for a, td in agents_in(env, following).items()})
+        returns.add({a: td["reward"].numpy() for a, td in agents_in(env, following).items()})
         # A waiting agent hasn't been told all that it has earned.
         for name in {*returns, *twin.returns} - ({*raw.agents} - {*twin.acting}):
-            assert returns[name] == pytest.approx(twin.returns[name], rel=1e-5, abs=1e-4), name
+            assert np.allclose(returns[name], twin.returns[name], rtol=1e-5, atol=1e-4), name
         data = env.step_mdp(data)
         if not raw.agents:
             break

@@ -10,7 +10,10 @@ from mpe2.all_modules import mpe_environments
 from marlspec import SerialEnv, SpecError, check_env_specs, from_pettingzoo
 from tests.adapters.pettingzoo.oracle import play_beside
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*WARN")
+pytestmark = [
+    pytest.mark.newest,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*WARN"),
+]
 
 MPE = sorted(module.__name__ for module in mpe_environments.values())
 SIMULTANEOUS = {

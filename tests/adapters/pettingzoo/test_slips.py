@@ -1,9 +1,27 @@
 """Slips that an env's author makes, and what they are told."""
 
+import copy
+import re
+import warnings
+
+import gym
+import numpy as np
 import pytest
+import torch
+from gymnasium import spaces
+from mpe2 import simple_spread_v4
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.wrappers import MultiEpisodeEnv
+from shimmy import OpenSpielCompatibilityV0
 
 import marlspec as ms
+from tests.adapters.pettingzoo import slips
+from tests.adapters.pettingzoo.oracle import play_beside
+from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, Together, box
 from tests.envs.toys import Clock
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+both_forms = pytest.mark.parametrize("toy", BOTH_FORMS)
 
 
 def test_a_class_or_a_function_is_a_factory():
@@ -13,14 +31,6 @@ def test_a_class_or_a_function_is_a_factory():
 def test_a_file_name_is_not_a_module_name():
     with pytest.raises(ms.SpecError, match="without '.py'"):
         ms.from_pettingzoo("rescue.py")
-
-
-def test_a_reset_without_agents_is_refused():
-    raw = Clock()
-    env = ms.from_pettingzoo(raw)
-    raw.possible_agents = []
-    with pytest.raises(ms.SpecError, match="env.agents empty"):
-        env.reset()
 
 
 def test_the_result_that_is_no_dict_is_named():
@@ -56,3 +66,325 @@ def test_the_check_warns_of_an_agent_that_comes_back():
 
     with pytest.warns(UserWarning, match="step 2, agent 'a_1'.*came back"):
         ms.check_env_specs(ms.from_pettingzoo(Revival()), steps=3)
+
+
+def run(env, steps=100, **arguments):
+    """A seeded rollout, and the texts of its warnings."""
+    env.set_seed(0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        data = env.rollout(steps, **arguments)
+    return data, [str(warning.message) for warning in caught]
+
+
+def returns(data):
+    return data["next", "agents", "reward"].sum(0).squeeze(-1).tolist()
+
+
+# Rewards in turns
+
+
+def rounds(*mixins):
+    """Three rounds, each of which pays 1 and 2."""
+
+    def pay(step, agent):
+        return 0 if step % 2 else 1 + int(agent[-1])
+
+    return slips.mixed(InTurns, *mixins)(pay=pay)
+
+
+@pytest.mark.parametrize(
+    ("slip", "expected", "sums"),
+    [
+        (slips.Cleared, [3, 6], "add up to 0, and last.. gives 6"),
+        (slips.Tenfold, [30, 60], "add up to 6, and last.. gives 60"),
+        (slips.PaidAgain, [3, 8], "add up to 6, and last.. gives 8"),
+    ],
+)
+def test_last_is_the_truth_about_rewards(slip, expected, sums):
+    env = ms.from_pettingzoo(rounds(slip))
+    data, told = run(env)
+    assert returns(data) == expected
+    assert len(told) == 1 and "but last() gives" in told[0]
+    assert run(env)[1] == []
+    with pytest.warns(UserWarning, match="last") as caught:
+        ms.check_env_specs(env, steps=6)
+    assert any(re.search(f"agent 'a_1', key 'reward'.*{sums}", str(w.message)) for w in caught)
+
+
+@pytest.mark.parametrize("unit", [np.float32(0.1), 1e-9, -np.inf, np.nan])
+def test_rounding_and_odd_numbers_are_no_disagreement(unit):
+    data, told = run(ms.from_pettingzoo(InTurns(pay=lambda step, _: unit * step)))
+    assert not told
+    assert returns(data) == pytest.approx([21 * unit] * 2, nan_ok=True, abs=0, rel=1e-6)
+
+
+def test_tiny_rewards_that_are_cleared_are_not_taken_for_rounding():
+    data, told = run(ms.from_pettingzoo(slips.mixed(InTurns, slips.Cleared)(pay=lambda *_: 1e-9)))
+    assert told and returns(data) == pytest.approx([6e-9] * 2, abs=0, rel=1e-6)
+
+
+def test_a_reward_that_a_none_step_declares_is_no_disagreement():
+    class Inheritance(InTurns):
+        def step(self, action):
+            super().step(action)
+            if action is None:
+                self.rewards = dict.fromkeys(self.agents, 5)
+                self._accumulate_rewards()
+
+    data, told = run(ms.from_pettingzoo(Inheritance(length=2, pay=lambda *_: 1)))
+    assert (returns(data), told) == ([2, 7], [])
+
+
+def test_an_env_without_the_table_that_last_reads_goes_by_its_rewards():
+    class Bare(InTurns):
+        def last(self, observe=True):
+            return self._sums
+
+        def step(self, action):
+            self._cumulative_rewards = dict.fromkeys(self.agents, 0)
+            super().step(action)
+            del self._cumulative_rewards
+
+        def reset(self, seed=None, options=None):
+            super().reset(seed, options)
+            del self._cumulative_rewards
+
+    data, told = run(ms.from_pettingzoo(Bare(pay=lambda *_: 1)))
+    assert returns(data) == [6, 6] and len(told) == 1 and "last() raised" in told[0]
+
+
+def test_an_agent_that_gets_no_last_turn_keeps_its_reward():
+    class Abrupt(InTurns):
+        def step(self, action):
+            super().step(action)
+            self.agents = [] if self.time == 2 else self.agents
+
+    data, told = run(ms.from_pettingzoo(Abrupt(length=2, pay=lambda *_: 1)))
+    assert returns(data) == [2, 2] and len(told) == 1 and "no further turn" in told[0]
+
+
+def test_a_reward_after_the_last_turn_is_kept_with_a_warning():
+    class Pension(InTurns):
+        def step(self, action):
+            super().step(action)
+            self.rewards["a_1"] = 3 * (self.time == 3)
+
+        def _accumulate_rewards(self):
+            pass
+
+    data, told = run(ms.from_pettingzoo(Pension(Role(), Role(leaves=1), pay=lambda *_: 0)))
+    assert returns(data) == [0, 3] and len(told) == 1 and "no further turn" in told[0]
+
+
+def test_openspiel_pays_the_loser_twice():
+    def make():
+        return OpenSpielCompatibilityV0(game_name="tic_tac_toe")
+
+    def first_free(data):
+        return data.set(("agents", "action"), data["agents", "action_mask"].int().argmax(-1))
+
+    data, told = run(ms.from_pettingzoo(make()), policy=first_free)
+    assert returns(data) == [1, -2]
+    assert len(told) == 1 and "add up to -1 between two turns, but last() gives -2" in told[0]
+
+
+# The end of an episode
+
+
+def test_an_episode_lasts_as_long_as_agent_iter():
+    data, told = run(ms.from_pettingzoo(MultiEpisodeEnv(simple_spread_v4.env(max_cycles=5), 3)))
+    assert data["next", "done"].flatten().tolist() == [False] * 44 + [True]
+    assert len(told) == 1 and "came back at once" in told[0]
+
+
+def test_an_agent_iter_of_its_own_is_obeyed_and_can_be_copied():
+    class Brief(InTurns):
+        def agent_iter(self):
+            yield from super().agent_iter(3)
+
+    env = ms.from_pettingzoo(Brief(pay=lambda *_: 0))
+    for each in (env, copy.deepcopy(env)):
+        assert each.rollout(9)["next", "truncated"].flatten().tolist() == [False, False, True]
+
+
+@both_forms
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_all_ends_the_episode(toy, flag):
+    raw = slips.mixed(toy, slips.EndsForAll)(length=3, pay=lambda *_: 0)
+    raw.hooks["all_flag"] = flag
+    data, told = run(ms.from_pettingzoo(raw))
+    last, other = data["next"][-1], {"terminated", "truncated"}.difference([flag]).pop()
+    assert (len(data), told) == (3, [])
+    assert last[flag] and last["agents", flag].all() and not last["agents", other].any()
+
+
+def test_all_may_be_the_only_key():
+    def edit(step, observations, rewards, terminations, truncations, infos):
+        terminations.clear(), truncations.clear()
+        terminations["__all__"] = step == 2
+
+    env = ms.from_pettingzoo(Together(edit=edit))
+    assert len(env.rollout(9)) == 2
+    ms.check_env_specs(env, steps=5)
+
+
+# What is ignored
+
+
+def from_step_3(part, **entries):
+    return {"edit": lambda step, *told: step >= 3 and told[part].update(entries)}
+
+
+def late_wrapping(step, agent, value):
+    return {"observation": value, "action_mask": [1, 0, 0]} if step >= 3 else value
+
+
+def masks_for(does, mask):
+    return {"roles": [Role(does=does)], "tell": lambda *_: {"action_mask": mask}}
+
+
+@pytest.mark.parametrize(
+    ("hooks", "warning"),
+    [
+        (from_step_3(4, a_1={"action_mask": [1, 0, 0]}), "'a_1'.*ignored the masks in the infos"),
+        ({"see": late_wrapping}, "ignored the masks in the observations"),
+        (masks_for(box(2), [1, 0]), "no options to mask"),
+        (masks_for(spaces.Sequence(spaces.Discrete(2)), (3, None)), "ignored the length"),
+        (masks_for(spaces.Discrete(2), [0, 0]), "nothing legal"),
+        (masks_for(spaces.Discrete(9), [1] * 9) | {"masks": "observation"}, "differs from"),
+        (from_step_3(0, common=np.ones(2)), "dropped an observation for 'common'"),
+        (from_step_3(1, team=1.0), "dropped a reward for 'team'"),
+        (from_step_3(2, env=True), "dropped a flag for 'env'"),
+        (from_step_3(4, common={"score": 1}) | {"info": True}, "dropped the infos under 'common'"),
+        (from_step_3(4, a_0="hit") | {"info": True}, "'a_0'.*ignored str"),
+    ],
+)
+def test_what_is_ignored_gets_one_warning(hooks, warning):
+    hooks = dict(hooks)
+    info, roles = hooks.pop("info", None), hooks.pop("roles", ())
+    _, told = run(
+        ms.from_pettingzoo(Together(*roles, **hooks), info=info),
+        14,
+        break_when_any_done=False,
+        return_contiguous=False,
+    )
+    assert len(told) == 1 and re.search(warning, told[0]), told
+
+
+def test_infos_that_were_not_asked_for_get_none():
+    assert run(ms.from_pettingzoo(Together(**from_step_3(4, common=np.ones(2)))))[1] == []
+
+
+# Infos
+
+
+@both_forms
+def test_infos_that_are_no_agents_are_kept_at_the_root(toy):
+    env = ms.from_pettingzoo(slips.mixed(toy, slips.CommonInfos)(length=2), info=True)
+    assert list(env.rollout(2)["next", "info"]) == [{"common": {"time": t}} for t in (1, 2)]
+    ms.check_env_specs(env, steps=3)
+    assert ms.to_pettingzoo(env).reset()[1]["common"] == {"time": 0}
+    with ms.SerialEnv(2, lambda: ms.from_pettingzoo(type(env.unwrapped)(), info=True)) as vector:
+        assert list(vector.reset()["info"]) == [{"common": {"time": 0}}] * 2
+
+
+def test_large_floats_in_infos_stay_exact():
+    def tell(step, agent):
+        return {"time": 1766000000.25 + step if agent == "a_0" else 0.5, "gold": 0.5 + step * 2**24}
+
+    info = ms.from_pettingzoo(Together(tell=tell), info=True).rollout(2)["agents", "info"][:, 0]
+    assert info["time"].tolist() == [1766000000.25, 1766000001.25]
+    assert info["gold"].dtype is torch.float32 and info["gold"].tolist() == [0.5, 0]
+    assert list(info["other"]) == [{}, {"gold": 2**24 + 0.5}]
+    spec = ms.CompositeSpec(time=ms.UnboundedContinuousTensorSpec(()))
+    (told,) = run(ms.from_pettingzoo(Together(tell=tell), info=spec))[1]
+    assert "rounded 1766000000.25 to float32" in told
+
+
+# Resets
+
+
+@both_forms
+def test_reset_options_serve_every_reset_without_its_own(toy):
+    needy = slips.mixed(toy, slips.NeedsOptions)
+    with pytest.raises(TypeError, match="pass reset_options="):
+        ms.from_pettingzoo(needy())
+    raw = needy(length=2)
+    env = ms.from_pettingzoo(raw, reset_options={"level": 1})
+    env.rollout(3, break_when_any_done=False)
+    env.rollout(3, break_when_any_done=False, options={"level": 2})
+    env.reset()
+    assert raw.levels == [1, 1, 1, 2, 2, 1]
+    with ms.SerialEnv(2, lambda: ms.from_pettingzoo(needy, reset_options={"level": 1})) as vector:
+        ms.check_env_specs(vector, steps=8)
+
+
+@both_forms
+def test_an_env_that_needs_a_seed_gets_a_new_one_each_time(toy):
+    raws = [slips.mixed(toy, slips.NeedsSeed)() for _ in range(2)]
+    for raw in raws:
+        ms.from_pettingzoo(raw).reset()
+    assert len({seed for raw in raws for seed, _ in raw.resets}) == 4
+
+
+# Forms
+
+
+@both_forms
+@pytest.mark.parametrize("roster", [None, 2])
+def test_vector_rewards(toy, roster):
+    make = slips.mixed(toy, slips.VectorRewards)
+    env = ms.from_pettingzoo(make(), roster=roster)
+    assert env.full_reward_spec["agents", "reward"].shape == (2, 2)
+    play_beside(env, make())
+    ms.check_env_specs(env, steps=3)
+
+
+def test_a_reward_of_another_shape_than_its_space_is_refused():
+    raw = Together(pay=lambda *_: 1)
+    raw.reward_space = lambda agent: box(2)
+    with pytest.raises(ms.SpecError, match=r"'a_0'.*shape \(2,\) as in reward_space, found shape"):
+        ms.from_pettingzoo(raw).rollout(1)
+
+
+def spaceless(**attributes):
+    toy = type("Toy", (ParallelEnv,), {"reset": Clock.reset, "step": Clock.step} | attributes)()
+    vars(toy).update(vars(Clock()), possible_agents=["a_0"], _observe=dict, _infos=lambda _: {})
+    return toy
+
+
+@pytest.mark.parametrize(
+    ("attributes", "error", "message"),
+    [
+        ({}, ms.SpecError, r"no observation_space for agent 'a_0': define observation_space\(self"),
+        ({"observation_space": box(2)}, ms.SpecError, "expected a method as .* found Box: define"),
+        (
+            dict.fromkeys(["observation_space", "action_space"], lambda *_: gym.spaces.Discrete(2)),
+            TypeError,
+            "found Discrete of the old gym package: import spaces from gymnasium",
+        ),
+    ],
+)
+def test_missing_and_old_spaces_are_named(attributes, error, message):
+    with pytest.raises(error, match=message), warnings.catch_warnings(action="ignore"):
+        ms.from_pettingzoo(spaceless(**attributes))
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda raw: raw.agents.clear(), "empty: reset.. must list there the agents who start"),
+        (lambda raw: delattr(raw, "agents"), "found none: set self.agents = "),
+        (lambda raw: vars(raw).update(agents=(same := []), possible_agents=same), "copy of"),
+    ],
+)
+def test_a_reset_without_agents_names_its_cause(toy, spoil, message):
+    class Empty(toy):
+        def reset(self, seed=None, options=None):
+            result = super().reset(seed, options)
+            spoil(self)
+            return result
+
+    with pytest.raises(ms.SpecError, match=message):
+        ms.from_pettingzoo(Empty()).reset()
