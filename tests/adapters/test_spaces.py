@@ -75,12 +75,13 @@ items = st.one_of(
     st.sampled_from([B2, gym.Discrete(3, start=-1), gym.MultiBinary(2), gym.OneOf([B2, D3])]),
     st.just(gym.Dict(a=B2, b=gym.Tuple([gym.Discrete(2, start=4), gym.MultiDiscrete([2, 3])]))),
 )
+plain_items = st.sampled_from([B2, gym.Discrete(3, start=-1)])
 any_space = st.recursive(
     st.one_of(
         arrays,
         st.sampled_from([gym.Text(4), Colour()]),
         st.builds(gym.Sequence, items, stack=st.just(True)),
-        st.builds(gym.Graph, items, st.none() | items),
+        st.builds(gym.Graph, plain_items, st.none() | plain_items),
     ),
     containers,
     max_leaves=4,
@@ -122,6 +123,14 @@ def test_values_survive_the_round_trip(space, seed):
     assert data_equivalence(through_leaves(codec, back), through_leaves(codec, value), exact=True)
     if not isinstance(space, gym.Box):
         assert type(back) is type(value)
+
+
+@pytest.mark.newest
+@given(st.builds(gym.Graph, items, st.none() | items))
+def test_graphs_of_any_items_obey_the_same_laws(space):
+    test_values_survive_the_round_trip.hypothesis.inner_test(space, 0)
+    test_random_parts_make_a_value_of_the_space.hypothesis.inner_test(space)
+    test_a_spec_survives_the_round_trip.hypothesis.inner_test(space)
 
 
 @laws

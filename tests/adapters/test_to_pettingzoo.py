@@ -151,8 +151,8 @@ UNMASKED = {
 }
 # parallel_seed_test ignores masks, so it would make illegal moves in these.
 MASKED = {
-    "tictactoe": partial(ms.from_pettingzoo, "classic/tictactoe-v3"),
-    "poker": partial(ms.from_pettingzoo, "classic/leduc_holdem-v4"),
+    "tictactoe": partial(ms.from_pettingzoo, "pettingzoo.classic.tictactoe_v3"),
+    "poker": partial(ms.from_pettingzoo, "pettingzoo.classic.leduc_holdem_v4"),
     "info masks": partial(scripted, LIVES, masks=np.array([0, 1, 1], np.int8)),
     "custom masks": partial(Custom, masked=True),
 }
@@ -217,8 +217,8 @@ def test_agents_keep_their_order_across_groups():
 
 
 def test_a_turn_based_game_matches_the_raw_one():
-    raw = pettingzoo.make("aec", "classic/tictactoe-v3")
-    env = ms.to_pettingzoo(ms.from_pettingzoo("classic/tictactoe-v3"))
+    raw = ms.from_pettingzoo("pettingzoo.classic.tictactoe_v3").unwrapped
+    env = ms.to_pettingzoo(ms.from_pettingzoo("pettingzoo.classic.tictactoe_v3"))
     raw.reset(seed=0)
     observations, infos = env.reset(seed=0)
     for move in (0, 3, 1, 4, 2):

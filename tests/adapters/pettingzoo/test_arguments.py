@@ -31,10 +31,10 @@ from tests.adapters.pettingzoo.toys import BOTH_FORMS, Role, Together, box
         (simple_tag_v4, ParallelEnv),
         ("mpe2.simple_tag_v4", ParallelEnv),
         ("mpe2.simple_tag_v4:env", AECEnv),
-        ("mpe/simple_tag-v4", ParallelEnv),
-        ("classic/rps-v2", ParallelEnv),
-        ("classic/rps", ParallelEnv),
-        ("classic/tictactoe_v3", AECEnv),
+        pytest.param("mpe/simple_tag-v4", ParallelEnv, marks=pytest.mark.newest),
+        pytest.param("classic/rps-v2", ParallelEnv, marks=pytest.mark.newest),
+        pytest.param("classic/rps", ParallelEnv, marks=pytest.mark.newest),
+        pytest.param("classic/tictactoe_v3", AECEnv, marks=pytest.mark.newest),
         ("pettingzoo.classic.tictactoe_v3", AECEnv),
         ("pettingzoo.classic.rps_v2", ParallelEnv),
         ("magent2.environments.battle_v4", ParallelEnv),
@@ -45,7 +45,14 @@ def test_a_name_gives_the_parallel_form_where_there_is_one(name, form):
     assert isinstance(from_pettingzoo(name).unwrapped, form)
 
 
-@pytest.mark.parametrize("name", ["mpe2.simple_v3", "mpe2.simple_v3:env", "mpe/simple-v3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mpe2.simple_v3",
+        "mpe2.simple_v3:env",
+        pytest.param("mpe/simple-v3", marks=pytest.mark.newest),
+    ],
+)
 def test_arguments_reach_a_named_env(name):
     assert len(from_pettingzoo(name, max_cycles=2).rollout(9)) == 2
 
