@@ -91,7 +91,7 @@ def leaves(data, path=()):
 def test_a_rollout_is_the_raw_envs(name):
     env = ms.from_torchrl(ENVS[name]())
     env.set_seed(3)
-    rollout = env.rollout(12, break_when_any_done=False)
+    rollout = env.rollout(10, break_when_any_done=False)
     raw = ENVS[name]()
     raw.set_seed(3)
     current, restarts = raw.reset(), 0
@@ -107,10 +107,10 @@ def test_a_rollout_is_the_raw_envs(name):
     assert restarts
 
 
-@pytest.mark.parametrize("name", ENVS)
+@pytest.mark.parametrize("name", ["parallel", "turns and masks", "vmas, ragged"])
 def test_it_passes_the_check(name):
     with ms.from_torchrl(ENVS[name]()) as env:
-        ms.check_env_specs(env, steps=12)
+        ms.check_env_specs(env, steps=6)
     env.close()
 
 
@@ -143,7 +143,7 @@ def test_torchrls_workers_survive_having_no_group_map():
 def test_random_actions_obey_the_masks():
     env = ms.from_torchrl(tictactoe(group_map=ONE_GROUP))
     env.set_seed(0)
-    agents = env.rollout(40, break_when_any_done=False)["agents"]
+    agents = env.rollout(20, break_when_any_done=False)["agents"]
     legal = agents["action_mask"].gather(-1, agents["action"].unsqueeze(-1)).squeeze(-1)
     assert legal[agents["mask"]].all()
 

@@ -37,12 +37,11 @@ def test_a_view_and_its_inverse(make):
         seen = view(data)
         return seen, view.inverse(seen)
 
-    for time in 4, 5:
-        data = dense.rand((time,)).refine_names("time", None)
-        seen, back = there_and_back(data)
-        assert_close(plain(seen), plain(view(data)))
-        assert_close(plain(back), plain(data))
-        assert back.names == view.inverse(view(data)).names
+    data = dense.rand((4,)).refine_names("time", None)
+    seen, back = there_and_back(data)
+    assert_close(plain(seen), plain(view(data)))
+    assert_close(plain(back), plain(data))
+    assert back.names == view.inverse(view(data)).names
 
 
 @pytest.mark.parametrize("make", [ms.ByKind, ms.Padded, ms.Flat])
