@@ -1,6 +1,7 @@
 """One random episode, with each agent's return."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +40,13 @@ class Episode:
 
     def play(self, steps: int, seed: int, video: Video | None) -> None:
         """Takes at most `steps` steps, and films the env after the reset and after each step."""
-        env, console = self._env, Console(stderr=True)
+        env = self._env
         current = env.reset(seed=seed)
         if video is not None:
             video.film(env)
         self._credit(env.full_reward_spec.zero())
-        columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-        with Progress(
-            *columns, console=console, transient=True, disable=not console.file.isatty()
-        ) as bar:
-            for _ in bar.track(range(steps), description="Steps"):
+        with _counted(steps) as numbers:
+            for _ in numbers:
                 step = env.rand_action(current)
                 if self._keep_data:
                     self._recording.add_input(step)
@@ -120,3 +118,16 @@ class Episode:
                 else:
                     for position, own in enumerate(value.unbind(len(self._env.batch_size))):
                         yield key[0], position, key[1:], own
+
+
+@contextmanager
+def _counted(steps: int) -> Iterator[Iterable[int]]:
+    """`range(steps)`, with a progress bar if stderr is a terminal."""
+    console = Console(stderr=True)
+    # Not `disable=`, with which older versions of rich still print an empty line.
+    if not console.file.isatty():
+        yield range(steps)
+        return
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True) as bar:
+        yield bar.track(range(steps), description="Steps")

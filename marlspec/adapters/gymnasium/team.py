@@ -34,7 +34,8 @@ class TupleTeam(ParallelEnv):  # type: ignore[misc]
         self.env, self.metadata = env, env.metadata
         self.possible_agents = [f"agent_{i}" for i in range(len(actions))]
         self.agents: list[str] = []
-        self._spaces = dict(zip(self.possible_agents, zip(observations, actions)))
+        pairs = zip(observations.spaces, actions.spaces)
+        self._spaces = dict(zip(self.possible_agents, pairs))
         self._latest_actions: dict[str, Any] = {}
 
     def observation_space(self, agent: str) -> spaces.Space[Any]:
