@@ -12,7 +12,7 @@ from marlspec.data.shapes import concrete
 from marlspec.data.values import is_lazy
 from marlspec.envs.schema import Schema
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import layout_of, merged
+from marlspec.specs.interface import layout_of, merged, violations_of
 from marlspec.specs.leaves.interface import filled, nearest
 
 _RESULTS = ("observation", "reward", "done")
@@ -68,6 +68,13 @@ class Edits:
                 columns[i] = nearest(leaf, far)
         actions: TensorDictBase = layout.join(columns)
         return actions
+
+
+def require_served(before: Schema, edited: Schema, first: TensorDictBase) -> None:
+    """Raises if an edit gave the observations a form that those of a reset don't have."""
+    old, new = (violations_of(schema.specs["observation"], first) for schema in (before, edited))
+    if faults := [v for v in new if v.code not in (Code.VALUE, Code.NAN) and v not in old]:
+        raise _refusal(faults)
 
 
 def _refusal(faults: list[Violation]) -> SpecError:

@@ -237,6 +237,15 @@ def test_an_edit_that_the_raw_env_cannot_serve_is_refused(role, key, leaf, messa
         env.rollout(2)
 
 
+def test_an_edit_to_a_wrapper_that_its_data_belies_is_refused():
+    env = wrapped(squad())
+    env.observation_spec["agents"][0]["observation"] = ms.BoundedTensorSpec(0, 50, 2)
+    env.reset()
+    env.observation_spec["agents"][0]["observation"] = ms.BoundedTensorSpec(0, 50, 4)
+    with pytest.raises(ms.SpecError, match=r"(?s)can't serve.*member 0.*shape \(4,\)"):
+        env.reset()
+
+
 def test_a_result_that_is_deleted_from_the_specs_is_left_out():
     env = squad()
     del env.observation_spec["agents", "observed"]

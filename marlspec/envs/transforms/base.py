@@ -16,6 +16,7 @@ from marlspec.data.values import describe, is_lazy
 from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.checkpoints import State, another_envs, deferred_load
+from marlspec.envs.edits import require_served
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.schema import ROLES, Schema
@@ -287,6 +288,7 @@ class TransformedEnv(EnvBase):
         if any(name not in self.full_action_spec for name in env.groups):
             self._groups = None
         self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
+        self._served = self._schema
 
     @property
     def unwrapped(self) -> Any:
@@ -343,6 +345,11 @@ class TransformedEnv(EnvBase):
         if tensordict is None:
             tensordict = CompositeSpec(shape=self.batch_size).zero()
         fresh = self._transformed("_reset", tensordict, fresh)
+        if self._schema is not self._served and not overrides(
+            self, TransformedEnv, "_reset", "reset"
+        ):
+            require_served(self._served, self._schema, fresh)
+            self._served = self._schema
         if chosen is not None and self._latest_data is not None and not chosen.all():
             # For an input that holds nothing but "_reset", the other envs' data comes from here.
             fresh = where(chosen, fresh, self._current())
