@@ -1,6 +1,6 @@
 """One random episode, with each agent's return."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
