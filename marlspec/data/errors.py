@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Key = tuple[str, ...]
 Index = tuple[int, ...]
@@ -127,7 +127,7 @@ def show_dtype(dtype: object) -> str:
 def show_id(agent: object) -> str:
     """An id as its author would type it, without NumPy's wrappers."""
 
-    def plain(part: object) -> object:
+    def plain(part: Any) -> object:
         if type(part) is tuple:
             return tuple(map(plain, part))
         return part.item() if type(part).__module__ == "numpy" else part

@@ -75,7 +75,7 @@ items = st.one_of(
     st.sampled_from([B2, gym.Discrete(3, start=-1), gym.MultiBinary(2), gym.OneOf([B2, D3])]),
     st.just(gym.Dict(a=B2, b=gym.Tuple([gym.Discrete(2, start=4), gym.MultiDiscrete([2, 3])]))),
 )
-plain_items = st.sampled_from([B2, gym.Discrete(3, start=-1)])
+plain_items = st.sampled_from([B2, D3])
 any_space = st.recursive(
     st.one_of(
         arrays,

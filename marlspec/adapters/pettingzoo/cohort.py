@@ -78,7 +78,7 @@ class Cohort:
         }
         for name, values in flags.items():
             if (name,) in self._targets:
-                self._targets[name,].array.flat = values
+                self._targets[name,].array.flat[:] = values
         self._sort_seats()
         if not self._seen.is_all:
             for target in self._observations + self._masks:
@@ -172,7 +172,7 @@ class Cohort:
     def _take_rewards(self, rewards: Mapping[Any, Any]) -> None:
         values, block = list(map(rewards.get, self._agents, repeat(0))), self._rewards
         if _NUMBERS.issuperset(map(type, values)) and block.size == len(values):
-            block.flat = values
+            block.flat[:] = values
             return
         shape = block.shape[1:]
         for row, (seat, value) in enumerate(zip(self._seats, values)):
@@ -188,7 +188,7 @@ class Cohort:
                     problem = f"expected one number, found {found}"
                     problem += ": for several, define reward_space(agent)" * (array is not None)
                 self._intake.refuse(seat, ("reward",), problem, Code.SHAPE)
-            block[row].flat = array if fits else 0
+            block[row].flat[:] = array if fits else 0
 
     def _take_infos(self, given: Mapping[Any, Any]) -> None:
         dicts = [given.get(agent) for agent in self._agents]

@@ -272,8 +272,8 @@ class PettingZooEnv(BufferEnv):
                 seat.terminated = True
                 problem = "counted as terminated, as it left env.agents with neither flag"
                 self._intake.warn(seat, ("done",), problem, Code.MISSING)
-        for agent, *remark in raw_step.remarks:
-            self._intake.warn(self._roster.seat_of.get(agent), *remark)
+        for agent, key, problem, code in raw_step.remarks:
+            self._intake.warn(self._roster.seat_of.get(agent), key, problem, code)
         self._no_actions = acting = dict.fromkeys(raw_step.acting)
         self._everyone = set(raw_step.present)
         self._settled = not left and raw_step.observations.keys() >= self._everyone

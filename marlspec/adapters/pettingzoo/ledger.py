@@ -59,7 +59,7 @@ class Ledger:
         paid = sum(payments, 0.0)
         before = self.sums.get(agent, (0.0, 0.0))
         self.sums[agent] = before[0] + paid, before[1] + told
-        if not agree(paid, told, sum(map(abs, payments))):
+        if not agree(paid, told, sum(map(np.abs, payments), 0.0)):
             self._due[agent] = self._due.get(agent, 0.0) + (told - paid)
             self.disputed.add(agent)
             problem = (
@@ -72,7 +72,7 @@ class Ledger:
         """Closes the account of an agent who gets no last turn. The env has `held` for it."""
         paid = sum(self._since_turn.pop(agent, ()), 0.0)
         total = paid if held is None else self._amount(agent, held)
-        if not agree(paid, total, abs(paid)):
+        if not agree(paid, total, np.abs(paid)):
             self._due[agent] = self._due.get(agent, 0.0) + (total - paid)
         if np.any(total) or np.any(paid):
             problem = (

@@ -80,7 +80,7 @@ class MaskColumns:
     def _leaves_a_choice(self, key: Key, mask: np.ndarray) -> bool:
         starts = self._starts[key]
         if len(starts) == mask.ndim == 1:
-            return np.count_nonzero(mask) > 0
+            return bool(np.count_nonzero(mask))
         return not mask.size or bool(np.logical_or.reduceat(mask, starts, -1).all())
 
     def _unwrapped(self, seat: Seat, observation: Any) -> Any:

@@ -76,7 +76,7 @@ def note_unequal_sums(intake: Intake, roster: Roster, ledger: Ledger) -> None:
     for seat in roster.seats:
         if seat.leaving and seat.agent in ledger.disputed:
             paid, told = ledger.sums[seat.agent]
-            if not agree(paid, told, abs(paid)):
+            if not agree(paid, told, np.abs(paid)):
                 problem = (
                     f"over the episode env.rewards add up to {show_amount(paid)}, "
                     f"and last() gives {show_amount(told)}"
