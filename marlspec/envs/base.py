@@ -283,7 +283,8 @@ class EnvBase(ABC):
             return kept
         fresh = self._completed(self._inside(self._reset, tensordict), "_reset")
         fresh = fresh if chosen is None or chosen.all() else where(chosen, fresh, kept)
-        self._latest_data = kept = overlay(kept, fresh, not_new={"_reset": True})
+        kept = overlay(kept, fresh, not_new={"_reset": True})
+        self._latest_data = kept
         return kept
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:

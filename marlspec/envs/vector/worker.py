@@ -101,9 +101,15 @@ class Worker:
         return reply
 
     def _keep_warning(
-        self, message: Warning | str, category: type[Warning], file: str, line: int, *_: object
+        self,
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: object = None,
+        line: str | None = None,
     ) -> None:
-        self._warnings.append((str(message), category, file, line))
+        self._warnings.append((str(message), category, filename, lineno))
 
     def _start(self, path: list[str], settings: Settings, make_env: bytes, envs: range) -> Any:
         sys.path[:] = dict.fromkeys(self._search_path(path))
