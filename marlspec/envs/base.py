@@ -283,9 +283,9 @@ class EnvBase(ABC):
             return kept
         fresh = self._completed(self._inside(self._reset, tensordict), "_reset")
         fresh = fresh if chosen is None or chosen.all() else where(chosen, fresh, kept)
-        kept = overlay(kept, fresh, not_new={"_reset": True})
-        self._latest_data = kept
-        return kept
+        result: TensorDictBase = overlay(kept, fresh, not_new={"_reset": True})
+        self._latest_data = result
+        return result
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes the actions in `tensordict`, and writes what follows under `"next"`.
