@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 
 import torch
 
-from marlspec import from_pettingzoo, own_turns
+from marlspec import TeamPolicy, from_pettingzoo, own_turns
 
 GAMES = 300
 
 env = from_pettingzoo("classic/tictactoe-v3")
 env.set_seed(0)
+torch.manual_seed(0)
 
 # For each board as the mover sees it, the mean result of each move.
 values = defaultdict(lambda: torch.zeros(9))
@@ -20,20 +21,22 @@ def board(observation):
     return tuple(observation.flatten().tolist())
 
 
-def policy(learners, exploration=0.0):
-    """The players in `learners` make their best known move; the others move at random."""
+def learner(exploration):
+    """Makes the best known move, but for a share of random ones. It is given the movers' rows."""
 
-    def act(data):
-        players = env.rand_action(data)["agents"]
-        mover = int(players["mask"].nonzero())
-        if mover in learners and torch.rand((), generator=env.generator) >= exploration:
-            scores = values[board(players["observation"][mover])]
-            legal = players["action_mask"][mover]
-            # Only the mover's action counts, so the other player's can be anything.
-            players["action"] = scores.masked_fill(~legal, -torch.inf).argmax().expand(2)
-        return data
+    def act(movers):
+        moves = torch.zeros(len(movers), dtype=torch.int64)
+        for i, mover in enumerate(movers):
+            explores = torch.rand(()) < exploration
+            scores = torch.rand(9) if explores else values[board(mover["observation"])]
+            moves[i] = scores.masked_fill(~mover["action_mask"], -torch.inf).argmax()
+        return moves
 
     return act
+
+
+def against_random(player):
+    return TeamPolicy(env, {"player_1": player, "player_2": None})
 
 
 def learn(game):
@@ -46,15 +49,16 @@ def learn(game):
             values[seen][move] += (result - values[seen][move]) / visits[seen][move]
 
 
-def results(learners, games=50):
+def results(policy, games=50):
     """How the first player fares."""
     names = {1: "won", 0: "drew", -1: "lost"}
-    rewards = (env.rollout(9, policy(learners))["next", "agents", "reward"] for _ in range(games))
+    rewards = (env.rollout(9, policy)["next", "agents", "reward"] for _ in range(games))
     tally = Counter(int(reward[:, 0].sum()) for reward in rewards)
     return ", ".join(f"{name} {tally[result]}" for result, name in names.items())
 
 
-print("random against random: ", results(learners=[]))
+print("random against random: ", results(against_random(None)))
+exploring = against_random(learner(exploration=0.2))
 for _ in range(GAMES):
-    learn(env.rollout(9, policy(learners=[0], exploration=0.2)))
-print("learner against random:", results(learners=[0]))
+    learn(env.rollout(9, exploring))
+print("learner against random:", results(against_random(learner(exploration=0))))

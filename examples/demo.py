@@ -4,8 +4,8 @@ import marlspec as ms
 
 for name in ("mpe2.simple_speaker_listener_v4", "mpe2.simple_world_comm_v3"):
     with ms.from_pettingzoo(name) as env:
-        team, ids = env.agent_spec(), env.groups["agents"]
-        print(f"\n== {name}: {len(ids)} agents of {len(team.kinds)} kinds")
+        team = env.agent_spec()
+        print(f"\n== {name}: {len(team)} agents of {len(team.kinds)} kinds")
         print(team.select("observation", "action"))
 
         env.set_seed(0)
@@ -13,7 +13,7 @@ for name in ("mpe2.simple_speaker_listener_v4", "mpe2.simple_world_comm_v3"):
         env.observation_spec.assert_is_in(episode["next"])
         env.full_action_spec.assert_is_in(episode)
         print(f"An episode of {len(episode)} steps, all within the specs:")
-        for agent, data in zip(ids, episode["next", "agents"].unbind(1)):
+        for agent, data in env.by_agent(episode["next"]).items():
             seen, earned = tuple(data["observation"].shape), data["reward"].sum()
             print(f"  {agent:<16} observations {seen!s:<9} return {earned:8.2f}")
 

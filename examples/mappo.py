@@ -1,9 +1,10 @@
-"""MAPPO for any PettingZoo Parallel env with vector observations, however unlike its agents.
+"""MAPPO for any PettingZoo Parallel env or VMAS scenario with vector observations.
 
     python examples/mappo.py --env mpe2.simple_speaker_listener_v4 --steps 200000 --out runs/demo
+    python examples/mappo.py --from vmas --env navigation --envs 200 --out runs/navigation
 
-Every network is sized from the env's specs. The output folder gets `curve.png`, `weights.pt`,
-`specs.json` and `result.json`.
+Every network is sized from the env's specs, however unlike its agents. The output folder gets
+`curve.png`, `weights.pt`, `specs.json`, `result.json`, and `checkpoint.pt` for `--resume`.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from torch import nn
 import marlspec as ms
 
 ENGINES = {"serial": "SerialEnv", "parallel": "ParallelEnv", "ray": "RayEnv"}
-BATCH_STEPS, EPOCHS, MINIBATCHES = 1000, 4, 2
+BATCH_STEPS, MIN_HORIZON, EPOCHS, MINIBATCH = 1000, 25, 4, 500
 LEARNING_RATE, MAX_GRAD_NORM, CLIP = 3e-3, 0.5, 0.2
 GAMMA, LAMBDA, REWARD_SCALE = 0.95, 0.9, 0.1
 ENTROPY_BONUS, VARIETY_BONUS, CLARITY_BONUS = 0.01, 0.6, 0.2
@@ -30,215 +31,156 @@ ENTROPY_BONUS, VARIETY_BONUS, CLARITY_BONUS = 0.01, 0.6, 0.2
 FIRST_TRAINING_SEED = 1_000_000
 
 
-def make_envs(name, engine, count):
-    envs = getattr(ms, ENGINES[engine])(count, partial(ms.from_pettingzoo, name))
-    return ms.TransformedEnv(envs, ms.Compose(ms.StepCounter(), ms.RewardSum()))
-
-
-def following(envs, td):
-    """The input of the step after `td`, with the finished envs restarted."""
-    td = envs.step_mdp(td)
-    return envs.reset(td.set("_reset", td["done"])) if td["done"].any() else td
-
-
 def mlp(inputs, outputs, gain):
     layers = [nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)]
     for layer, scale in zip(layers, [math.sqrt(2), math.sqrt(2), gain]):
         nn.init.orthogonal_(layer.weight, scale)
-        nn.init.zeros_(layer.bias)
+    # The other biases stay random: with zeros, an agent that always sees 0 would have dead units.
+    nn.init.zeros_(layers[-1].bias)
     return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
 
 
-class Standardiser(nn.Module):
-    """Scales each number by its running mean and variance, counting only real values."""
-
-    def __init__(self, shape):
-        super().__init__()
-        self.register_buffer("count", torch.full(shape, 1e-4))
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("variance", torch.ones(shape))
-
-    def forward(self, x):
-        return ((x - self.mean) / (self.variance + 1e-8).sqrt()).clamp(-10, 10)
-
-    def observe(self, x, real=True):
-        weight = torch.ones_like(x) * real
-        total = self.count + weight.sum(0)
-        mean = self.mean + (weight * (x - self.mean)).sum(0) / total
-        old = self.count * (self.variance + (self.mean - mean) ** 2)
-        self.variance = (old + (weight * (x - mean) ** 2).sum(0)) / total
-        self.mean, self.count = mean, total
-
-
 class Model(nn.Module):
-    """The actors, and a critic that sees every agent's observation and the time."""
+    """An actor for each kind, or one for all, and a critic that sees every agent's observation."""
 
     def __init__(self, team, shared):
         super().__init__()
-        self.flat = ms.Flat(team.select("observation"))
-        self.view = ms.ByKind(team)
-        self.kinds = dict(zip(self.view.spec.keys(), map(list, team.kinds)))
-        self.actions = {kind: team[members[0]]["action"] for kind, members in self.kinds.items()}
-        self.widths = {kind: int(self.flat.mask[m[0]].sum()) for kind, m in self.kinds.items()}
-        self.sizes = {kind: ms.num_params(spec) for kind, spec in self.actions.items()}
-        agents, width = self.flat.spec.shape
-        self.scale, self.scale_time = Standardiser((agents, width)), Standardiser((1,))
-        self.shared = shared
+        self.view, self.central = ms.ByKind(team), ms.Flat(team.select("observation"))
+        keys = ["agent_index", "observation"] if shared else ["observation"]
+        self.flats, sizes = {}, {}
+        for kind, spec in self.view.specs.items():
+            self.flats[kind] = ms.Flat(ms.CompositeSpec({key: spec[key] for key in keys}))
+            sizes[kind] = (*self.flats[kind].spec.shape, ms.num_params(spec["action"]))
+        self.actors = nn.ModuleDict({kind: mlp(*size, 0.01) for kind, size in sizes.items()})
         if shared:
-            self.actor = mlp(width + agents, max(self.sizes.values()), 0.01)
-        else:
-            self.actor = nn.ModuleDict(
-                {kind: mlp(self.widths[kind], self.sizes[kind], 0.01) for kind in self.kinds}
-            )
-        self.critic = mlp(agents * width + 1, agents, 1.0)
+            self.actors.update(dict.fromkeys(sizes, mlp(*map(max, zip(*sizes.values())), 0.01)))
+        self.critic = mlp(self.central.spec.shape.numel(), len(team), 1.0)
+        self.statistics = {}  # Of the observations; saved with the weights, as extra state.
 
-    def features(self, td):
-        """The standardised observations, of shape (..., agents, width)."""
-        observed = td["agents", "observed"].unsqueeze(-1)
-        return self.scale(self.flat(td["agents"]).float()) * observed
+    def get_extra_state(self):
+        return self.statistics
 
-    def heads(self, features, dense):
-        """A distribution for each kind, over the actions that `dense` allows."""
-        if self.shared:
-            who = torch.eye(features.shape[-2]).expand(*features.shape[:-1], -1)
-            padded = self.actor(torch.cat([features, who], -1))
-        heads = {}
-        for kind, members in self.kinds.items():
-            if self.shared:
-                params = padded[..., members, : self.sizes[kind]]
-            else:
-                params = self.actor[kind](features[..., members, : self.widths[kind]])
-            heads[kind] = ms.distribution(
-                self.actions[kind], params, dense[kind].get("action_mask")
-            )
-        return heads
+    def set_extra_state(self, state):
+        self.statistics = state
 
-    def values(self, features, step):
-        return self.critic(torch.cat([features.flatten(-2), self.scale_time(step.float())], -1))
+    def wrap(self, env):
+        """`env`, with its observations as they were at the end of training."""
+        frozen = ms.Normalize(frozen=True)
+        env = ms.TransformedEnv(env, ms.Compose(ms.AgentIndex(), frozen))
+        frozen.load_state_dict(self.statistics)
+        return env
+
+    def head(self, kind, rows):
+        actor, seen = self.actors[kind], self.flats[kind](rows).float()
+        params = actor(nn.functional.pad(seen, (0, actor[0].in_features - seen.shape[-1])))
+        action, mask = self.view.specs[kind]["action"], rows.get("action_mask")
+        return ms.distribution(action, params[..., : ms.num_params(action)], mask)
 
     @torch.no_grad()
-    def act(self, td, greedy=False):
-        heads = self.heads(self.features(td), self.view(td["agents"]))
-        dense = {kind: {"action": h.mode if greedy else h.sample()} for kind, h in heads.items()}
-        td["agents"].update(self.view.inverse(dense))
-        return td
+    def act(self, kind, rows, greedy):
+        return self.head(kind, rows).mode if greedy else self.head(kind, rows).sample()
+
+    def policies(self, greedy):
+        return {kind: partial(self.act, kind, greedy=greedy) for kind in self.actors}
 
 
-def advantages(rewards, values, next_values, ended):
-    """Generalised advantage estimates, over dims (envs, time, agents)."""
-    result, later = torch.zeros_like(values), 0
-    for t in reversed(range(values.shape[1])):
-        going = ~ended[:, t]
-        error = rewards[:, t] + GAMMA * going * next_values[:, t] - values[:, t]
-        result[:, t] = later = error + GAMMA * LAMBDA * going * later
-    return result
+def masked_mean(x, mask):
+    """A mean for each agent, over the steps that count."""
+    return (x * mask).sum(0) / mask.sum(0).clamp(min=1)
 
 
-def masked_mean(x, mask, dim=None):
-    return (x * mask).sum(dim) / mask.sum(dim).clamp(min=1)
-
-
-def exploration_bonus(head, spec, acting, speaks):
+def exploration_bonus(head, spec, valid, speaks):
     """Each agent's entropy; for a speaker, using all its messages and being sure of each.
 
     A message is worthless until somebody listens, so an entropy bonus would keep it noise.
     """
-    entropy = masked_mean(head.entropy(), acting, 0)
-    if not isinstance(spec, ms.DiscreteTensorSpec) or not speaks.any():
+    entropy = masked_mean(head.entropy(), valid)
+    if not isinstance(spec, ms.DiscreteTensorSpec):
         return ENTROPY_BONUS * entropy
-    probs = head.log_prob(torch.arange(spec.n).reshape(-1, 1, 1)).exp()
-    usual = masked_mean(probs, acting.expand_as(probs), 1)
-    # Unlike the entropy of `usual`, this keeps its gradient when a message falls out of use.
-    variety = (usual + 1e-8).log().mean(0)
+    # Unlike the entropy of the mean policy, this keeps its gradient when a message is out of use.
+    variety = (masked_mean(head.probs, valid.unsqueeze(-1)) + 1e-8).log().mean(-1)
     speaking = VARIETY_BONUS * variety - CLARITY_BONUS * entropy
     return torch.where(speaks, speaking, ENTROPY_BONUS * entropy)
 
 
 def learn(model, optimiser, data, speakers):
     """A few epochs of PPO on a rollout of batch size (envs, time)."""
-    after = data["next"]
     with torch.no_grad():
-        features = model.features(data)
-        values = model.values(features, data["step_count"])
-        next_values = model.values(model.features(after), after["step_count"])
-        # The critic knows the time, so a time limit ends the return as a termination does.
-        ended = after["agents", "done"].squeeze(-1) | after["done"]
-        rewards = after["agents", "reward"].squeeze(-1) * REWARD_SCALE
-        advantage = advantages(rewards, values, next_values, ended).flatten(0, 1)
-        targets = advantage + values.flatten(0, 1)
-
-        features, step = features.flatten(0, 1), data["step_count"].flatten(0, 1)
-        acting, present = (data["agents", key].flatten(0, 1) for key in ("mask", "present"))
-        advantage = advantage - masked_mean(advantage, acting)
-        advantage = advantage / (masked_mean(advantage**2, acting).sqrt() + 1e-8)
-        dense = model.view(data["agents"]).flatten(0, 1)
-        for kind, head in model.heads(features, dense).items():
-            dense[kind, "log_prob"] = head.log_prob(dense[kind, "action"])
+        seen = model.central(data["agents"]).flatten(2).float()
+        after = model.central(data["next", "agents"]).flatten(2).float()
+        values, next_values = model.critic(seen), model.critic(after)
+        advantage, target, valid = ms.gae(data, values, next_values, gamma=GAMMA, lmbda=LAMBDA)
+        advantage = (advantage - advantage[valid].mean()) / (advantage[valid].std(False) + 1e-8)
+        data["agents"].update({"gain": advantage, "valid": valid})
+        kinds, seen = model.view(data["agents"]).flatten(0, 1), seen.flatten(0, 1)
+        target, valid = target.flatten(0, 1), valid.flatten(0, 1)
+        for kind, rows in kinds.items():
+            rows["log_prob"] = model.head(kind, rows).log_prob(rows["action"])
 
     for _ in range(EPOCHS):
-        for rows in torch.randperm(len(dense)).chunk(MINIBATCHES):
-            batch = dense[rows]
-            errors = model.values(features[rows], step[rows]) - targets[rows]
-            loss = masked_mean(errors**2, present[rows])
-            for kind, head in model.heads(features[rows], batch).items():
-                members = model.kinds[kind]
-                acts, gain = acting[rows][:, members], advantage[rows][:, members]
-                change = head.log_prob(batch[kind, "action"]) - batch[kind, "log_prob"]
+        for steps in torch.randperm(len(seen)).chunk(math.ceil(len(seen) / MINIBATCH)):
+            errors = model.critic(seen[steps]) - target[steps]
+            loss = masked_mean(errors**2, valid[steps]).mean()
+            for kind, rows in kinds[steps].items():
+                head, gain, counts = model.head(kind, rows), rows["gain"], rows["valid"]
                 # An idle agent's action is ignored, so its ratio must not count, or overflow.
-                ratio = (change * acts).clamp(max=20).exp()
+                change = (head.log_prob(rows["action"]) - rows["log_prob"]) * counts
+                ratio = change.clamp(max=20).exp()
                 surrogate = torch.minimum(ratio * gain, ratio.clamp(1 - CLIP, 1 + CLIP) * gain)
-                bonus = exploration_bonus(head, model.actions[kind], acts, speakers[members])
-                loss = loss - masked_mean(surrogate, acts) - bonus.mean()
+                speaks = speakers[list(model.view.members[kind])]
+                bonus = exploration_bonus(head, model.view.specs[kind]["action"], counts, speaks)
+                loss = loss - (masked_mean(surrogate, counts) + bonus).mean()
             optimiser.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
             optimiser.step()
 
-    observed = data["agents", "observed"].flatten(0, 1).unsqueeze(-1)
-    model.scale.observe(model.flat(data["agents"]).float().flatten(0, 1), observed)
-    model.scale_time.observe(step.float())
 
-
-def train(model, envs, speakers, args, progress):
+def train(model, envs, args, progress):
     """Returns the steps taken, and the curve: (steps so far, mean return of finished episodes)."""
     optimiser = torch.optim.Adam(model.parameters(), LEARNING_RATE, eps=1e-5)
-    task = progress.add_task("training", total=args.steps)
-    td = envs.reset(seed=FIRST_TRAINING_SEED + args.seed * args.envs)
+    speakers = torch.tensor([str(id).startswith(args.speakers) for id in envs.groups["agents"]])
+    parts, path = {"model": model, "optimiser": optimiser, "envs": envs}, args.out / "checkpoint.pt"
     steps, curve = 0, []
+    envs.set_seed(FIRST_TRAINING_SEED + args.seed * args.envs)
+    if args.resume:
+        saved = torch.load(path)
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        torch.set_rng_state(saved["random"])
+        steps, curve = saved["steps"], saved["curve"]
+
+    task = progress.add_task("training", total=args.steps, completed=steps)
+    horizon = max(MIN_HORIZON, math.ceil(min(BATCH_STEPS, args.steps) / args.envs))
+    batches = envs.batches(horizon, ms.TeamPolicy(envs, model.policies(greedy=False)))
     while steps < args.steps:
+        data = next(batches)[:, : math.ceil((args.steps - steps) / args.envs)]
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - steps / args.steps)
-        horizon = math.ceil(min(BATCH_STEPS, args.steps - steps) / args.envs)
-        data = envs.rollout(
-            horizon, model.act, break_when_any_done=False, auto_reset=False, tensordict=td
-        )
-        td = following(envs, data[:, -1])
         learn(model, optimiser, data, speakers)
         steps += data.numel()
-        returns = data["next", "agents", "episode_reward"][data["next", "done"].squeeze(-1)]
-        if len(returns):
+        if len(returns := torch.cat(ms.episode_returns(data))):
             curve.append((steps, returns.mean().item()))
             progress.update(task, description=f"training, return {curve[-1][1]:.1f}")
         progress.update(task, completed=steps)
+        saved = {name: part.state_dict() for name, part in parts.items()}
+        saved.update(random=torch.get_rng_state(), steps=steps, curve=curve)
+        # Renamed into place, so that an interruption leaves a whole checkpoint.
+        torch.save(saved, path.with_suffix(".new"))
+        path.with_suffix(".new").replace(path)
     return steps, curve
 
 
-def evaluate(model, envs, episodes, scramble):
-    """An agent's mean return in greedy play. With `scramble`, the first agent acts at random."""
-    (count,), returns = envs.batch_size, []
+def evaluate(envs, policies, episodes):
+    """An agent's mean return in the first episode of each of the seeds 0, 1, ..."""
+    (count,), policy, returns = envs.batch_size, ms.TeamPolicy(envs, policies), []
     for first in range(0, episodes, count):
-        td = envs.reset(seed=first)
+        envs.set_seed(first)
         total, playing = torch.zeros(count), torch.ones(count, dtype=torch.bool)
-        while playing.any():
-            td = model.act(td, greedy=True)
-            if scramble:
-                dense = model.view(td["agents"].select("action")).clone()
-                random = model.view(envs.rand_action(td.clone())["agents"])
-                dense["kind_0", "action"][:, 0] = random["kind_0", "action"][:, 0]
-                td["agents"].update(model.view.inverse(dense))
-            td = envs.step(td)
-            total += playing * td["next", "agents", "reward"].mean((1, 2))
-            playing &= ~td["next", "done"].squeeze(-1)
-            td = following(envs, td)
+        for step in envs.batches(1, policy):
+            total += playing * step["next", "agents", "reward"].mean((1, 2, 3))
+            playing &= ~step["next", "done"].flatten()
+            if not playing.any():
+                break
         returns.append(total)
     return torch.cat(returns)[:episodes].mean().item()
 
@@ -260,18 +202,24 @@ def parse_args():
         description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--env", default="mpe2.simple_speaker_listener_v4", help="as from_pettingzoo takes it")
-    add("--steps", type=int, default=200_000, help="env steps to train for")
+    add("--from", choices=["pettingzoo", "vmas"], default="pettingzoo", help="the simulator")
+    add("--env", default="mpe2.simple_speaker_listener_v4", help="as the adapter takes it")
+    add("--steps", type=int, default=200_000, help="env steps to train for, in all")
     add("--seed", type=int, default=0, help="of the networks, the actions and the envs")
     add("--out", type=Path, default=Path("runs/mappo"), help="folder for the results")
-    add("--engine", choices=ENGINES, default="serial", help="where the envs run")
+    add("--engine", choices=ENGINES, default="serial", help="where PettingZoo envs run")
     add("--envs", type=int, default=20, help="envs to collect from")
     add("--episodes", type=int, default=200, help="episodes of each evaluation")
     add("--shared", action="store_true", help="one padded actor for all agents, not one per kind")
     add("--speakers", default="speaker", help="agents whose id starts so get the speaker's bonus")
+    add("--resume", action="store_true", help="go on from the checkpoint in --out")
     args = parser.parse_args()
     if min(args.steps, args.envs, args.episodes) < 1 or args.seed < 0:
         parser.error("--steps, --envs and --episodes must be at least 1, and --seed at least 0")
+    if args.resume and not (args.out / "checkpoint.pt").exists():
+        parser.error(f"--resume found no checkpoint.pt in {args.out}")
+    if vars(args)["from"] == "vmas" and args.engine != "serial":
+        parser.error("VMAS runs all its envs in this process, so it takes no --engine")
     return args
 
 
@@ -282,19 +230,27 @@ def main():
     # The networks are too small for more threads to help.
     torch.set_num_threads(1)
     started = time.perf_counter()
-    with make_envs(args.env, args.engine, args.envs) as envs, Progress() as progress:
+    if vars(args)["from"] == "vmas":
+        vector = ms.from_vmas(args.env, args.envs, max_steps=100)
+    else:
+        vector = getattr(ms, ENGINES[args.engine])(args.envs, partial(ms.from_pettingzoo, args.env))
+    with vector, Progress() as progress:
+        normalize, scale = ms.Normalize(), ms.Apply(lambda reward: reward * REWARD_SCALE, "reward")
+        transforms = ms.Compose(ms.AgentIndex(), normalize, ms.RewardSum(), scale)
+        envs = ms.TransformedEnv(vector, transforms)
         # Seeded once the envs exist, so that every engine gives the same run.
         torch.manual_seed(args.seed)
         model = Model(envs.agent_spec(), args.shared)
-        speakers = torch.tensor([str(id).startswith(args.speakers) for id in envs.groups["agents"]])
-        steps, curve = train(model, envs, speakers, args, progress)
+        steps, curve = train(model, envs, args, progress)
+        model.statistics = normalize.state_dict()
         torch.save(model.state_dict(), args.out / "weights.pt")
         (args.out / "specs.json").write_text(envs.agent_spec().to_json(), encoding="utf-8")
 
+        envs, greedy = model.wrap(vector), model.policies(greedy=True)
+        teams = {"return": greedy, "return_scrambled": {**greedy, envs.groups["agents"][0]: None}}
         result = {**vars(args), "out": str(args.out), "steps": steps}
-        evaluations = {"return": False, "return_scrambled": True}
-        for name, scramble in progress.track(evaluations.items(), description="evaluating"):
-            result[name] = evaluate(model, envs, args.episodes, scramble)
+        for name, policies in progress.track(teams.items(), description="evaluating"):
+            result[name] = evaluate(envs, policies, args.episodes)
     result.update(
         seconds=time.perf_counter() - started, cpu_seconds=time.process_time(), curve=curve
     )

@@ -18,7 +18,7 @@ WIDTHS = {"speaker_0": 8, "listener_0": 32}
 
 
 class Actor(nn.Module):
-    """A GRU and a policy head for one kind, sized from the spec of one of its agents."""
+    """A GRU and a policy head, sized from an agent's spec."""
 
     def __init__(self, spec):
         super().__init__()
@@ -27,9 +27,19 @@ class Actor(nn.Module):
         self.cell = nn.GRUCell(inputs, width)
         self.head = nn.Linear(width, ms.num_params(self.action))
 
-    def forward(self, observation, hidden):
-        hidden = self.cell(observation, hidden)
-        return ms.distribution(self.action, self.head(hidden)), hidden
+    @torch.no_grad()
+    def forward(self, rows):
+        hidden = self.cell(rows["observation"], rows["hidden"])
+        action = ms.distribution(self.action, self.head(hidden)).sample()
+        return {"action": action, ("next", "hidden"): hidden}
+
+    def log_probs(self, steps):
+        """The stored states have no gradients, so the memory is replayed from the first one."""
+        states = [steps["hidden"][0]]
+        for observation in steps["observation"]:
+            states.append(self.cell(observation, states[-1]))
+        head = ms.distribution(self.action, self.head(torch.stack(states[1:])))
+        return head.log_prob(steps["action"])
 
 
 def make_env():
@@ -45,41 +55,23 @@ def main(episodes):
     torch.manual_seed(0)
     env = make_env()
     env.set_seed(0)
-    team = env.agent_spec()
-    view = ms.ByKind(team)
-    actors = nn.ModuleDict(
-        {name: Actor(team[kind[0]]) for name, kind in zip(view.spec.keys(), team.kinds)}
-    )
-    optimiser = torch.optim.Adam(actors.parameters(), 1e-3)
-
-    @torch.no_grad()
-    def policy(td):
-        actions, memories = {}, {}
-        for name, kind in view(td["agents"]).items():
-            head, hidden = actors[name](kind["observation"], kind["hidden"])
-            actions[name], memories[name] = {"action": head.sample()}, {"hidden": hidden}
-        td["agents"].update(view.inverse(actions))
-        td["next", "agents"] = view.inverse(memories)
-        return td
+    actors = {agent: Actor(env.agent_spec()[i]) for i, agent in enumerate(env.groups["agents"])}
+    policy = ms.TeamPolicy(env, actors)
+    optimiser = torch.optim.Adam(policy.parameters(), 1e-3)
 
     for episode in range(episodes):
         rollout = env.rollout(25, policy)
-        rewards, loss = view(rollout["next", "agents"].select("reward")), 0
-        for name, kind in view(rollout["agents"]).items():
-            # The stored states have no gradients, so the memory is replayed from the first one.
-            hidden, log_probs = kind["hidden"][0], []
-            for step in kind.unbind(0):
-                head, hidden = actors[name](step["observation"], hidden)
-                log_probs.append(head.log_prob(step["action"]))
-            reward = rewards[name, "reward"].squeeze(-1)
+        before, after, loss = env.by_agent(rollout), env.by_agent(rollout["next"]), 0
+        for agent, actor in actors.items():
+            reward = after[agent]["reward"].squeeze(-1)
             to_go = (reward - reward.mean()).flip(0).cumsum(0).flip(0)
-            loss = loss - (torch.stack(log_probs) * to_go).mean()
+            loss = loss - (actor.log_probs(before[agent]) * to_go).mean()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         print(f"episode {episode}: return {reward.sum():.1f}")
 
-    for agent, steps in zip(env.groups["agents"], rollout["agents"].unbind(-1)):
+    for agent, steps in before.items():
         print(f"{agent}: hidden states of shape {tuple(steps['hidden'].shape)}")
     env.close()
     return rollout

@@ -1,10 +1,10 @@
-"""The training examples, run briefly. `make train` does the full runs."""
+"""The training examples, run briefly and in this process. `make train` does the full runs."""
 
 import json
-import os
-import subprocess
+import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -14,9 +14,10 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import marlspec as ms
-from examples import mappo, recurrent
+from examples import mappo, recurrent, self_play
 
-ROOT = Path(__file__).parent.parent
+EXAMPLES = Path(__file__).parent.parent / "examples"
+CHORES = "tests.test_training_examples:Chores"
 
 
 class Chores(ParallelEnv):
@@ -70,48 +71,136 @@ class Chores(ParallelEnv):
         return {agent: seen[agent] for agent in self.agents}
 
 
-def run_mappo(out, *arguments):
-    command = [sys.executable, "examples/mappo.py", "--out", out, *map(str, arguments)]
-    # The Ray setting keeps a local instance on the loopback address.
-    settings = {"PYTHONPATH": str(ROOT), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    subprocess.run(command, cwd=ROOT, env={**os.environ, **settings}, check=True)
-    return json.loads((out / "result.json").read_text())
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs a script as `python` would, and gives its result. Its files go to `tmp_path / out`."""
+
+    def run(script, *arguments, out="."):
+        folder = tmp_path / out
+        monkeypatch.setattr(sys, "argv", [script, *map(str, ["--out", folder, *arguments])])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
+        return json.loads((folder / "result.json").read_text())
+
+    return run
 
 
 @pytest.mark.parametrize("flags", [[], ["--shared"]])
-def test_mappo_learns_with_masks_mixed_actions_and_an_early_leaver(tmp_path, flags):
-    env = "tests.test_training_examples:Chores"
-    result = run_mappo(tmp_path, "--env", env, "--steps", 8000, "--episodes", 30, *flags)
+def test_mappo_learns_with_masks_mixed_actions_and_an_early_leaver(run, flags):
+    result = run("mappo.py", "--env", CHORES, "--steps", 8000, "--episodes", 30, *flags)
     # The best return is (2 + 4) / 2, and a random picker loses 2/3 of it.
     assert result["return"] > 2.7
     assert result["return_scrambled"] < result["return"] - 0.4
 
 
-def test_mappo_writes_its_files_and_every_engine_gives_the_same_run(tmp_path):
+def test_mappo_writes_its_files_and_every_engine_gives_the_same_run(run, tmp_path):
     brief = ["--steps", 1200, "--envs", 4, "--episodes", 2]
-    runs = [run_mappo(tmp_path / name, "--engine", name, *brief) for name in mappo.ENGINES]
-    first, out = runs[0], tmp_path / "serial"
+    first, *others = [run("mappo.py", "--engine", name, *brief, out=name) for name in mappo.ENGINES]
     assert [steps for steps, _ in first["curve"]] == [1000, 1200]
-    for run in runs[1:]:
-        assert (run["curve"], run["return"]) == (first["curve"], first["return"])
-    assert (out / "curve.png").read_bytes().startswith(b"\x89PNG")
+    for other in others:
+        assert (other["curve"], other["return"]) == (first["curve"], first["return"])
+    out = tmp_path / "serial"
     model = mappo.Model(ms.from_json((out / "specs.json").read_text()), shared=False)
     model.load_state_dict(torch.load(out / "weights.pt"))
     # The same two episodes, played one at a time without the script's bookkeeping.
     returns = []
-    with ms.from_pettingzoo(first["env"]) as env:
+    with model.wrap(ms.from_pettingzoo(first["env"])) as env:
         for seed in range(2):
             env.set_seed(seed)
-            episode = env.rollout(100, lambda td: model.act(td, greedy=True))
+            episode = env.rollout(100, ms.TeamPolicy(env, model.policies(greedy=True)))
             returns.append(episode["next", "agents", "reward"][:, 0].sum().item())
     assert first["return"] == pytest.approx(sum(returns) / 2, rel=1e-5)
 
 
-def test_advantages_stop_at_an_agents_end():
-    ones, ended = torch.ones(1, 3, 1), torch.tensor([[[False], [True], [False]]])
-    found = mappo.advantages(ones, 0 * ones, 2 * ones, ended).flatten().tolist()
-    going = 1 + 2 * mappo.GAMMA
-    assert found == pytest.approx([going + mappo.GAMMA * mappo.LAMBDA, 1, going])
+def test_mappo_resumes_where_it_was_stopped(run, tmp_path, monkeypatch):
+    # A batch of 100 steps ends with the episodes, so the unbroken run resets there too.
+    brief = ["mappo.py", "--env", CHORES, "--steps", 1080, "--envs", 10, "--episodes", 5]
+    unbroken = run(*brief, out="unbroken")
+
+    def stop_after(path, target, replace=Path.replace):
+        replace(path, target)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", stop_after)
+        run(*brief)
+    assert torch.load(tmp_path / "checkpoint.pt")["steps"] == 1000
+    # The seed is in the checkpoint, so a run that began again would differ.
+    resumed = run(*brief, "--resume", "--seed", 1)
+    assert [steps for steps, _ in resumed["curve"]] == [1000, 1080]
+    assert resumed["curve"] == unbroken["curve"]
+    critics = [
+        torch.load(tmp_path / out / "weights.pt")["critic.0.weight"] for out in (".", "unbroken")
+    ]
+    assert torch.equal(*critics)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--resume"], "no checkpoint.pt"), (["--from", "vmas", "--engine", "ray"], "no --engine")],
+)
+def test_mappo_refuses_options_that_it_cannot_serve(run, capsys, flags, cause):
+    with pytest.raises(SystemExit):
+        run("mappo.py", *flags)
+    assert cause in capsys.readouterr().err
+
+
+def test_mappo_trains_on_vmas(run):
+    scenario = ["--from", "vmas", "--env", "simple_speaker_listener"]
+    result = run("mappo.py", *scenario, "--envs", 4, "--steps", 400, "--episodes", 4)
+    ((steps, training),) = result["curve"]
+    assert steps == 400
+    assert max(training, result["return"], result["return_scrambled"]) < 0
+
+
+@pytest.mark.parametrize("flags", [[], ["--shared"]])
+def test_mappo_makes_no_member_of_a_lazy_group_while_it_collects(run, monkeypatch, flags):
+    in_blocks = []
+
+    class Watched(ms.TeamPolicy):
+        def forward(self, td):
+            in_blocks.append(td["agents"].blocks is not None)
+            td = super().forward(td)
+            in_blocks.append(td["agents"].blocks is not None)
+            return td
+
+    monkeypatch.setattr(ms, "TeamPolicy", Watched)
+    run("mappo.py", "--steps", 60, "--envs", 2, "--episodes", 1, *flags)
+    assert len(in_blocks) == 2 * (30 + 25 + 25)
+    assert all(in_blocks)
+
+
+def test_self_play_learns_to_beat_random_play(run, tmp_path):
+    result = run("self_play.py", "--steps", 4800, "--envs", 15, "--games", 60, "--seed", 1)
+    assert [steps for steps, _ in result["curve"]][::8] == [0, 4800]
+    assert result["win_rate"] == (result["win_rate_first"] + result["win_rate_second"]) / 2
+    assert result["win_rate"] > 0.8
+    player = self_play.Player(ms.DiscreteTensorSpec(7))
+    player.load_state_dict(torch.load(tmp_path / "weights.pt"))
+
+
+def test_self_play_counts_each_game_once_and_for_its_own_seat():
+    first_free = SimpleNamespace(best=lambda rows: rows["action_mask"].int().argmax(-1))
+    with ms.SerialEnv(3, lambda: ms.from_pettingzoo("classic/connect_four-v3")) as envs:
+        envs.set_seed(0)
+        found = self_play.win_rates(first_free, envs, 8)
+        # Random actions come from the vector's generator, so the first seat's games repeat.
+        envs.set_seed(0)
+        policy = ms.TeamPolicy(envs, {"player_0": first_free.best, "player_1": None})
+        after = envs.rollout(3 * 42, policy, break_when_any_done=False)["next"]
+    results = [row["agents", "reward"][row["done"][:, 0], 0, 0] for row in after]
+    wins = sum(int((own[:share] > 0).sum()) for own, share in zip(results, [3, 3, 2]))
+    assert 0 < wins < 8
+    assert found[0] == wins / 8
+
+
+def test_vdn_trains_from_the_replay_buffer(run, tmp_path):
+    result = run("vdn.py", "--steps", 1000, "--episodes", 20)
+    assert [steps for steps, _ in result["curve"]] == [500, 1000]
+    assert result["return"] < 0
+    weights = torch.load(tmp_path / "weights.pt")
+    assert [weights[f"kind_{i}.net.0.weight"].shape[1] for i in range(2)] == [3, 11]
 
 
 def test_recurrent_carries_a_memory_of_each_agents_own_width():
