@@ -26,7 +26,7 @@ ENGINES = {"serial": "SerialEnv", "parallel": "ParallelEnv", "ray": "RayEnv"}
 BATCH_STEPS, MIN_HORIZON, EPOCHS, MINIBATCH = 1000, 25, 4, 500
 LEARNING_RATE, MAX_GRAD_NORM, CLIP = 3e-3, 0.5, 0.2
 GAMMA, LAMBDA, REWARD_SCALE = 0.95, 0.9, 0.1
-ENTROPY_BONUS, VARIETY_BONUS, CLARITY_BONUS = 0.01, 0.6, 0.2
+ENTROPY_BONUS, VARIETY_BONUS, CLARITY_BONUS = 0.01, 2.0, 0.8
 # Evaluation episode i has seed i, and training seeds start here.
 FIRST_TRAINING_SEED = 1_000_000
 
@@ -35,8 +35,7 @@ def mlp(inputs, outputs, gain):
     layers = [nn.Linear(inputs, 64), nn.Linear(64, 64), nn.Linear(64, outputs)]
     for layer, scale in zip(layers, [math.sqrt(2), math.sqrt(2), gain]):
         nn.init.orthogonal_(layer.weight, scale)
-    # The other biases stay random: with zeros, an agent that always sees 0 would have dead units.
-    nn.init.zeros_(layers[-1].bias)
+        nn.init.zeros_(layer.bias)
     return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
 
 

@@ -23,9 +23,9 @@ from torchrl.data import LazyTensorStorage, ReplayBuffer
 import marlspec as ms
 
 NAME, EPISODE = "mpe2.simple_speaker_listener_v4", 25
-ENVS, UPDATES, MINIBATCH, CAPACITY = 20, 25, 256, 20_000
-LEARNING_RATE, TARGET_RATE, GAMMA, REWARD_SCALE = 3e-3, 0.05, 0.8, 0.3
-LAST_EPSILON, EXPLORING_SHARE = 0.1, 0.4
+ENVS, UPDATES, MINIBATCH, CAPACITY = 20, 25, 256, 50_000
+LEARNING_RATE, TARGET_RATE, GAMMA, REWARD_SCALE = 5e-3, 0.1, 0.85, 0.3
+LAST_EPSILON, EXPLORING_SHARE, GAIN_SCALE = 0.1, 0.3, 0.3
 # Evaluation episode i has seed i, and training seeds start here.
 FIRST_TRAINING_SEED = 1_000_000
 
@@ -37,15 +37,19 @@ class QNetwork(nn.Module):
         super().__init__()
         (inputs,), self.action, self.epsilon = spec["observation"].shape, spec["action"], 1.0
         layers = [nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
-        self.net = nn.Sequential(*layers, nn.Linear(64, self.action.n))
+        self.net = nn.Sequential(*layers, nn.Linear(64, 1 + self.action.n))
+
+    def values(self, rows):
+        """A dueling head: the actions differ by little, beside what the states do."""
+        state, gains = self.net(rows["observation"]).tensor_split([1], -1)
+        return state + GAIN_SCALE * (gains - gains.mean(-1, keepdim=True))
 
     def value(self, rows, action):
-        return self.net(rows["observation"]).gather(-1, action.unsqueeze(-1)).squeeze(-1)
+        return self.values(rows).gather(-1, action.unsqueeze(-1)).squeeze(-1)
 
     @torch.no_grad()
     def best(self, rows):
-        values = self.net(rows["observation"])
-        return ms.distribution(self.action, values, rows.get("action_mask")).mode
+        return ms.distribution(self.action, self.values(rows), rows.get("action_mask")).mode
 
     def forward(self, rows):
         random = self.action.rand(rows.shape, mask=rows.get("action_mask"))
@@ -106,7 +110,7 @@ def main():
         description=__doc__.splitlines()[0], formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("--steps", type=int, default=50_000, help="env steps to train for, rounded up to a batch")
+    add("--steps", type=int, default=40_000, help="env steps to train for, rounded up to a batch")
     add("--seed", type=int, default=0, help="of the networks, the actions and the envs")
     add("--out", type=Path, default=Path("runs/vdn"), help="folder for the results")
     add("--episodes", type=int, default=200, help="episodes of the evaluation")

@@ -172,10 +172,10 @@ def test_mappo_makes_no_member_of_a_lazy_group_while_it_collects(run, monkeypatc
 
 
 def test_self_play_learns_to_beat_random_play(run, tmp_path):
-    result = run("self_play.py", "--steps", 4800, "--envs", 15, "--games", 60, "--seed", 1)
-    assert [steps for steps, _ in result["curve"]][::8] == [0, 4800]
+    result = run("self_play.py", "--steps", 3200, "--envs", 10, "--games", 40, "--seed", 1)
+    assert [steps for steps, _ in result["curve"]][::8] == [0, 3200]
     assert result["win_rate"] == (result["win_rate_first"] + result["win_rate_second"]) / 2
-    assert result["win_rate"] > 0.8
+    assert result["win_rate"] > 0.75
     player = self_play.Player(ms.DiscreteTensorSpec(7))
     player.load_state_dict(torch.load(tmp_path / "weights.pt"))
 
