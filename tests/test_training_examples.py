@@ -1,6 +1,7 @@
 """The training examples, run briefly and in this process. `make train` does the full runs."""
 
 import json
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -94,7 +95,9 @@ def test_mappo_learns_with_masks_mixed_actions_and_an_early_leaver(run, flags):
     assert result["return_scrambled"] < result["return"] - 0.4
 
 
-def test_mappo_writes_its_files_and_every_engine_gives_the_same_run(run, tmp_path):
+def test_mappo_writes_its_files_and_every_engine_gives_the_same_run(run, tmp_path, monkeypatch):
+    # There is a worker for each core, and each takes seconds to start.
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)
     brief = ["--steps", 1200, "--envs", 4, "--episodes", 2]
     first, *others = [run("mappo.py", "--engine", name, *brief, out=name) for name in mappo.ENGINES]
     assert [steps for steps, _ in first["curve"]] == [1000, 1200]
