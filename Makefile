@@ -36,8 +36,12 @@ bench: .venv/installed-dev
 train: .venv/installed-dev
 	for seed in $(SEEDS); do \
 		$(BIN)/python examples/mappo.py --env mpe2.simple_speaker_listener_v4 \
-			--steps 200000 --seed $$seed --out runs/seed-$$seed || exit; \
+			--steps 200000 --seed $$seed --out runs/mappo-$$seed && \
+		$(BIN)/python examples/self_play.py --seed $$seed --out runs/self-play-$$seed && \
+		$(BIN)/python examples/vdn.py --seed $$seed --out runs/vdn-$$seed || exit; \
 	done
+	$(BIN)/python examples/mappo.py --from vmas --env navigation --envs 100 \
+		--steps 200000 --seed 0 --out runs/navigation
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

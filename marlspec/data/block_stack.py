@@ -263,7 +263,7 @@ class BlockStack(Plain):  # type: ignore[misc]
         *,
         sort: bool = False,
     ) -> Any:
-        return _Keys(self, include_nested, leaves_only, is_leaf, sort)
+        return _BlockKeys(self, include_nested, leaves_only, is_leaf, sort)
 
     @_on_blocks
     def _key_list(self, blocks: Blocks) -> list[str]:
@@ -581,7 +581,7 @@ def _stack(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> BlockStack 
     return _cat([stack.unsqueeze(dim) for stack in tensors], dim, out)
 
 
-class _Keys(_LazyStackedTensorDictKeysView):
+class _BlockKeys(_LazyStackedTensorDictKeysView):
     """The plain class's view of keys, less the two places where it reads members itself."""
 
     def _entry_class(self, key: Any) -> Any:

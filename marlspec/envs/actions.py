@@ -42,15 +42,17 @@ class ActionReader:
         actions = () if by_env else schema.actions
         self._columns = {i: _ActionColumn(schema, buffer, limits, i) for i in actions}
 
-    def read(self, data: TensorDictBase, agent_at: AgentAt) -> None:
+    def read(self, data: TensorDictBase, agent_at: AgentAt, which: np.ndarray | None) -> None:
+        """Reads the actions of `which` envs, or of all."""
         if self._parts:
-            for part, member in zip(self._parts, data.unbind(0)):
-                part.read(member, agent_at)
+            for i, (part, member) in enumerate(zip(self._parts, data.unbind(0))):
+                if which is None or which[i]:
+                    part.read(member, agent_at, None)
             return
         found = self._buffer.layout.split(data, self._buffer.lead, self._columns)
         for i, column in self._columns.items():
             try:
-                column.read(found.get(i), data)
+                column.read(found.get(i), data, which)
             except _Refusal as refusal:
                 *env, position = self._env + refusal.index
                 agent = agent_at(column.key[0], position, tuple(env))
@@ -90,10 +92,10 @@ class _ActionColumn:
             if not self._is_variable:
                 self._limits = [np.broadcast_to(x, self._target.shape).copy() for x in self._limits]
 
-    def read(self, given: Values | None, data: TensorDictBase) -> None:
-        if self._branches:
-            chosen = [index == branch for index, branch in self._branches]
-            self._acting = np.all([self._movers, *chosen], 0)
+    def read(self, given: Values | None, data: TensorDictBase, which: np.ndarray | None) -> None:
+        self._acting = self._movers if which is None else self._movers & which[:, None]
+        for chosen, branch in self._branches:
+            self._acting = self._acting & (chosen == branch)
         axis = self._axis
         block = None if self._is_variable or given is None else stacked(given)
         if block is not None and block.ndim > axis:
@@ -152,7 +154,8 @@ class _ActionColumn:
             if values.dtype.kind == "f":
                 outside |= values != np.floor(values)
             if np.count_nonzero(outside):
-                expected = partial(self._range, *np.broadcast_arrays(low, high, values)[:2])
+                least, most, _ = np.broadcast_arrays(low, high, values)
+                expected = partial(self._range, least, most)
                 self._refuse(outside, values, index, Code.VALUE, expected)
                 values = np.where(outside, low, values)
         if self._is_variable:

@@ -290,6 +290,9 @@ class EnvBase(ABC):
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes the actions in `tensordict`, and writes what follows under `"next"`.
 
+        With a bool `"_step"` entry only those envs of a vector move. The others keep their data,
+        and earn nothing.
+
         Returns:
             `tensordict` itself. What a policy wrote under `"next"` stays, unless the env gives it.
         """
@@ -454,6 +457,11 @@ class EnvBase(ABC):
         current: TensorDictBase = overlay(self._latest_data, None, self._schema.spent)
         return current
 
+    def _held(self) -> TensorDictBase:
+        """The result of a step for an env that rests: its latest data, and no reward."""
+        held: TensorDictBase = overlay(self._current(), self._specs["reward"].zero())
+        return held
+
     def _completed(self, result: Any, method: str) -> TensorDictBase:
         if self._gives_all_flags:
             return result  # type: ignore[no-any-return]
@@ -522,6 +530,9 @@ class EnvBase(ABC):
 
     def _report_to(self, findings: list[Finding] | None) -> None:  # noqa: B027
         """Makes an adapter list what it would put right or refuse, until it is given `None`."""
+
+    def _cut_graph(self) -> None:  # noqa: B027
+        """Detaches what the env keeps, so that no later `backward` reaches into a freed graph."""
 
     def _pin_specs(self) -> None:  # noqa: B027
         """Says that a wrapper has copied the specs, so they must stay as they are."""

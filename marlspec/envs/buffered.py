@@ -10,11 +10,12 @@ from tensordict import TensorDictBase
 
 from marlspec.data.arrays import to_array
 from marlspec.data.buffer import Buffer
+from marlspec.data.overlay import where
 from marlspec.data.shapes import ShapeLike
 from marlspec.envs.actions import ActionReader
 from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.edits import Edits
-from marlspec.envs.flags import reset_mask
+from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import Schema
 from marlspec.specs.base import Device
 
@@ -56,8 +57,8 @@ class BufferEnv(EnvBase):
         """Starts the episodes of `which` envs, or of all. `given` are the input columns."""
 
     @abstractmethod
-    def _advance(self) -> None:
-        """Steps with the actions in the buffer, which are legal."""
+    def _advance(self, which: np.ndarray | None = None) -> None:
+        """Steps `which` envs, or all, with the actions in the buffer, which are legal."""
 
     def _reset(self, tensordict: Any = None) -> TensorDictBase:
         self._require_open()
@@ -73,19 +74,26 @@ class BufferEnv(EnvBase):
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         self._require_running()
-        self._take_step(tensordict, self._edits())
-        return self._result(self._served.at_step)
+        moving = step_mask(tensordict, self.batch_size)
+        self._take_step(tensordict, self._edits(), None if moving is None else to_array(moving))
+        result = self._result(self._served.at_step)
+        # The buffer still has the last results of an env that rests, its rewards too.
+        return result if moving is None else where(moving, result, self.full_reward_spec.zero())
 
-    def _take_step(self, tensordict: TensorDictBase, edits: Edits | None) -> None:
+    def _take_step(
+        self, tensordict: TensorDictBase, edits: Edits | None, which: np.ndarray | None
+    ) -> None:
         if any(map(np.count_nonzero, self._ends)):
             flags = np.concatenate([end.reshape(*self.batch_size, -1) for end in self._ends], -1)
-            who = f" in env {int(flags.any(-1).argmax())}" if self.batch_size else ""
-            raise RuntimeError(f"the episode{who} has ended: call reset() before the next step")
+            ended = flags.any(-1) if which is None else flags.any(-1) & which
+            if ended.any():
+                who = f" in env {int(ended.argmax())}" if self.batch_size else ""
+                raise RuntimeError(f"the episode{who} has ended: call reset() before the next step")
         if self._action_reader is None:
             limits = edits.action_limits(self._buffer, self._served.actions) if edits else ()
             self._action_reader = ActionReader(self._served, self._buffer, limits)
-        self._action_reader.read(tensordict, self._agent_at)
-        self._advance()
+        self._action_reader.read(tensordict, self._agent_at, which)
+        self._advance(which)
 
     def _result(self, columns: Sequence[int]) -> TensorDictBase:
         data, edits = self._buffer.read(columns), self._edits_seen[1]

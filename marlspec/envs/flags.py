@@ -1,4 +1,4 @@
-"""The done flags and the `"_reset"` entry in an env's data."""
+"""The done flags and the `"_reset"` and `"_step"` entries in an env's data."""
 
 from typing import Any
 
@@ -40,10 +40,20 @@ def complete_flags(data: Any, path: Key) -> bool:
 
 def reset_mask(tensordict: TensorDictBase | None, batch_size: Shape) -> Tensor | None:
     """Which envs of the batch the `"_reset"` entry names; `None` if there is no such entry."""
-    mask = None if tensordict is None else tensordict.get("_reset", None)
+    return _envs_named("_reset", tensordict, batch_size)
+
+
+def step_mask(tensordict: TensorDictBase, batch_size: Shape) -> Tensor | None:
+    """Which envs of a batch are to move, by the `"_step"` entry; `None` if none is to rest."""
+    moving = _envs_named("_step", tensordict, batch_size) if batch_size else None
+    return None if moving is None or moving.all() else moving
+
+
+def _envs_named(key: str, tensordict: TensorDictBase | None, batch_size: Shape) -> Tensor | None:
+    mask = None if tensordict is None else tensordict.get(key, None)
     if mask is None:
         return None
     if not isinstance(mask, Tensor) or mask.numel() != torch.Size(batch_size).numel():
         expected = (*batch_size, 1)
-        raise SpecError(f"key '_reset': expected bools of shape {expected}, found {describe(mask)}")
+        raise SpecError(f"key {key!r}: expected bools of shape {expected}, found {describe(mask)}")
     return mask.reshape(batch_size).bool()

@@ -112,6 +112,7 @@ class Loop:
             latest, finished = env._latest_data, env._finished(last.get("next"))
             # Else each batch's graph would reach into all those before it.
             current = env.step_mdp(last).detach()
+            env._cut_graph()
             yield batch
             if env._latest_data is latest:
                 current = self._restarted(current, finished)

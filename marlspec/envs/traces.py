@@ -27,7 +27,7 @@ def differences(a: Trace, b: Trace, ndim: int) -> Iterator[tuple[Key, Index]]:
         second = b.get((key, stacks))
         if second is None:
             continue
-        own = min(max(ndim - len(stacks), 0), first.ndim)
+        own = min(max(ndim - sum(dim < ndim for dim, _ in stacks), 0), first.ndim)
         if first.shape != second.shape:
             unequal = np.ones(first.shape[:own], bool)
         else:

@@ -27,7 +27,7 @@ from marlspec.specs.indexing import Selection
 
 
 @dataclass
-class _Plan:
+class _Arrangement:
     kinds: Kinds
     shape: torch.Size
     form: StackForm | None = None
@@ -60,7 +60,7 @@ class LazyStackedTensorSpec(TensorSpec):
                 raise SpecError(f"member {i}: expected {expected}, found {type(spec).__name__}")
         self._members: list[Any] = list(specs)
         self._dim = shapes.as_dim(dim, specs[0].ndim + 1)
-        self._cache: Cached[_Plan] = Cached()
+        self._cache: Cached[_Arrangement] = Cached()
         self._cache.put(self._make_plan())
 
     @property
@@ -130,10 +130,10 @@ class LazyStackedTensorSpec(TensorSpec):
         """The first member of each kind, which does the work for all of them."""
         return [self._members[kind[0]] for kind in self.kinds]
 
-    def _plan(self) -> _Plan:
+    def _plan(self) -> _Arrangement:
         return self._cache.get(self._make_plan)
 
-    def _make_plan(self, alike: Iterable[Sequence[int]] | None = None) -> _Plan:
+    def _make_plan(self, alike: Iterable[Sequence[int]] | None = None) -> _Arrangement:
         """Sorts the members into kinds, starting from sets that are known to be equal."""
         found: dict[Hashable, list[int]] = {}
         for positions in alike or ((i,) for i in range(len(self._members))):
@@ -149,7 +149,9 @@ class LazyStackedTensorSpec(TensorSpec):
                     )
         shape = shapes.common((self._members[kind[0]].shape for kind in kinds), -1)
         size = (len(self._members),)
-        return _Plan(kinds_of(kinds), torch.Size(shapes.spliced(shape, self._dim, self._dim, size)))
+        return _Arrangement(
+            kinds_of(kinds), torch.Size(shapes.spliced(shape, self._dim, self._dim, size))
+        )
 
     def _traits(self, member: Any) -> dict[str, Any]:
         """What all members must share."""

@@ -123,12 +123,13 @@ def _read_parts(file: Path) -> dict[str, Tensor]:
     # safetensors reports a file that it may not read as missing.
     file.open("rb").close()
     try:
-        with safe_open(file, "pt", backend="pread") as opened:
+        with safe_open(file, "pt") as opened:
             with inside("header"):
                 header = Node.parse((opened.metadata() or {}).get(_HEADER, "{}"))
                 require_format(header, _FORMAT, _VERSION)
                 checksums = header["sha256"].fields()
-            parts = {name: opened.get_tensor(name) for name in opened.keys()}
+            # Copies, as the tensors map the file, which someone may write over.
+            parts = {name: opened.get_tensor(name).clone() for name in opened.keys()}
     except SafetensorError as error:
         raise SpecError(f"truncated, damaged or not a safetensors file ({error})") from None
     for name in sorted({_LAYOUT, *checksums, *parts}):

@@ -40,7 +40,7 @@ class Squad(NamedTuple):
 
 
 @dataclass(eq=False)
-class Kind:
+class ServedKind:
     """One kind of one group. Keys here are an agent's own, without the group."""
 
     number: int
@@ -60,7 +60,7 @@ class Kind:
 class Group(NamedTuple):
     name: str
     sorting: Kinds
-    kinds: list[Kind]
+    kinds: list[ServedKind]
 
 
 class Lineup:
@@ -93,7 +93,7 @@ class Lineup:
                 actions = {key: leaf for key, leaf in leaves_of(model) if key in action_keys}
                 squads = _squads(own, group, members, agents)
                 _check_actions(squads, actions)
-                kinds.append(Kind(i, len(members), squads, actions, given))
+                kinds.append(ServedKind(i, len(members), squads, actions, given))
             self.groups.append(Group(group, sorting, kinds))
         if unserved:
             raise KeyError(

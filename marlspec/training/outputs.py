@@ -14,13 +14,13 @@ from marlspec.data.teams import entries_of
 from marlspec.data.values import describe, unwrap_objects
 from marlspec.specs.leaves.base import Leaf
 from marlspec.training import rows
-from marlspec.training.lineup import Kind, Squad
+from marlspec.training.lineup import ServedKind, Squad
 
 Output: TypeAlias = dict[Key, Any]
 """For each key a tensor with a row for each agent, or an array for non-tensor actions."""
 
 
-class Form(NamedTuple):
+class RowForm(NamedTuple):
     """One row of an entry."""
 
     shape: torch.Size
@@ -28,12 +28,12 @@ class Form(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, values: Tensor) -> "Form":
+    def of(cls, values: Tensor) -> "RowForm":
         return cls(values.shape[1:], values.dtype, values.device)
 
 
 def read_output(
-    result: Any, given: TensorDictBase, table: rows.Table, kind: Kind, squad: Squad
+    result: Any, given: TensorDictBase, table: rows.Table, kind: ServedKind, squad: Squad
 ) -> Output:
     """The entries to write. The callable got the rows of `table` as `given`."""
     count, name = len(table), kind.action_name
@@ -60,7 +60,7 @@ def read_output(
     return output
 
 
-def in_form(values: Tensor, form: Form, key: Key, squad: Squad) -> Tensor:
+def in_form(values: Tensor, form: RowForm, key: Key, squad: Squad) -> Tensor:
     """Rows of an entry in the form that it has had so far."""
     if values.shape[1:] != form.shape:
         expected = f"expected shape {(len(values), *form.shape)}, as this entry has for its kind"
@@ -71,14 +71,14 @@ def in_form(values: Tensor, form: Form, key: Key, squad: Squad) -> Tensor:
     return values.to(form.device, form.dtype)
 
 
-def _is_the_action(entries: Mapping[str, Any], kind: Kind, name: str) -> bool:
+def _is_the_action(entries: Mapping[str, Any], kind: ServedKind, name: str) -> bool:
     """Whether a mapping holds the parts of a composite action, and not entries to write."""
     parts = {key[1] for key in kind.actions if key[0] == name and len(key) > 1}
     return bool(parts) and name not in entries and set(entries) <= parts
 
 
 def _leaves(
-    entries: Mapping[Any, Any], above: Key, kind: Kind, squad: Squad
+    entries: Mapping[Any, Any], above: Key, kind: ServedKind, squad: Squad
 ) -> Iterator[tuple[Key, Any]]:
     for name, value in entries.items():
         names = (name,) if isinstance(name, str) else isinstance(name, tuple) and unravel_key(name)
@@ -94,7 +94,7 @@ def _leaves(
             yield key, value
 
 
-def _came_in(key: Key, value: Any, table: rows.Table, kind: Kind) -> bool:
+def _came_in(key: Key, value: Any, table: rows.Table, kind: ServedKind) -> bool:
     """Whether a callable that returns its input has just left this entry there."""
     if isinstance(table, Block) and isinstance(value, Tensor):
         return value is table.find(key)

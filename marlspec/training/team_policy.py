@@ -20,11 +20,11 @@ from marlspec.envs.interface import schema_of
 from marlspec.envs.lives import widened
 from marlspec.training import rows
 from marlspec.training.agents import Agents, with_agent_dim
-from marlspec.training.lineup import AgentPolicy, Group, Kind, Lineup, Squad
+from marlspec.training.lineup import AgentPolicy, Group, Lineup, ServedKind, Squad
 from marlspec.training.lives import Side
-from marlspec.training.outputs import Form, Output, in_form, read_output
+from marlspec.training.outputs import Output, RowForm, in_form, read_output
 
-Forms = dict[Key, Form]
+Forms = dict[Key, RowForm]
 
 
 class TeamPolicy(nn.Module):
@@ -67,7 +67,7 @@ class TeamPolicy(nn.Module):
             )
         self._shared, self._policies = _Shared(env), dict(policies.items())
         self._lineup = Lineup(env, self._policies)
-        self._forms: dict[Kind, Forms] = {}
+        self._forms: dict[ServedKind, Forms] = {}
         # In the agents' order, so that a saved state doesn't depend on the order of the mapping.
         given = [*self._lineup.policies, *self._policies.values()]
         owners = [getattr(policy, "__self__", policy) for policy in given]
@@ -140,7 +140,7 @@ class _Step:
         forms: The form of each entry, other than actions, that its callables have ever written.
     """
 
-    def __init__(self, side: Side, kind: Kind, forms: Forms) -> None:
+    def __init__(self, side: Side, kind: ServedKind, forms: Forms) -> None:
         self.kind, self.forms = kind, forms
         self.agents, self._device = side.agents, side.root.device
         self._envs = math.prod(side.agents.lead)
@@ -203,9 +203,9 @@ class _Step:
             for key in [key for key in output if key not in self.kind.actions]:
                 had = self._had(key)
                 if had is not None:
-                    forms[key] = Form.of(had)
+                    forms[key] = RowForm.of(had)
                 elif key not in forms:
-                    forms[key] = self._widest(key, Form.of(output[key]))
+                    forms[key] = self._widest(key, RowForm.of(output[key]))
                 if len(index):
                     output[key] = in_form(output[key], forms[key], key, squad)
         for _, output, _ in self._outputs:
@@ -213,7 +213,7 @@ class _Step:
                 if key not in self.kind.actions:
                     del output[key]
 
-    def _widest(self, key: Key, form: Form) -> Form:
+    def _widest(self, key: Key, form: RowForm) -> RowForm:
         for index, output, _ in self._outputs:
             if key in output and len(index):
                 form = form._replace(dtype=torch.promote_types(form.dtype, output[key].dtype))

@@ -167,7 +167,7 @@ class _Moves(NamedTuple):
         return results
 
 
-class _Kept(NamedTuple):
+class _OpenMoves(NamedTuple):
     """What one kind takes along into the next rollout, for each agent and env."""
 
     is_open: Tensor
@@ -183,7 +183,7 @@ class _Cut(NamedTuple):
 
     kinds: Kinds
     forms: list[dict[Key, str]]
-    kept: list[_Kept]
+    kept: list[_OpenMoves]
     standing: Tensor
     """Whether each agent of each env was present, and was to move."""
 
@@ -217,8 +217,8 @@ class _Cut(NamedTuple):
 
 
 def _closed(
-    lives: Timeline, kind: int, before: Table, reward: Tensor, kept: _Kept | None
-) -> tuple[_Moves, _Kept]:
+    lives: Timeline, kind: int, before: Table, reward: Tensor, kept: _OpenMoves | None
+) -> tuple[_Moves, _OpenMoves]:
     """One kind's moves that have their outcome in this rollout, and what is left open."""
     index, ndim = lives.kinds.indices[kind], lives.alive.ndim
     moves = lives.moves[index]
@@ -251,7 +251,7 @@ def _closed(
     carried = early.masked_fill(~widened(stays, early), 0)
     carried[cell[~closed]] = of_move[~closed].detach()
     waiting = rows.detached(rows.taken(made, row[~closed]))
-    return found, _Kept(is_open.reshape(cells), waiting, carried.unflatten(0, cells))
+    return found, _OpenMoves(is_open.reshape(cells), waiting, carried.unflatten(0, cells))
 
 
 def _owners(moves: Tensor, born: Tensor) -> Tensor:

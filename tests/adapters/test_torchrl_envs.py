@@ -249,13 +249,17 @@ def test_break_when_all_done_gives_what_torchrls_own_vector_does():
         assert (found["agents", "observation"][0, 1:] == found["agents", "observation"][0, 1]).all()
 
 
-def test_an_env_of_a_vector_is_never_moved_against_its_step_entry():
-    env = ms.to_torchrl(ms.SerialEnv(2, partial(scripted, LIVES)))
-    data = env.rand_action(env.reset())
-    with pytest.raises(NotImplementedError, match="env 1 is to rest.*TorchRL's SerialEnv"):
-        env.step(data.clone().set("_step", torch.tensor([True, False])))
-    env.step(data.clone().set("_step", torch.tensor([False, False])))
-    assert env.step(data)["next", "agents", "reward"].max() == 1
+def test_a_step_entry_pauses_an_env_as_in_torchrls_own_vector():
+    make = partial(counted, SPEAKER)
+    found = []
+    for env in ms.to_torchrl(ms.SerialEnv(2, make)), rl.SerialEnv(2, lambda: ms.to_torchrl(make())):
+        data, counts = env.reset(), []
+        for moving in [True, False], [False, False], [True, True]:
+            step = env.step(env.rand_action(data).set("_step", torch.tensor(moving)))
+            counts.append(step["next", "step_count"].flatten().tolist())
+            data = env.step_mdp(step)
+        found.append(counts)
+    assert found[0] == found[1] == [[1, 0], [1, 0], [2, 1]]
 
 
 def test_to_moves_the_data():

@@ -145,7 +145,20 @@ def test_single_envs_restart(groups):
     for own in env.by_agent(data).values():
         assert (own["observation", "time"][..., 0] + 1).tolist() == times
         assert own["mask"].all() and not own["done"].any()
-    ms.check_env_specs(env, steps=1)
+    ms.check_env_specs(env, steps=4)
+
+
+def test_finished_envs_can_rest_and_running_ones_cant():
+    env = ms.from_vmas(Race(), 3)
+    data = ms.to_torchrl(env).rollout(9, break_when_any_done=False, break_when_all_done=True)[
+        "next"
+    ]
+    times = [[1, 1, 1], [1, 2, 2], [1, 2, 3]]
+    own = env.by_agent(data)["a"]
+    assert own["observation", "time"][..., 0].tolist() == times
+    assert own["reward"][..., 0].tolist() == [[10, 0, 0], [10, 20, 0], [10, 20, 30]]
+    with pytest.raises(NotImplementedError, match="env 1 is to rest within its episode"):
+        env.rand_step(env.reset().set("_step", torch.tensor([True, False, True])))
 
 
 def test_an_ended_env_must_be_reset():
@@ -234,14 +247,20 @@ def test_gradients_are_the_raw_envs(scenario):
     torch.testing.assert_close(ours, theirs)
 
 
-def test_each_batch_and_each_episode_has_a_graph_of_its_own():
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_each_batch_and_each_episode_has_a_graph_of_its_own(wrapped):
     env, weight = ms.from_vmas("navigation", 2, n_agents=2), torch.tensor(0.3, requires_grad=True)
+    if wrapped:
+        env = ms.TransformedEnv(env, ms.Compose(ms.FrameStack(3), ms.RewardSum()))
 
     def policy(data):
         return data.set(("agents", "action"), torch.ones(2, 2, 2) * weight)
 
     for data in [*islice(env.batches(2, policy), 2), env.rollout(2, policy)]:
-        (gradient,) = torch.autograd.grad(data["next", "agents", "reward"].sum(), weight)
+        after = data["next", "agents"]
+        (gradient,) = torch.autograd.grad(
+            after["reward"].sum() + after["observation"].sum(), weight
+        )
         assert gradient != 0
 
 

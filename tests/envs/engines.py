@@ -82,7 +82,7 @@ def assert_gives_serial_data(env, name):
         env.set_seed(5)
         assert_same(env.rollout(25, policy, **options), expected)
     own = env.state_dict()
-    ms.check_env_specs(env, steps=5 if name == "talking" else 12)
+    ms.check_env_specs(env, steps=12)
     with pytest.raises(ms.SpecError, match="another env's"):
         env.load_state_dict(clock().state_dict())
     for each in (state, own):

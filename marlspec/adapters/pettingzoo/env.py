@@ -227,7 +227,7 @@ class PettingZooEnv(BufferEnv):
         default = self._wishes.reset_options
         return dict(default) if own is None and default is not None else own
 
-    def _advance(self) -> None:
+    def _advance(self, which: np.ndarray | None = None) -> None:
         # In the env's own order of agents, as it may resolve actions in that of the dict.
         actions = self._no_actions.copy()
         for cohort in self._cohorts:

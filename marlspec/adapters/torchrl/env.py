@@ -8,7 +8,6 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase as TorchRLEnv
 
 from marlspec.adapters.torchrl.limits import Ends, agent_flags
-from marlspec.adapters.torchrl.partial_steps import step_some
 from marlspec.adapters.torchrl.specs import exported
 from marlspec.consolidation import check_no_exclusive_keys
 from marlspec.data.overlay import merge
@@ -107,13 +106,8 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         return self._shown(self.source.reset(tensordict, **kwargs))
 
     def _step(self, tensordict: Any) -> Any:
-        moving = tensordict.get("_step", None)
         current = self._inward(tensordict.exclude("_reset"))
-        if moving is None or moving.all():
-            following = self.source.step(current.exclude("_step")).get("next")
-        else:
-            following = step_some(self.source, current)
-        data = self._shown(following)
+        data = self._shown(self.source.step(current).get("next"))
         if not self._has_agent_flags:
             return data
         if getattr(self.collector, "set_truncated", False):

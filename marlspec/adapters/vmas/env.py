@@ -1,7 +1,7 @@
 """A VMAS env behind the `EnvBase` API."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,14 +12,14 @@ from marlspec.adapters.vmas import specs
 from marlspec.adapters.vmas.actions import Actions
 from marlspec.adapters.vmas.flags import Flags
 from marlspec.adapters.vmas.graphs import detach_state
-from marlspec.adapters.vmas.results import RawStep, Results
+from marlspec.adapters.vmas.results import Results, WorldStep
 from marlspec.adapters.vmas.stream import Stream
 from marlspec.data.blocks import stacked
 from marlspec.data.layout import Found
+from marlspec.data.overlay import where
 from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.edits import Edits
-from marlspec.envs.flags import reset_mask
-from marlspec.envs.rollout import Policy
+from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import derived
 from marlspec.specs.composite import CompositeSpec
@@ -61,7 +61,7 @@ class VmasEnv(EnvBase):
         self._masks: Found = {}
         self._has_graph = False
         self._ends: Tensor | None = None
-        """The latest `RawStep.ends`; `None` while no episode is running."""
+        """The latest `WorldStep.ends`; `None` while no episode is running."""
 
     def render(self, env_index: int = 0) -> Any:
         """Draws one env of the batch, as an array unless `render_mode` is `"human"`."""
@@ -73,23 +73,6 @@ class VmasEnv(EnvBase):
         if self.unwrapped.viewer is not None:
             self.unwrapped.viewer.close()
             self.unwrapped.viewer = None
-
-    def batches(
-        self,
-        steps: int,
-        policy: Policy | None = None,
-        *,
-        return_contiguous: bool = True,
-        options: dict[str, Any] | None = None,
-    ) -> Iterator[TensorDictBase]:
-        def cut_off(batch: TensorDictBase) -> TensorDictBase:
-            self._cut_graph()
-            return batch
-
-        batches = super().batches(
-            steps, policy, return_contiguous=return_contiguous, options=options
-        )
-        return map(cut_off, batches)
 
     # Running
 
@@ -113,16 +96,13 @@ class VmasEnv(EnvBase):
                     raw.reset_at(index, return_observations=False)
                 ends = ends & ~chosen.to(ends.device)
             observations, *infos = raw.get_from_scenario(True, False, self._wants_infos, False)
-        return self._result(RawStep(observations, None, ends, infos[0] if infos else ()), edits)
+        return self._result(WorldStep(observations, None, ends, infos[0] if infos else ()), edits)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._ends is None:
             raise RuntimeError("no episode is running: call reset() before step()")
-        if self._ends.any():
-            index = int(self._ends.any(0).nonzero()[0])
-            raise RuntimeError(
-                f"the episode in env {index} has ended: call reset() before the next step"
-            )
+        before, moving = self._ends, step_mask(tensordict, self.batch_size)
+        _require_steppable(before.any(0), moving)
         edits, reader = self._edits()
         by_name = reader.read(tensordict, self._masks)
         actions = [by_name[name] for name in self._names]
@@ -134,9 +114,15 @@ class VmasEnv(EnvBase):
         with self._stream.in_use():
             observations, rewards, terminated, truncated, infos = self.unwrapped.step(actions)
         ends = torch.stack([terminated.flatten(), truncated.flatten()]).bool()
-        return self._result(RawStep(observations, rewards, ends, infos), edits)
+        if moving is None:
+            return self._result(WorldStep(observations, rewards, ends, infos), edits)
+        # The worlds of finished envs have moved too, which nobody sees before they start again.
+        ends = ends.where(moving.to(ends.device), before)
+        result = self._result(WorldStep(observations, rewards, ends, infos), edits)
+        held: TensorDictBase = where(moving, result, self._held())
+        return held
 
-    def _result(self, step: RawStep, edits: Edits | None) -> TensorDictBase:
+    def _result(self, step: WorldStep, edits: Edits | None) -> TensorDictBase:
         columns = self._results.columns(step)
         # A copy of the masks, as a policy may write into those that it is given.
         masks = {i: stacked(columns[i]) for i in self._served.mask_of.values()}
@@ -146,7 +132,6 @@ class VmasEnv(EnvBase):
         return data if edits is None else edits.declared(data)
 
     def _cut_graph(self) -> None:
-        """Else a later `backward` would reach, through the world's state, into a freed graph."""
         if self._has_graph:
             self._has_graph = False
             detach_state(self.unwrapped.scenario)
@@ -174,3 +159,18 @@ class VmasEnv(EnvBase):
     def _state_loader(self, state: Mapping[str, Any]) -> Callable[[], None]:
         stream = Stream.of(state["stream"], self.unwrapped.device)
         return lambda: setattr(self, "_stream", stream)
+
+
+def _require_steppable(ended: Tensor, moving: Tensor | None) -> None:
+    """VMAS moves all its worlds at once, so just those envs can rest that have finished."""
+    wrong = ended if moving is None else ended == moving.to(ended.device)
+    if not wrong.any():
+        return
+    index = int(wrong.nonzero()[0])
+    if ended[index]:
+        raise RuntimeError(
+            f"the episode in env {index} has ended: call reset() before the next step"
+        )
+    raise NotImplementedError(
+        f"key '_step': env {index} is to rest within its episode, but VMAS moves all its envs"
+    )

@@ -18,7 +18,7 @@ from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
 
 
-class RawStep(NamedTuple):
+class WorldStep(NamedTuple):
     """What a reset or a step of VMAS gives. The sequences are by agent."""
 
     observations: Sequence[Any]
@@ -47,7 +47,7 @@ class Results:
         if wants_all_infos:
             self._info_keys = {c.key[2:] for c in columns.values() if c.key[1] == "info"}
 
-    def columns(self, step: RawStep) -> Found:
+    def columns(self, step: WorldStep) -> Found:
         """New tensors for all that a step gives, or without rewards, a reset."""
         found, num_envs = self._flags.columns(step.ends), step.ends.shape[1]
         for i in self._served.at_reset if step.rewards is None else self._served.at_step:
@@ -64,7 +64,7 @@ class Results:
             self._warn_of_other_infos(self._info_keys, step.infos)
         return found
 
-    def _value(self, column: TeamColumn, row: int, step: RawStep, num_envs: int) -> Tensor:
+    def _value(self, column: TeamColumn, row: int, step: WorldStep, num_envs: int) -> Tensor:
         """One agent's value, in its spec's shape and dtype."""
         seat, leaf, (_, name, *inner) = column.seats[row], column.leaf, column.key
         number, shape = self._numbers[seat.name], (num_envs, *leaf.shape)

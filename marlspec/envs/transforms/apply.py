@@ -10,7 +10,7 @@ from marlspec.data.layout import Found
 from marlspec.data.values import describe
 from marlspec.envs.lives import widened
 from marlspec.envs.transforms.base import TransformedEnv
-from marlspec.envs.transforms.leafwise import Blocks, Kind, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import nearest
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
@@ -72,8 +72,10 @@ class Apply(Leafwise):
         columns = (pair for kind in self._kinds for pair in kind.columns.items())
         self._stand_ins = {i: _legal_zeros(column.leaf) for i, column in columns}
 
-    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
-        real, count = kind.real(found, restarted), kind.envs.numel()
+    def _changed(
+        self, kind: KindLeaves, found: Found, real: Tensor | None, restarted: Tensor | None
+    ) -> Blocks:
+        count = kind.envs.numel()
         changed: Blocks = {}
         for i, block in kind.blocks(found):
             key, leaf, _ = kind.columns[i]

@@ -18,7 +18,7 @@ from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.checkpoints import State, another_envs, deferred_load
 from marlspec.envs.edits import require_served
 from marlspec.envs.findings import Finding
-from marlspec.envs.flags import reset_mask
+from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import ROLES, Schema
 from marlspec.envs.transforms.stages import finer_kinds, lazy_dim
 from marlspec.envs.transforms.states import loader, snapshot
@@ -112,6 +112,9 @@ class Transform:
             if issubclass(cls, nn.Module) and getattr(cls, name) is getattr(Transform, name):
                 setattr(cls, name, getattr(nn.Module, name))
 
+    def _cut_graph(self) -> None:
+        """Detaches the tensors that are kept from step to step."""
+
     def _needs_an_env(self) -> RuntimeError:
         return RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
 
@@ -202,6 +205,10 @@ class Compose(Transform):
             raise SpecError(f"expected the transforms {ours}, found {theirs}")
         for load in [loader(transform, state[name]) for name, transform in own.items()]:
             load()
+
+    def _cut_graph(self) -> None:
+        for transform in self.transforms:
+            transform._cut_graph()
 
     def _by_name(self) -> dict[str, Transform]:
         return {f"{i}: {type(each).__name__}": each for i, each in enumerate(self.transforms)}
@@ -367,7 +374,9 @@ class TransformedEnv(EnvBase):
             inner = tensordict.exclude("_reset")
         if self._inner_values and self._inner_reads:
             inner = self._restored(inner)
-        return self._transformed("_step", tensordict, self.base_env.step(inner).get("next"))
+        moving = step_mask(tensordict, self.batch_size)
+        result = self._transformed("_step", tensordict, self.base_env.step(inner).get("next"))
+        return result if moving is None else where(moving, result, self._held())
 
     def _restored(self, data: TensorDictBase) -> TensorDictBase:
         """`data` with the inner env's own latest values under the rewritten keys."""
@@ -406,6 +415,10 @@ class TransformedEnv(EnvBase):
 
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.groups if self._groups is None else self.base_env._occupants_of(env)
+
+    def _cut_graph(self) -> None:
+        self.base_env._cut_graph()
+        self.transform._cut_graph()
 
     def _report_to(self, findings: list[Finding] | None) -> None:
         self.base_env._report_to(findings)

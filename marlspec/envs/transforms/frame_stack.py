@@ -10,7 +10,7 @@ from marlspec.data.errors import Key
 from marlspec.data.layout import Found
 from marlspec.envs.lives import Presence, widened
 from marlspec.envs.transforms.base import TransformedEnv
-from marlspec.envs.transforms.leafwise import Blocks, Kind, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import NestedKey
 
@@ -64,14 +64,15 @@ class FrameStack(Leafwise):
             for kind in self._kinds
         }
 
-    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
+    def _changed(
+        self, kind: KindLeaves, found: Found, real: Tensor | None, restarted: Tensor | None
+    ) -> Blocks:
         past, now, dim = self._histories[kind], kind.lives.presence(found), kind.envs.ndim
         born = kind.lives.arrivals(past.presence, found) if restarted is None else restarted
         if past.waiting is not None:
             born = past.waiting if born is None else born | past.waiting
         # After a reset of all envs nothing is kept of the past, not even its autograd graph.
         whole = restarted is not None and bool(restarted.all())
-        real = kind.real(found, None if whole else restarted)
         shown: Blocks = {}
         for i, block in kind.blocks(found):
             new, old = block.unsqueeze(dim), None if whole else past.frames.get(i)
@@ -90,6 +91,10 @@ class FrameStack(Leafwise):
         past.waiting = waiting if waiting is not None and waiting.any() else None
         past.presence = Presence(*(_kept(*pair, restarted) for pair in zip(now, past.presence)))
         return shown
+
+    def _cut_graph(self) -> None:
+        for past in self._histories.values():
+            past.frames = {i: frames.detach() for i, frames in past.frames.items()}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.k}, key={self.key!r})"

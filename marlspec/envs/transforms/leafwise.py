@@ -13,7 +13,7 @@ from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, Key, SpecError, show_key, show_some
 from marlspec.data.layout import Column, Found
 from marlspec.data.values import MISSING, describe
-from marlspec.envs.flags import reset_mask
+from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.lives import Lives
 from marlspec.envs.schema import Schema
 from marlspec.envs.transforms.base import Transform, TransformedEnv
@@ -31,7 +31,7 @@ _BOOKKEEPING = ("mask", "present", "observed", "occupant", "action_mask")
 
 
 @dataclass(eq=False)
-class Kind:
+class KindLeaves:
     """Some leaves of one kind, or of the root, whose blocks all start with the dims `rows`.
 
     Attributes:
@@ -56,15 +56,19 @@ class Kind:
             if i in found:
                 yield i, checked_block(found[i], column)
 
-    def real(self, found: Found, restarted: Tensor | None = None) -> Tensor | None:
-        """The rows that hold a new value; `None` if all do."""
+    def rows_of(self, envs: Tensor | None) -> Tensor | None:
+        """A mask of envs as one of rows."""
+        return None if envs is None else envs.to(self.envs.device).flatten()[self.envs]
+
+    def real(self, found: Found, changed: Tensor | None) -> Tensor | None:
+        """The rows that hold a new value, out of the `changed` ones. `None` stands for all."""
         observed = None if self.real_for == "all" else self.lives.observed(found)
         if observed is not None and self.real_for == "present":
             present = self.lives.present(found)
             observed = None if present is None else observed.logical_or(present)
-        if observed is None or restarted is None:
-            return restarted if observed is None else observed
-        return observed & restarted
+        if observed is None or changed is None:
+            return changed if observed is None else observed
+        return observed & changed
 
 
 class Leafwise(Transform):
@@ -88,8 +92,15 @@ class Leafwise(Transform):
         """The new spec of a leaf whose first `ndim` dims count envs and agents."""
         raise NotImplementedError
 
-    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
-        """A kind's new blocks. `restarted` are the rows of a reset, and `None` in a step."""
+    def _changed(
+        self, kind: KindLeaves, found: Found, real: Tensor | None, restarted: Tensor | None
+    ) -> Blocks:
+        """A kind's new blocks.
+
+        Args:
+            real: The rows that hold a new value; `None` if all do.
+            restarted: The rows of a reset; `None` in a step.
+        """
         raise NotImplementedError
 
     def transform_observation_spec(self, spec: Any) -> Any:
@@ -107,7 +118,7 @@ class Leafwise(Transform):
         env._spread_laziness()
         schema, self._ndims = env._schema, {}
         groups = {*env.groups, *schema.lazy_groups}
-        kinds: dict[Any, Kind] = {}
+        kinds: dict[Any, KindLeaves] = {}
         for i in self._under_key(schema, groups):
             key, leaf, members = column = schema.columns[i]
             if not self._takes(leaf):
@@ -123,7 +134,9 @@ class Leafwise(Transform):
             if key[0] in groups and not is_reward:
                 real_for = _REAL_FOR.get(key[1], "observed")
             place = key[0], members[0], real_for, is_reward
-            kinds.setdefault(place, Kind(Lives(schema, i), envs, real_for)).columns[i] = column
+            kinds.setdefault(place, KindLeaves(Lives(schema, i), envs, real_for)).columns[i] = (
+                column
+            )
         self._layout, self._kinds = schema.layout, list(kinds.values())
         self._at_reset = [kind for (*_, is_reward), kind in kinds.items() if not is_reward]
         self._wanted = {i for k in self._kinds for i in (*k.columns, *k.lives.columns)}
@@ -162,17 +175,17 @@ class Leafwise(Transform):
         found = self._layout.split(tensordict_reset, wanted=self._wanted)
         changed: Blocks = {}
         for kind in self._at_reset:
-            restarted = torch.ones_like(kind.envs, dtype=torch.bool)
-            if chosen is not None:
-                restarted = chosen.to(kind.envs.device).flatten()[kind.envs]
-            changed |= self._changed(kind, found, restarted)
+            rows = kind.rows_of(chosen)
+            restarted = torch.ones_like(kind.envs, dtype=torch.bool) if rows is None else rows
+            changed |= self._changed(kind, found, kind.real(found, rows), restarted)
         return self._writer.write(tensordict_reset, changed)
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> Any:
+        moving = step_mask(tensordict, self.parent.batch_size)
         found = self._layout.split(next_tensordict, wanted=self._wanted)
         changed: Blocks = {}
         for kind in self._kinds:
-            changed |= self._changed(kind, found, None)
+            changed |= self._changed(kind, found, kind.real(found, kind.rows_of(moving)), None)
         return self._writer.write(next_tensordict, changed)
 
     def forward(self, tensordict: Any) -> Any:

@@ -8,7 +8,7 @@ from marlspec.data.layout import Found
 from marlspec.data.values import describe
 from marlspec.envs.checkpoints import State
 from marlspec.envs.transforms.base import TransformedEnv
-from marlspec.envs.transforms.leafwise import Blocks, Kind, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
 from marlspec.envs.transforms.statistics import Moments, Statistics
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import (
@@ -96,8 +96,10 @@ class Normalize(Leafwise):
                 fresh.add(self._names[i], agents, kind.shape_of(i), leaf.device)
         self.stats.serve(fresh)
 
-    def _changed(self, kind: Kind, found: Found, restarted: Tensor | None) -> Blocks:
-        real, count = kind.real(found, restarted), kind.envs.numel()
+    def _changed(
+        self, kind: KindLeaves, found: Found, real: Tensor | None, restarted: Tensor | None
+    ) -> Blocks:
+        count = kind.envs.numel()
         changed: Blocks = {}
         for i, block in kind.blocks(found):
             shape, moments = kind.shape_of(i), self.stats.moments[self._names[i]]

@@ -121,9 +121,15 @@ class VectorEnv(BufferEnv):
         self._call("reset", None if which is None else which.tolist(), options, given)
         self._ran()
 
-    def _advance(self, given: Sequence[int] = (), written: Sequence[int] = ()) -> None:
+    def _advance(
+        self,
+        which: np.ndarray | None = None,
+        given: Sequence[int] = (),
+        written: Sequence[int] = (),
+    ) -> None:
         self._running = False
-        self._call("step", () if self._adapted else given or self._served.actions, written)
+        given = () if self._adapted else given or self._served.actions
+        self._call("step", None if which is None else which.tolist(), given, written)
         self._ran()
 
     def _ran(self) -> None:
@@ -136,18 +142,19 @@ class VectorEnv(BufferEnv):
         if not self._closed:
             self._call("listen", findings is not None)
 
-    def _take_step(self, tensordict: TensorDictBase, edits: Edits | None) -> None:
+    def _take_step(
+        self, tensordict: TensorDictBase, edits: Edits | None, which: np.ndarray | None
+    ) -> None:
         if self._adapted:
-            super()._take_step(tensordict, edits)
+            super()._take_step(tensordict, edits, which)
             return
         schema, following = self._served, tensordict.get("next", None)
         # An outer transform may have given an observation another form. The env then keeps its own.
         given = self._buffer.write(tensordict, schema.actions + schema.states, schema.at_reset)
         if schema.actions and not set(given).intersection(schema.actions):
             raise SpecError(f"expected actions under {self.action_keys}, found none")
-        self._advance(
-            given, () if following is None else self._written.write(following, (), schema.at_reset)
-        )
+        written = () if following is None else self._written.write(following, (), schema.at_reset)
+        self._advance(which, given, written)
 
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.occupants[env[0]]

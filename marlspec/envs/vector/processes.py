@@ -56,11 +56,11 @@ class ParallelEnv(RemoteEnv):
     def __init__(
         self, n: int, make_env: MakeEnv, *, workers: int | None = None, timeout: float | None = 60.0
     ) -> None:
-        self._group: _Group | None = None
+        self._group: _ProcessGroup | None = None
         super().__init__(n, make_env, workers, timeout, torch.get_default_device())
 
     def _launch(self) -> None:
-        self._group = group = _Group(len(self._spans))
+        self._group = group = _ProcessGroup(len(self._spans))
         self._finalizer = weakref.finalize(self, group.end, CLOSING_ALLOWANCE)
 
     def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]:
@@ -111,7 +111,7 @@ class ParallelEnv(RemoteEnv):
         return self._group.end(allowance)
 
 
-class _Group:
+class _ProcessGroup:
     """A supervisor and its workers, in a process group of their own, and the ways to reach them."""
 
     def __init__(self, workers: int) -> None:

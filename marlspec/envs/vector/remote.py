@@ -103,7 +103,7 @@ class RemoteEnv(VectorEnv):
 
     def _payload(self, name: str, arguments: Any, views: list[Buffer]) -> worker.Payload:
         """The parts of the buffers that a worker must have, and can't see in shared memory."""
-        given, written = arguments if name == "step" else (arguments[-1], ())
+        given, written = arguments[1:] if name == "step" else (arguments[-1], ())
         columns = given or (self._served.actions if name == "step" else ())
         wanted = [columns, written] if written else [columns] if columns else []
         return [worker.pack(v, c, not self._shares_memory) for v, c in zip(views, wanted)]

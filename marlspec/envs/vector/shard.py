@@ -120,11 +120,14 @@ class Shard:
                 with self._blaming(i):
                     runner.reset(options, given)
 
-    def step(self, given: Sequence[int], written: Sequence[int]) -> None:
+    def step(
+        self, which: Sequence[bool] | None, given: Sequence[int], written: Sequence[int]
+    ) -> None:
         i = 0
         try:
-            for i, runner in enumerate(self._runners):  # noqa: B007
-                runner.step(given, written)
+            for i, runner in enumerate(self._runners):
+                if which is None or which[self._first + i]:
+                    runner.step(given, written)
         except Exception as error:
             raise self._failure(i, error) from error
 
