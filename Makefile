@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 SEEDS := 0 1 2
 SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist loadgroup
-CORE_TESTS := tests/data tests/specs
+CORE_TESTS := tests/*/ tests/test_consolidation.py --ignore tests/envs/test_ray.py
 
 .PHONY: demo test test-floors test-install lint docs bench train
 
@@ -14,9 +14,10 @@ demo: .venv/installed-mpe
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
-# The tests that need no env family but MPE, on the oldest dependencies that pyproject.toml allows.
+# The tests that need neither Ray nor the heavy env families, on
+# the oldest dependencies that pyproject.toml allows.
 test-floors: .venv-floors/installed
-	.venv-floors/bin/python -m pytest $(SIDE_BY_SIDE) -m "not install and not newest" $(CORE_TESTS)
+	.venv-floors/bin/python -m pytest $(SIDE_BY_SIDE) -m "not install and not newest" $(CORE_TESTS) $(PYTEST_ARGS)
 
 # Installs the wheel, and the last commit from a git URL, in a new venv outside the checkout.
 test-install: .venv/installed-dev
@@ -56,5 +57,5 @@ $(BIN)/python:
 	sed -n '/^dependencies/,/^]/s/ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
 		> .venv-floors/floors.txt
 	.venv-floors/bin/python -m pip install --disable-pip-version-check \
-		-c constraints.txt -c .venv-floors/floors.txt -e ".[mpe,test]"
+		-c constraints.txt -c .venv-floors/floors.txt -e ".[test]"
 	touch $@

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load as load_tensors
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -120,18 +121,17 @@ def _starts_a_save(start: bytes) -> bool:
 
 def _read_parts(file: Path) -> dict[str, Tensor]:
     """The file's tensors, each checked against its checksum."""
-    # safetensors reports a file that it may not read as missing.
-    file.open("rb").close()
+    # In one read: `safe_open` opens a file twice, and a writer may replace it in between.
+    content = file.read_bytes()
     try:
-        with safe_open(file, "pt") as opened:
-            with inside("header"):
-                header = Node.parse((opened.metadata() or {}).get(_HEADER, "{}"))
-                require_format(header, _FORMAT, _VERSION)
-                checksums = header["sha256"].fields()
-            # Copies, as the tensors map the file, which someone may write over.
-            parts = {name: opened.get_tensor(name).clone() for name in opened.keys()}
-    except SafetensorError as error:
+        parts = load_tensors(content)
+    except (SafetensorError, KeyError) as error:  # The key is a dtype that torch lacks.
         raise SpecError(f"truncated, damaged or not a safetensors file ({error})") from None
+    start = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    with inside("header"):
+        header = Node.parse((start.get("__metadata__") or {}).get(_HEADER, "{}"))
+        require_format(header, _FORMAT, _VERSION)
+        checksums = header["sha256"].fields()
     for name in sorted({_LAYOUT, *checksums, *parts}):
         if name not in parts:
             raise SpecError(f"part {name!r} is missing: the file was edited or damaged")

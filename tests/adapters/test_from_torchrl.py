@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import pettingzoo
 import pytest
 import torch
 from mpe2 import simple_speaker_listener_v4
@@ -21,7 +20,7 @@ def speaker(**kwargs):
 
 
 def tictactoe(**kwargs):
-    raw = pettingzoo.make("aec", "classic/tictactoe-v3")
+    raw = ms.from_pettingzoo("classic/tictactoe-v3").unwrapped
     return rl.PettingZooWrapper(raw, use_mask=True, **kwargs)
 
 

@@ -177,7 +177,10 @@ def play(env, seed=0):
         observations, *_, infos = steps[-1]
 
 
-@pytest.mark.parametrize("name", ENVS)
+# PettingZoo's older tests sample without the masks that are in infos.
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.newest] * (n == "info masks")) for n in ENVS]
+)
 def test_api_check(name):
     env = ms.to_pettingzoo(ENVS[name]())
     assert isinstance(env, pettingzoo.ParallelEnv)

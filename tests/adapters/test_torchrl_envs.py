@@ -250,7 +250,7 @@ def test_break_when_all_done_gives_what_torchrls_own_vector_does():
 
 
 def test_a_step_entry_pauses_an_env_as_in_torchrls_own_vector():
-    make = partial(counted, SPEAKER)
+    make = partial(counted, "mpe2.simple_spread_v4")
     found = []
     for env in ms.to_torchrl(ms.SerialEnv(2, make)), rl.SerialEnv(2, lambda: ms.to_torchrl(make())):
         data, counts = env.reset(), []

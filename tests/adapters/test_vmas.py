@@ -150,13 +150,15 @@ def test_single_envs_restart(groups):
 
 def test_finished_envs_can_rest_and_running_ones_cant():
     env = ms.from_vmas(Race(), 3)
-    data = ms.to_torchrl(env).rollout(9, break_when_any_done=False, break_when_all_done=True)[
-        "next"
-    ]
-    times = [[1, 1, 1], [1, 2, 2], [1, 2, 3]]
-    own = env.by_agent(data)["a"]
-    assert own["observation", "time"][..., 0].tolist() == times
-    assert own["reward"][..., 0].tolist() == [[10, 0, 0], [10, 20, 0], [10, 20, 30]]
+    current, seen = env.reset(), []
+    for _ in range(3):
+        step = env.rand_step(current.set("_step", ~current["done"]))
+        own, current = env.by_agent(step["next"])["a"], env.step_mdp(step)
+        seen.append(
+            (own["observation", "time"].flatten().tolist(), own["reward"].flatten().tolist())
+        )
+    assert seen == [([1, 1, 1], [10, 10, 10]), ([1, 2, 2], [0, 20, 20]), ([1, 2, 3], [0, 0, 30])]
+    assert current["done"].all()
     with pytest.raises(NotImplementedError, match="env 1 is to rest within its episode"):
         env.rand_step(env.reset().set("_step", torch.tensor([True, False, True])))
 

@@ -183,9 +183,9 @@ def assert_specs_that_differ_show_the_diff(engine, folder, delay=0):
 @contextmanager
 def script_settings():
     """What a script may have set for its process, before it makes a vector."""
+    pettingzoo.register("parallel", "script/Clock-v0", lambda: Clock(width=7))
     socket.setdefaulttimeout(30)
     torch.set_default_dtype(torch.float64)
-    pettingzoo.register("parallel", "script/Clock-v0", lambda: Clock(width=7))
     try:
         yield
     finally:

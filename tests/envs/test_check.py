@@ -152,7 +152,10 @@ def without_flags(step, observations, rewards, terminations, *_):
 @pytest.mark.parametrize(
     ("hooks", "warning"),
     [
-        ({"see": from_step_3(np.float64)}, "'observation': cast from float64 to float32"),
+        (
+            {"see": from_step_3(lambda x: x.astype(float))},
+            "'observation': cast from float64 to float32",
+        ),
         ({"see": from_step_3(lambda x: 2.0)}, "'observation': (reshaped|cast)"),
         ({"edit": without_flags}, "'done': counted as terminated"),
         (

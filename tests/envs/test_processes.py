@@ -34,6 +34,7 @@ def test_it_gives_serial_data_and_then_fails_cleanly(name):
         assert not psutil.pid_exists(supervisor)
 
 
+@pytest.mark.newest
 def test_workers_are_like_the_script_and_only_the_late_are_killed(tmp_path, capfd, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     before = shared_memory()

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import marlspec as ms
 from tests.storage.equality import anatomy
 
@@ -18,6 +20,7 @@ for folder in sys.argv[1:]:
 """
 
 
+@pytest.mark.newest
 def test_rollouts_load_equal_in_a_new_process(tmp_path):
     makers = {
         "ragged": lambda: ms.from_pettingzoo("mpe2.simple_speaker_listener_v4"),

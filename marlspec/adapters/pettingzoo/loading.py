@@ -88,10 +88,7 @@ def _from_module(module: ModuleType) -> Any:
 
 def _from_registry(name: str) -> Any:
     if not hasattr(pettingzoo, "spec"):
-        raise SpecError(
-            f"unknown env {name!r}: PettingZoo {pettingzoo.__version__} has no registry of ids, "
-            "which came in 1.27; name a module, such as 'pettingzoo.classic.tictactoe_v3'"
-        )
+        return _from_module(_module_for_id(name))
     from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
     if name.startswith("mpe/"):
@@ -106,3 +103,16 @@ def _from_registry(name: str) -> Any:
         f"unknown env {name!r}: expected a module, a factory or an id of PettingZoo's registry, "
         + _FORMS
     )
+
+
+def _module_for_id(name: str) -> ModuleType:
+    """Before 1.27 PettingZoo has no registry, and a module for each id of its own."""
+    family, _, own = name.replace("-", "_").partition("/")
+    package = "mpe2" if family == "mpe" else f"pettingzoo.{family}"
+    module = _imported(f"{package}.{own}") if family.isidentifier() and own.isidentifier() else None
+    if module is None:
+        raise SpecError(
+            f"unknown env {name!r}: expected a module, a factory or an id with its version, "
+            + _FORMS
+        )
+    return module

@@ -31,13 +31,13 @@ from tests.adapters.pettingzoo.toys import BOTH_FORMS, Role, Together, box
         (simple_tag_v4, ParallelEnv),
         ("mpe2.simple_tag_v4", ParallelEnv),
         ("mpe2.simple_tag_v4:env", AECEnv),
-        pytest.param("mpe/simple_tag-v4", ParallelEnv, marks=pytest.mark.newest),
-        pytest.param("classic/rps-v2", ParallelEnv, marks=pytest.mark.newest),
+        ("mpe/simple_tag-v4", ParallelEnv),
+        ("classic/rps-v2", ParallelEnv),
         pytest.param("classic/rps", ParallelEnv, marks=pytest.mark.newest),
-        pytest.param("classic/tictactoe_v3", AECEnv, marks=pytest.mark.newest),
+        ("classic/tictactoe_v3", AECEnv),
         ("pettingzoo.classic.tictactoe_v3", AECEnv),
         ("pettingzoo.classic.rps_v2", ParallelEnv),
-        ("magent2.environments.battle_v4", ParallelEnv),
+        pytest.param("magent2.environments.battle_v4", ParallelEnv, marks=pytest.mark.newest),
         ("tests.adapters.pettingzoo.toys:InTurns", AECEnv),
     ],
 )
@@ -50,7 +50,7 @@ def test_a_name_gives_the_parallel_form_where_there_is_one(name, form):
     [
         "mpe2.simple_v3",
         "mpe2.simple_v3:env",
-        pytest.param("mpe/simple-v3", marks=pytest.mark.newest),
+        "mpe/simple-v3",
     ],
 )
 def test_arguments_reach_a_named_env(name):
