@@ -39,7 +39,7 @@ def measure(agents: int = 256, envs: int = 8, steps: int = 32, crowd: int = 10_0
     def timed(
         name: str, work: Callable[[TensorDictBase], object], forms: list[TensorDictBase]
     ) -> Row:
-        return Row(name, *alternate(*(partial(work, data) for data in forms), rounds=3))
+        return Row(name, *alternate(*(partial(work, data) for data in forms)))
 
     with TemporaryDirectory() as folder:
         stored = partial(_saved_and_loaded, Path(folder))

@@ -79,7 +79,7 @@ def _real_envs() -> Iterator[Row]:
     for case, make, arguments, steps in cases:
         envs = ms.from_pettingzoo(make()), _torchrl(make(), **arguments)
         calls = [lambda env=env, steps=steps: env.rollout(steps) for env in envs]
-        seconds = alternate(*calls, _raw_loop([make()], steps), rounds=3)
+        seconds = alternate(*calls, _raw_loop([make()], steps))
         yield Row(case, len(make().possible_agents), *(t / steps for t in seconds))
 
 
@@ -98,7 +98,7 @@ def _vectors() -> Iterator[Row]:
         ]
         calls = [lambda env=env: env.rollout(steps, break_when_any_done=False) for env in envs]
         calls.append(_raw_loop([make() for _ in range(ENVS)], steps))
-        seconds = alternate(*calls, rounds=3, clock=time.perf_counter)
+        seconds = alternate(*calls, clock=time.perf_counter)
     serial, parallel, theirs, raw = (t / steps for t in seconds)
     yield Row(f"SerialEnv, {ENVS} speaker-listeners", 2, serial, theirs, raw)
     yield Row(f"ParallelEnv, {ENVS} speaker-listeners", 2, parallel, theirs, raw)

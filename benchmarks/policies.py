@@ -121,7 +121,7 @@ def measure() -> Iterator[Row]:
             (ours, None),
         ]
         calls = [lambda env=env, act=act, n=steps: env.rollout(n, act) for env, act in runs]
-        seconds = alternate(*calls, by_hand(count, nets, steps), rounds=2 if count > 64 else 4)
+        seconds = alternate(*calls, by_hand(count, nets, steps), rounds=5 if count > 64 else 15)
         each = [total / steps for total in seconds]
         yield Row(NETWORK, count, *each[0:2])
         yield Row("the same under StepCounter and RewardSum", count, *each[2:4])

@@ -42,7 +42,7 @@ def measure(sizes: Sequence[int] = teams.SIZES) -> list[Row]:
         if not (ours["is_in"]() and theirs["is_in"]()):
             raise RuntimeError("the data is not in the specs, so is_in could stop early")
         for verb in ours:
-            rounds = 2 if agents > 64 else 5
+            rounds = 5 if agents > 64 else 15
             rows.append(Row(verb, agents, *alternate(ours[verb], theirs[verb], rounds=rounds)))
     return rows
 

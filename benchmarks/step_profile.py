@@ -26,6 +26,7 @@ PARTS = {
     "ActionReader.read": "checking the actions",
     "PettingZooEnv._advance": "to and from the env's dicts",
     "Buffer.read": "making the step's tensors",
+    "Compose._step": "the transforms",
     "Recorder.add": "copying the step into the rollout",
     "Recorder.finish": "copying the step into the rollout",
     "EnvBase.step_mdp": "step_mdp",
@@ -33,9 +34,10 @@ PARTS = {
 REST = "the rest, with the reset"
 
 
-def shares(agents: int, seconds: float = 4.0) -> Counter[str]:
+def shares(agents: int, *transforms: ms.Transform, seconds: float = 4.0) -> Counter[str]:
     """How many samples fell into each part."""
     env = ms.from_pettingzoo(IdleEnv(agents))
+    env = ms.TransformedEnv(env, ms.Compose(*transforms)) if transforms else env
     policy, samples = through_by_kind(env, networks()), Counter[str]()
 
     def sample(_: int, frame: FrameType | None) -> None:
@@ -57,7 +59,9 @@ def shares(agents: int, seconds: float = 4.0) -> Counter[str]:
 def main() -> None:
     torch.set_num_threads(1)
     columns = [shares(agents) for agents in SIZES]
-    table = Table("share of a policy step", *(f"{count:,} agents" for count in SIZES))
+    columns.append(shares(SIZES[0], ms.StepCounter(), ms.RewardSum()))
+    teams = [f"{count:,} agents" for count in SIZES]
+    table = Table("share of a policy step", *teams, f"{teams[0]}, transformed")
     for part in dict.fromkeys([*PARTS.values(), REST]):
         table.add_row(part, *(f"{own[part] / own.total():.0%}" for own in columns))
     Console().print(table)

@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable
+from statistics import median
 
 import torch
 
 
 def alternate(
     *calls: Callable[[], object],
-    rounds: int = 7,
+    rounds: int = 15,
     round_seconds: float = 0.02,
     clock: Callable[[], float] = time.process_time,
 ) -> list[float]:
-    """The seconds that one call of each takes on one torch thread, in its best round.
+    """The seconds that one call of each takes on one torch thread, as the median of its rounds.
 
     The callables take turns, so that a busy spell of the machine hits all of them. Each is called
     once beforehand, untimed, and within a round as often as fits into `round_seconds`. The default
@@ -26,7 +27,7 @@ def alternate(
         timings = [[_mean(call, round_seconds, clock) for call in calls] for _ in range(rounds)]
     finally:
         torch.set_num_threads(threads)
-    return [min(column) for column in zip(*timings)]
+    return [median(column) for column in zip(*timings)]
 
 
 def show_seconds(seconds: float) -> str:

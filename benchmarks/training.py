@@ -71,7 +71,7 @@ def _advantages(envs: int, steps: int) -> tuple[float, float]:
     found = ms.gae(rollout, values, next_values).advantage
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
     calls = [lambda estimator=estimator: estimator(dense.copy()) for estimator in theirs]
-    ours, *others = alternate(lambda: ms.gae(rollout, values, next_values), *calls, rounds=5)
+    ours, *others = alternate(lambda: ms.gae(rollout, values, next_values), *calls)
     return ours, min(others)
 
 

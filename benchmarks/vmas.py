@@ -88,7 +88,7 @@ def their_rollout(env: Any, nets: list[nn.Module]) -> Callable[[], Any]:
 
 
 @torch.no_grad()
-def measure(scenario: str, device: str = "cpu", rounds: int = 5) -> Row:
+def measure(scenario: str, device: str = "cpu") -> Row:
     from torchrl.envs import VmasEnv
 
     ours = ms.from_vmas(scenario, ENVS, device=device)
@@ -103,7 +103,7 @@ def measure(scenario: str, device: str = "cpu", rounds: int = 5) -> Row:
     wait = torch.get_device_module(device).synchronize
     clock = time.process_time if device == "cpu" else time.perf_counter
     calls = [lambda run=run: (run(), wait()) for run in runs]
-    return Row(scenario, *(t / STEPS for t in alternate(*calls, rounds=rounds, clock=clock)))
+    return Row(scenario, *(t / STEPS for t in alternate(*calls, rounds=31, clock=clock)))
 
 
 def main(device: str = "cpu") -> None:

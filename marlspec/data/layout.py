@@ -206,7 +206,7 @@ class Layout(Generic[L]):
 def holders(values: Values) -> Sequence[int]:
     """The members that have a value."""
     if not isinstance(values, list):
-        return range(len(values))
+        return range(values.count if isinstance(values, Block) else values.shape[0])
     return [i for i, value in enumerate(values) if value is not MISSING]
 
 

@@ -40,12 +40,12 @@ def check(spec: "CompositeSpec", values: Values, at: Place, audit: Audit) -> Non
         if not spec._entries or set(map(type, members)) != {TensorDict}:
             kept = [i for i, x in enumerate(members) if _is_dense(spec, x, at.only([i]), audit)]
             values, at = [members[i] for i in kept], at.only(kept)
-    table = by_name(values, at, spec._entries)
+    table, count = by_name(values, at, spec._entries), len(values)
     for name, entry in spec._entries.items():
         own, place = table.get(name, []), at.child(name)
         present = holders(own)
-        if len(present) < len(values):
-            for i in sorted(set(range(len(values))).difference(present)):
+        if len(present) < count:
+            for i in sorted(set(range(count)).difference(present)):
                 audit.add(place.violation(i, MISSING_ENTRY, Code.MISSING))
             own, place = [members_of(own)[i] for i in present], place.only(present)
         if present:
