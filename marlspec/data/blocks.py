@@ -66,6 +66,10 @@ class Block:
                 return False
         return self.members is None
 
+    def is_contiguous(self) -> bool:
+        """Whether each tensor of a whole block is."""
+        return all([values.is_contiguous() for values in self.entries.values()])  # noqa: C419
+
     def walk(self) -> Iterator["Block"]:
         """This block and all that are nested in it."""
         yield self

@@ -121,14 +121,16 @@ def gathered(values: Values) -> Values:
     return Block(entries, len(values), first.batch_size, first.device, named(first.names))
 
 
-def dense_form(block: Block, axis: int) -> TensorDict:
+def dense_form(
+    block: Block, axis: int, laid_out: Callable[[Tensor], Tensor] = Tensor.contiguous
+) -> TensorDict:
     """A contiguous tensordict with the members along `axis`, less the entries that don't stack."""
     entries: dict[str, Any] = {}
     for name, values in block.entries.items():
         if isinstance(values, Tensor):
-            entries[name] = (values.movedim(0, axis) if axis else values).contiguous()
+            entries[name] = laid_out(values.movedim(0, axis) if axis else values)
         elif type(values) is Block:
-            entries[name] = dense_form(values, axis)
+            entries[name] = dense_form(values, axis, laid_out)
         elif all(is_non_tensor(value) and value.shape == values[0].shape for value in values):
             entries[name] = NonTensorStack(*values, stack_dim=axis)
     shape, names = block.shape, block.names

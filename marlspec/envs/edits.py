@@ -1,12 +1,12 @@
 """A user's edits to the specs of an env whose data comes from elsewhere."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from tensordict import TensorDictBase
 
 from marlspec.data.buffer import Buffer
-from marlspec.data.errors import Code, SpecError, Violation, error_for
+from marlspec.data.errors import Code, Index, Key, SpecError, Violation, error_for
 from marlspec.data.layout import Found
 from marlspec.data.shapes import concrete
 from marlspec.data.values import is_lazy
@@ -42,12 +42,7 @@ class Edits:
             raise _refusal(faults)
 
     def declared(self, data: TensorDictBase) -> TensorDictBase:
-        """Just the entries that the edited specs have, in their kinds."""
-        if is_lazy(data):
-            return data
-        layout = self._schema.layout
-        result: TensorDictBase = layout.join(layout.split(data))
-        return result
+        return declared(self._schema, data)
 
     def action_limits(self, like: Buffer, actions: Sequence[int]) -> list[Buffer]:
         """Buffers with each agent's least and greatest action."""
@@ -68,6 +63,31 @@ class Edits:
                 columns[i] = nearest(leaf, far)
         actions: TensorDictBase = layout.join(columns)
         return actions
+
+
+def declared(schema: Schema, data: TensorDictBase) -> TensorDictBase:
+    """Just the entries that the specs have, in their kinds."""
+    if is_lazy(data):
+        return data
+    result: TensorDictBase = schema.layout.join(schema.layout.split(data))
+    return result
+
+
+def left_out(before: Schema, edited: Schema, needed: Collection[Key]) -> set[Key]:
+    """The keys of the results that an edit took from any agent, which may not be `needed` ones."""
+
+    def places(schema: Schema) -> set[tuple[Key, Index]]:
+        columns = (schema.columns[i] for i in schema.playing(*_RESULTS))
+        return {(column.key, member) for column in columns for member in column.members}
+
+    old, new = places(before), places(edited)
+    # An edit to one agent makes a dense group lazy, and its members are new places then.
+    kept_by_some = {key for key, _ in new}
+    gone = {(key, at) for key, at in old - new if at or key not in kept_by_some}
+    problem = "expected this key, since a transform reads it in the next step"
+    if faults := [Violation(*place, problem, Code.MISSING) for place in gone if place[0] in needed]:
+        raise _refusal(sorted(faults, key=str))
+    return {key for key, _ in gone}
 
 
 def require_served(before: Schema, edited: Schema, first: TensorDictBase) -> None:

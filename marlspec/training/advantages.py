@@ -68,6 +68,7 @@ def gae(
             raise ValueError(f"expected {name} in [0, 1], found {factor}")
     lives = Timeline(rollout, group)
     lives.require_free_slots()
+    lives.warn_of_gaps()
     shape = (*rollout.batch_size, lives.kinds.count)
     _check_values(values, next_values, shape)
     dtype = torch.promote_types(values.dtype, torch.float32)

@@ -58,6 +58,14 @@ class Agents:
             raise self.error(kind, key, "expected tensors of one shape and dtype, found others")
         return whole.movedim(0, self._node.stack_dim + 1) if self._slices else whole
 
+    def first_tensor(self, kind: int, name: str) -> Tensor | None:
+        """A kind's entry, or the first leaf under it, where that can be had without members."""
+        part = self._parts[kind] if self._parts else None
+        found = part.get(name) if isinstance(part, Block) else None
+        while isinstance(found, Block):
+            found = next((found.entries[inner] for inner in sorted(found.entries)), None)
+        return found if isinstance(found, Tensor) and found.numel() else None
+
     def flag(self, kind: int, name: str) -> Tensor | None:
         """`get` for one bool per agent, without further dims."""
         found = self.get(kind, (name,))

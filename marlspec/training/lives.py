@@ -148,6 +148,27 @@ class Timeline:
                 f"found a new occupant in step {time} while it was still present",
             )
 
+    def warn_of_gaps(self) -> None:
+        """Warns the caller of the caller if the last dim plainly isn't time, as after a flatten."""
+        rollout = self.before.root
+        if rollout.names[-1] == "time":
+            return
+        for kind in range(len(self.kinds.members)):
+            old, new = (
+                side.agents.first_tensor(kind, "observation") for side in (self.before, self.after)
+            )
+            if old is None or new is None or old.shape != new.shape:
+                continue
+            old, new = (x.reshape(len(x), *self.over.shape, -1) for x in (old, new))
+            unequal = (old[..., 1:, :] != new[..., :-1, :]) & (new == new)[..., :-1, :]
+            if (unequal.any(-1) & ~self.over[..., :-1]).any():
+                warnings.warn(
+                    "the last batch dim isn't named 'time', and along it a step's observations "
+                    "aren't those under 'next' in the step before: pass (*envs, time), unflattened",
+                    stacklevel=3,
+                )
+                return
+
     def warn_of_late_rewards(self) -> None:
         """Warns the caller of the caller. The text doesn't vary, so Python shows it once."""
         warnings.warn(

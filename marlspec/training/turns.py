@@ -106,6 +106,7 @@ class OwnTurns:
         last = self._last
         lives = Timeline(rollout, self.group, last and last.kinds)
         lives.require_free_slots()
+        lives.warn_of_gaps()
         kinds = range(len(lives.kinds.members))
         tables = [(lives.before.agents.table(i), lives.after.agents.table(i)) for i in kinds]
         rewards = [lives.reward(kind) for kind in kinds]

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
 
 from marlspec.data.block_stack import tensordict_of
 from marlspec.data.errors import Code, SpecError, show_some
@@ -13,7 +15,7 @@ from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
 from marlspec.views.team import Team
-from marlspec.views.template import Leading, as_nested, fault
+from marlspec.views.template import Leading, as_nested, fault, lead_of
 
 
 class ByKind:
@@ -34,7 +36,6 @@ class ByKind:
     Raises:
         SpecError: If the spec has a dynamic dim, or a stack of unlike members inside a member.
 
-    >>> import torch
     >>> from marlspec import UnboundedContinuousTensorSpec as Real
     >>> scout, tank = CompositeSpec(observation=Real(3)), CompositeSpec(observation=Real(5))
     >>> team = torch.stack([scout, tank, scout])
@@ -54,10 +55,13 @@ class ByKind:
         self.members = {name: list(kind.members) for name, kind in self._kinds.items()}
 
     def __call__(self, data: TensorDictBase) -> TensorDict:
-        """The dense form of `data`, with which it may share memory."""
+        """The dense form of `data`. It may share memory with that, for all kinds or for none."""
         blocks, lead = self._team.split(data)
         axis, batch = len(lead.shape) + self._team.dim, (*lead.shape, *self._shape)
-        dense = {name: dense_form(block, axis) for name, block in zip(self._kinds, blocks)}
+        # Else a write in place would reach just those kinds that happen to need no copy.
+        shares = len(blocks) == 1 or (not axis and self._team.holds_as_they_lie(data))
+        laid_out = Tensor.contiguous if shares else _copy
+        dense = {name: dense_form(b, axis, laid_out) for name, b in zip(self._kinds, blocks)}
         return tensordict_of(dense, batch, lead.device, lead.names_for(len(batch)))
 
     def inverse(self, dense: TensorDictBase | Mapping[str, Any]) -> TensorDictBase:
@@ -82,8 +86,12 @@ class ByKind:
         return f"{type(self).__name__}({self._team!r})"
 
     def _leading(self, dense: Any, parts: dict[str, Any]) -> Leading:
-        for name, part in parts.items():
-            if list(part.keys()):
-                return Leading.of(part, self._kinds[name].template.lead_of(part))
+        filled = [(self._kinds[n].template, part) for n, part in parts.items() if list(part.keys())]
+        if filled:
+            return Leading.of(filled[0][1], lead_of(filled))
         batch = tuple(dense.batch_size) if is_node(dense) else ()
         return Leading.of(dense, batch[: len(batch) - len(self._shape)])
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

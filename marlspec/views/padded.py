@@ -18,7 +18,7 @@ from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.views.padding import WAY_OUT, Padding
 from marlspec.views.team import Kind, Team
-from marlspec.views.template import Leading, Template, as_nested, fault
+from marlspec.views.template import Leading, Template, as_nested, fault, lead_of
 
 
 class Padded:
@@ -81,7 +81,7 @@ class Padded:
     def inverse(self, dense: TensorDictBase | Mapping[Any, Any]) -> TensorDictBase:
         """The team's data without the padding: lazy unless there is one kind."""
         dense = as_nested(dense)
-        lead = Leading.of(dense, self._template.lead_of(dense))
+        lead = Leading.of(dense, lead_of([(self._template, dense)]))
         whole = self._template.read(dense, lead)
         blocks = [self._cropped(whole, kind, kind.template, lead, ()) for kind in self._team.kinds]
         return self._team.join(blocks, lead)

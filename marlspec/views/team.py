@@ -130,6 +130,12 @@ class Team:
         lead, parts = Leading.of(data, shape), split_team(data, self._kinds, len(shape) + self.dim)
         return [k.template.checked(part, lead, k.at) for k, part in zip(self.kinds, parts)], lead
 
+    def holds_as_they_lie(self, data: Any) -> bool:
+        """Whether `data` is in contiguous blocks of just these kinds, which `split` hands on."""
+        blocks = getattr(data, "blocks", None)
+        is_ours = blocks is not None and data.kinds is self._kinds
+        return is_ours and all(map(Block.is_contiguous, blocks or ()))
+
     def join(self, blocks: Sequence[Block], lead: Leading) -> TensorDictBase:
         """The inverse of `split`: dense for one kind, and otherwise lazy."""
         axis = len(lead.shape) + self.dim

@@ -1,6 +1,8 @@
 """The shapes that a view expects of its agents' entries, and the checking of blocks by them."""
 
-from collections.abc import Iterator, Mapping
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -98,15 +100,25 @@ class Template:
             entries[name] = own
         return lead.block(entries, self.count, self.shape)
 
-    def lead_of(self, dense: Any) -> Shape:
-        """The dims of `dense` in front of the spec's. Its batch size may omit the last ones."""
+    def leads(self, dense: Any) -> list[Shape]:
+        """What the dims of `dense` in front of the spec's may be, shortest first.
+
+        A key of the spec tells, or else the batch size, which may omit the last dims. In a dict of
+        other keys, all that can be seen is where the shapes have room for the agents.
+        """
         batch, shape = tuple(getattr(dense, "batch_size", ())), self._with_agents(self.shape)
         for value, expected in self._tensors(dense):
             lead = leading(value.shape, len(expected))
             if value.shape[len(lead) :] == expected or not batch:
-                return lead
+                return [lead]
         lead = leading(batch, len(shape))
-        return lead if batch[len(lead) :] == shape else batch
+        if batch:
+            return [lead if batch[len(lead) :] == shape else batch]
+        first, *others = [tuple(x.shape) for x in _leaves(dense)] or [shape]
+        starts = [
+            first[: i + len(shape)] for i in range(len(first)) if first[i:][: len(shape)] == shape
+        ]
+        return [s[: -len(shape)] for s in starts if all(o[: len(s)] == s for o in others)]
 
     def read(self, dense: Any, lead: Leading, above: Key = ()) -> Block:
         """A dense form as a block. Each entry that the spec lacks must have a part per agent."""
@@ -157,6 +169,27 @@ class Template:
                 yield value, self._with_agents(shape)
             elif name in self.nested:
                 yield from self.nested[name]._tensors(value)
+
+
+def lead_of(parts: Sequence[tuple[Template, Any]]) -> Shape:
+    """The dims in front of the spec's in dense forms, each of which comes with its template."""
+    (template, dense), *others = parts
+    found = own = template.leads(dense)
+    if len(own) > 1:
+        each = [template.leads(dense) for template, dense in others]
+        found = [lead for lead in own if all(lead in leads for leads in each)] or own
+    if any(math.prod(lead) != math.prod(found[0]) for lead in found):
+        warnings.warn(
+            f"the dims in front of the agents' could be {' or '.join(map(str, found))}, and are "
+            f"taken as {found[0]}: pass tensordicts with their batch size, not dicts",
+            stacklevel=4,
+        )
+    return found[0] if found else ()
+
+
+def _leaves(dense: Any) -> Iterator[Tensor]:
+    for value in (entries_of(dense) or {}).values():
+        yield from [value] if isinstance(value, Tensor) else _leaves(value)
 
 
 def as_nested(dense: Any) -> Any:

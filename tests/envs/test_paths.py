@@ -246,10 +246,43 @@ def test_an_edit_to_a_wrapper_that_its_data_belies_is_refused():
         env.reset()
 
 
-def test_a_result_that_is_deleted_from_the_specs_is_left_out():
-    env = squad()
+@pytest.mark.parametrize("way", ALL_WAYS.values(), ids=ALL_WAYS)
+def test_a_result_that_is_deleted_from_the_specs_is_left_out(way):
+    env = way(squad)
     del env.observation_spec["agents", "observed"]
     assert "observed" not in env.rollout(2)["next", "agents"].keys()
+
+
+def test_a_wrapper_leaves_out_one_agents_result_but_not_what_a_transform_reads():
+    env = ms.TransformedEnv(squad(), ms.RewardSum())
+    del env.observation_spec["agents"][0]["observation"]
+    agents = env.rollout(2)["next", "agents"].unbind(1)
+    assert ["observation" in agent.keys() for agent in agents] == [False, True, True]
+    del env.observation_spec["agents"][2]["episode_reward"]
+    with pytest.raises(ms.SpecError, match="member 2.*episode_reward.*a transform reads it"):
+        env.reset()
+
+
+def test_an_inner_env_still_reads_the_observation_that_a_wrapper_leaves_out():
+    class Countdown(ms.EnvBase):
+        def __init__(self):
+            super().__init__()
+            self.observation_spec = {"left": ms.DiscreteTensorSpec(4)}
+
+        def _reset(self, tensordict=None):
+            return {"left": 3}
+
+        def _step(self, tensordict):
+            left = tensordict["left"] - 1
+            return {"left": left, "reward": torch.ones(1), "done": (left == 0).reshape(1)}
+
+        def _set_seed(self, seed):
+            pass
+
+    env = wrapped(Countdown())
+    del env.observation_spec["left"]
+    run = env.rollout(9)
+    assert len(run) == 3 and "left" not in run["next"].keys()
 
 
 @pytest.mark.parametrize("way", ALL_WAYS.values(), ids=ALL_WAYS)

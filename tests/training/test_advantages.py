@@ -176,3 +176,19 @@ def test_wrong_rollouts(rollout):
     refused(changed(("agents", "mask"), torch.ones(2, 5, 3, 4)), ms.SpecError, "'mask'.*one flag")
     swapped = changed(("next", "agents", "occupant"), torch.full((2, 5, 3), 9))
     refused(swapped, ms.SpecError, "leave before its slot is taken")
+
+
+@pytest.mark.parametrize("name", ["mpe2.simple_speaker_listener_v4", "mpe2.simple_spread_v4"])
+def test_a_last_dim_that_is_not_time_gets_a_warning(name):
+    env = ms.SerialEnv(2, lambda: ms.from_pettingzoo(name, max_cycles=3))
+    batch = env.rollout(5, break_when_any_done=False)
+
+    def gae(rollout):
+        return ms.gae(rollout, *torch.zeros(2, *rollout["agents"].shape))
+
+    for function in gae, lambda rollout: ms.OwnTurns()(rollout):
+        for wrong in batch.reshape(-1), batch[:, 0]:
+            with pytest.warns(UserWarning, match="isn't named 'time'"):
+                function(wrong)
+        with warnings.catch_warnings(action="error"):
+            function(batch.clone().rename_(None))

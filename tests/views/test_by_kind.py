@@ -1,6 +1,8 @@
+import warnings
+
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 import marlspec as ms
 from tests.views.teams import Real, agent, assert_same, team
@@ -53,3 +55,43 @@ def test_inverse_takes_dicts_short_batch_sizes_and_some_kinds(wrap):
 def test_inverse_refuses_misfits(dense, message):
     with pytest.raises(ms.SpecError, match=message):
         ms.ByKind(team()).inverse(dense)
+
+
+def two_pairs():
+    return torch.stack([agent(2, 3), agent(4, 5)] * 2)
+
+
+@pytest.mark.parametrize("lead", [(), (1,), (3,), (3, 5)])
+@pytest.mark.parametrize("tail", [(), (1,)])
+def test_inverse_finds_the_leading_dims_of_dicts_without_a_key_of_the_spec(lead, tail):
+    stack, values = two_pairs(), torch.randn(*lead, 4, *tail)
+    kinds = (values.index_select(len(lead), torch.tensor(kind)) for kind in stack.kinds)
+    with warnings.catch_warnings(action="error"):
+        by_kind = ms.ByKind(stack).inverse({f"kind_{i}": {"v": v} for i, v in enumerate(kinds)})
+        padded = ms.Padded(stack).inverse({"v": values})
+    for data in by_kind, padded:
+        assert data.batch_size == (*lead, 4) and data["v"].equal(values)
+
+
+def test_inverse_warns_if_two_dims_could_be_the_agents():
+    values = {"v": torch.zeros(2, 5, 2)}
+    with pytest.warns(UserWarning, match=r"could be \(\) or \(2, 5\).*batch size"):
+        ms.ByKind(two_pairs()).inverse({"kind_0": values, "kind_1": values})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda stack: stack.one(),
+        lambda stack: stack.one(3),
+        lambda stack: stack.one(1),
+        lambda stack: stack.one(3)[0],
+        lambda stack: lazy_stack(list(stack.one().unbind(0))),
+    ],
+)
+def test_a_write_in_place_reaches_all_kinds_or_none(make):
+    stack = torch.stack([ms.CompositeSpec(x=Real(n), y=Real(1)) for n in (2, 3, 2)])
+    data = make(stack)
+    for kind in ms.ByKind(stack)(data).values():
+        kind["y"].zero_()
+    assert len(data["y"].unique()) == 1

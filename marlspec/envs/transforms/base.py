@@ -16,7 +16,7 @@ from marlspec.data.values import describe, is_lazy
 from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.checkpoints import State, another_envs, deferred_load
-from marlspec.envs.edits import require_served
+from marlspec.envs.edits import declared, left_out, require_served
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import ROLES, Schema
@@ -295,7 +295,9 @@ class TransformedEnv(EnvBase):
         if any(name not in self.full_action_spec for name in env.groups):
             self._groups = None
         self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
-        self._served = self._schema
+        self._served = self._built = self._schema
+        self._leaves_out = False
+        """Whether an edit has taken results from the specs since they were built."""
 
     @property
     def unwrapped(self) -> Any:
@@ -347,14 +349,19 @@ class TransformedEnv(EnvBase):
 
     def _reset(self, tensordict: Any = None) -> Any:
         chosen = reset_mask(tensordict, self.batch_size)
+        is_edited = self._schema is not self._served and not overrides(
+            self, TransformedEnv, "_reset", "reset"
+        )
+        if is_edited:
+            gone = left_out(self._built, self._schema, self._read_back)
+            self._inner_columns |= set(self._inner_layout.under(gone))
+            self._leaves_out = bool(gone)
         inner = tensordict if chosen is None else self._restored(tensordict)
         fresh = self.base_env.reset(inner, options=self.reset_options)
         if tensordict is None:
             tensordict = CompositeSpec(shape=self.batch_size).zero()
         fresh = self._transformed("_reset", tensordict, fresh)
-        if self._schema is not self._served and not overrides(
-            self, TransformedEnv, "_reset", "reset"
-        ):
+        if is_edited:
             require_served(self._served, self._schema, fresh)
             self._served = self._schema
         if chosen is not None and self._latest_data is not None and not chosen.all():
@@ -389,11 +396,13 @@ class TransformedEnv(EnvBase):
         if self._inner_columns:
             self._inner_values = self._inner_layout.split(result, wanted=self._inner_columns)
         if not self._finer_kinds:
-            return _applied(self.transform, method, tensordict, self._in_kinds(result))
-        for name, (kinds, dim) in self._finer_kinds.items():
-            if not is_lazy(result):
-                result.set(name, in_kinds(result.get(name), kinds, dim))
-        return self._in_kinds(_applied(self.transform, method, tensordict, result))
+            result = _applied(self.transform, method, tensordict, self._in_kinds(result))
+        else:
+            for name, (kinds, dim) in self._finer_kinds.items():
+                if not is_lazy(result):
+                    result.set(name, in_kinds(result.get(name), kinds, dim))
+            result = self._in_kinds(_applied(self.transform, method, tensordict, result))
+        return declared(self._schema, result) if self._leaves_out else result
 
     def _spread_laziness(self) -> None:
         """Makes a group that is lazy in one spec lazy in all."""

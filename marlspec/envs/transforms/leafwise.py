@@ -44,6 +44,7 @@ class KindLeaves:
     lives: Lives
     envs: Tensor
     real_for: RealFor
+    is_reward: bool
     columns: dict[int, Column[Leaf]] = field(default_factory=dict)
 
     def shape_of(self, column: int) -> torch.Size:
@@ -133,12 +134,11 @@ class Leafwise(Transform):
             real_for: RealFor = "all"
             if key[0] in groups and not is_reward:
                 real_for = _REAL_FOR.get(key[1], "observed")
+            new = KindLeaves(Lives(schema, i), envs, real_for, is_reward)
             place = key[0], members[0], real_for, is_reward
-            kinds.setdefault(place, KindLeaves(Lives(schema, i), envs, real_for)).columns[i] = (
-                column
-            )
+            kinds.setdefault(place, new).columns[i] = column
         self._layout, self._kinds = schema.layout, list(kinds.values())
-        self._at_reset = [kind for (*_, is_reward), kind in kinds.items() if not is_reward]
+        self._at_reset = [kind for kind in self._kinds if not kind.is_reward]
         self._wanted = {i for k in self._kinds for i in (*k.columns, *k.lives.columns)}
         self._writer = Writer(schema.layout, [i for kind in self._kinds for i in kind.columns])
         super()._attach(env)

@@ -1,9 +1,11 @@
 """The transform that standardises observations."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Key
+from marlspec.data.errors import Key, SpecError
 from marlspec.data.layout import Found
 from marlspec.data.values import describe
 from marlspec.envs.checkpoints import State
@@ -26,7 +28,8 @@ class Normalize(Leafwise):
     """Standardises the bounded and unbounded leaves under `key` to float32. Other leaves stay.
 
     There is a running mean and variance for each kind and element. Each real observation counts
-    once, before it is standardised, unless it is infinite or NaN. An unobserved agent shows zeros.
+    once, before it is standardised, unless it is infinite or NaN. An unobserved agent shows zeros,
+    and an absent one's reward of 0 stays 0.
 
     Args:
         key: An observation or a reward, in every group and at the root.
@@ -72,8 +75,18 @@ class Normalize(Leafwise):
         return self.stats.state()
 
     def load_state_dict(self, state: State) -> None:
-        """Replaces the statistics, for all who share them."""
-        self.stats.moments = self.stats.read(state)
+        """Replaces the statistics, for all who share them. A frozen follower leaves them alone."""
+        if state and not self.stats:
+            raise SpecError("expected this Normalize in a TransformedEnv before it loads a state")
+        moments = self.stats.read(state)
+        if not (self.frozen and self._borrowed):
+            self.stats.moments = moments
+        elif not all(all(map(torch.equal, self.stats[key], own)) for key, own in moments.items()):
+            warnings.warn(
+                "a frozen Normalize follows another's statistics, so those in the state aren't "
+                "loaded: if you want them, load them into the one that it follows",
+                stacklevel=2,
+            )
 
     def _takes(self, leaf: Leaf) -> bool:
         return isinstance(leaf, _RANGES)
@@ -106,7 +119,8 @@ class Normalize(Leafwise):
             if moments.mean.device != block.device:
                 moments = Moments(*(value.to(block.device) for value in moments))
             rows = block.reshape(count, *shape).double()
-            own = None if real is None else real.reshape(count, *[1] * len(shape))
+            own = _earned(kind, found, rows, real) if kind.is_reward else real
+            own = None if own is None else own.reshape(count, *[1] * len(shape))
             if not self.frozen:
                 moments = self.stats.moments[self._names[i]] = moments.updated(rows.detach(), own)
             rows = ((rows - moments.mean) * (moments.var + _EPSILON).rsqrt_()).float()
@@ -117,3 +131,13 @@ class Normalize(Leafwise):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.key!r}, clip={self.clip}, frozen={self.frozen})"
+
+
+def _earned(kind: KindLeaves, found: Found, rewards: Tensor, real: Tensor | None) -> Tensor | None:
+    """`real`, less the rows of absent agents, whose reward of 0 only fills their place."""
+    present, observed = kind.lives.present(found), kind.lives.observed(found)
+    if present is None or observed is None:
+        return real
+    paid = rewards.reshape(*present.shape, -1).any(-1)
+    earned = paid.logical_or(present).logical_or(observed)
+    return earned if real is None else earned & real

@@ -17,8 +17,10 @@ from marlspec.data.overlay import merge, where
 from marlspec.data.recorder import copied
 from marlspec.data.shapes import concrete
 from marlspec.data.values import MISSING, describe, payload
+from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.transforms.base import Transform, TransformedEnv
 from marlspec.envs.transforms.clashes import report_clashes
+from marlspec.envs.transforms.newcomers import Newcomers
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
@@ -40,6 +42,9 @@ class TensorDictPrimer(Transform):
         default_value: What to fill with: a number, a function that returns the value, or a dict
             of these by key. By default, the spec's value nearest 0.
         reset_key: The entry of a reset's input that says which envs to fill.
+        each_life: Whether to fill an agent's entries again when it starts a new life within an
+            episode, if they are tensors of a fixed shape. By default they are carried on, with a
+            warning if they aren't as at a reset.
         **specs: The primers, by name.
 
     >>> from marlspec import TransformedEnv, UnboundedContinuousTensorSpec, from_pettingzoo
@@ -55,6 +60,7 @@ class TensorDictPrimer(Transform):
         random: bool = False,
         default_value: Any = None,
         reset_key: NestedKey = "_reset",
+        each_life: bool | None = None,
         **specs: TensorSpec | Mapping[Any, Any],
     ) -> None:
         if primers is not None and specs:
@@ -64,7 +70,7 @@ class TensorDictPrimer(Transform):
         given: Any = specs if primers is None else primers
         is_composite = isinstance(given, CompositeSpec | LazyStackedCompositeSpec)
         self.primers = given.clone() if is_composite else CompositeSpec(given).clone()
-        self.random, self.reset_key = random, as_key(reset_key)
+        self.random, self.reset_key, self.each_life = random, as_key(reset_key), each_life
         self._defaults = dict.fromkeys(keys_of(self.primers), default_value)
         if isinstance(default_value, Mapping):
             self._defaults = dict.fromkeys(self._defaults)
@@ -98,6 +104,8 @@ class TensorDictPrimer(Transform):
         before = env._schema
         super()._attach(env)
         report_clashes(type(self).__name__, before, self._stage, self._added)
+        self._newcomers = Newcomers(self._stage, keys_of(self._added))
+        self._ignores_births = self.each_life is False
         env._carried.append(self._layout)
         env._read_back.update(column.key for column in self._layout.columns)
 
@@ -112,7 +120,7 @@ class TensorDictPrimer(Transform):
         if mask is not None:
             chosen = mask.squeeze(-1) if mask.ndim > tensordict.ndim else mask
             fresh = where(chosen.bool(), fresh, tensordict)
-        return merge(tensordict_reset, fresh)
+        return self._with_own_flags(merge(tensordict_reset, fresh))
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         layout, written = self._layout, tensordict.get("next", None)
@@ -126,9 +134,32 @@ class TensorDictPrimer(Transform):
             left = self._left_over(layout.split(written), layout.split(next_tensordict), carried)
             next_tensordict = merge(next_tensordict, copied(layout.join(left)))
         result = merge(next_tensordict, copied(layout.join(carried)), overwrite=False)
+        result = self._with_own_flags(self._after_births(tensordict, result))
         self._given = layout.split(result)
         self._copies = layout.split(copied(layout.join(self._given)))
         return result
+
+    def _after_births(self, before: Any, after: Any) -> Any:
+        born = {} if self._ignores_births else self._newcomers.born(before, after)
+        if not born:
+            return after
+        if self.each_life:
+            return self._newcomers.filled(after, born, self._fresh(()))
+        # Drawing values just to compare them would change all later draws.
+        is_drawn = self.random or any(map(callable, self._defaults.values()))
+        keys = [self._stage.columns[i].key for i in born]
+        if keys := keys if is_drawn else self._newcomers.inherited(after, born, self._fresh(())):
+            self._ignores_births = True
+            warnings.warn(
+                f"an agent arrived and inherited what its place held under {show_key(keys[0])}: "
+                "give the primer each_life=True to fill that afresh, or False if this is meant",
+                stacklevel=2,
+            )
+        return after
+
+    def _with_own_flags(self, data: Any) -> Any:
+        is_safe = self._ignores_births or isinstance(self.parent.base_env, BufferEnv)
+        return data if is_safe else self._newcomers.with_own_flags(data)
 
     def _left_over(self, written: Found, following: Found, carried: Found) -> Found:
         """The carried values of those columns for which `"next"` is just that of the step before.

@@ -321,3 +321,26 @@ def test_bad_input():
         under(Counting(), ms.Apply(lambda x: x if x.any() else x.float(), "count")).rollout(2)
     with pytest.raises(RuntimeError, match="Normalize.*TransformedEnv"):
         ms.Normalize()(clock().reset())
+
+
+def test_an_absent_agent_has_no_reward_to_normalise():
+    normalize = ms.Normalize("reward")
+    env = toy(Role(), Role(joins=2, leaves=4), pay=lambda time, agent: time)
+    after = ms.TransformedEnv(env, normalize).rollout(6)["next", "agents"]
+    assert after["observed"][:, 1].tolist() == [False, True, True, True, False, False]
+    assert (after["reward"][~after["observed"]] == 0).all()
+    count, mean, _ = normalize.stats["agents", "reward", "kind_0"]
+    assert count == 9 and mean.item() == pytest.approx((21 + 9) / 9)
+
+
+def test_a_frozen_follower_never_loads_statistics_over_those_it_follows():
+    normalize = ms.Normalize()
+    trained = ms.TransformedEnv(toy(), normalize)
+    judge = ms.TransformedEnv(toy(), ms.Normalize(stats=normalize.stats, frozen=True))
+    early = judge.state_dict()
+    trained.rollout(3)
+    with pytest.warns(UserWarning, match="follows another's statistics"):
+        judge.load_state_dict(early)
+    assert (normalize.stats["agents", "observation", "kind_0"].count == 8).all()
+    with pytest.raises(ms.SpecError, match="in a TransformedEnv before it loads"):
+        ms.Normalize().load_state_dict(normalize.state_dict())
