@@ -93,12 +93,14 @@ class Episode:
         self._ending = f"{where}was {'terminated' if terminated else 'truncated'}"
 
     def _credit(self, data: TensorDictBase) -> None:
-        """A slot's reward goes to whoever is in it now, which includes those just leaving."""
+        """A reward goes to whoever is in its place or just leaving it, or else to the place."""
         occupants: Any = self._env.occupants
         each_env = occupants if isinstance(occupants, list) else [occupants] * self._envs
         for group, position, key, reward in sorted(self._rewards(data), key=lambda found: found[1]):
             for env, value in enumerate(to_array(reward).astype(float).reshape(self._envs, -1)):
                 agent = each_env[env][group][position] if group else SHARED
+                if agent is None and value.any():
+                    agent = self._env.groups[group][position]
                 if agent is not None:
                     sums = self._sums.setdefault((group, agent, key), {})
                     sums[env] = sums.get(env, 0.0) + value

@@ -49,6 +49,8 @@ def differences(names: list[str], simulator: Simulator, arguments: dict[str, Any
 def _side(name: str, simulator: Simulator, arguments: dict[str, Any]) -> EnvSide:
     if is_spec_file(name):
         return EnvSide(storage.read_spec(name))
+    if save_at(name) is not None:
+        raise ValueError(f"expected an env or a spec file, found the save '{name}': see inspect")
     with open_env(name, simulator, arguments) as env:
         return EnvSide(env.specs, env.groups)
 

@@ -86,4 +86,5 @@ def cause_of(error: BaseException) -> str:
     if text and (is_ours or getattr(error, "filename", None)):
         return printable(text)
     name = type(error).__name__
-    return printable(f"{name}{f': {text}' if text else ''} ({frame.filename}:{frame.lineno})")
+    cause = f"{name}{f': {text}' if text else ''} ({frame.filename}:{frame.lineno})"
+    return printable("; ".join([cause, *getattr(error, "__notes__", ())]))

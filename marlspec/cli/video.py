@@ -92,7 +92,7 @@ def _frame_of(env: EnvBase) -> np.ndarray:
     except Exception as error:
         if isinstance(error, ImportError) and (explained := extras.explain(error)) is not error:
             raise explained from error
-        way_out = "if it needs a display, run under xvfb-run, or else leave out --video"
+        way_out = "if it needs a display, set PYGLET_HEADLESS=true or run under xvfb-run"
         raise RuntimeError(f"the env can't render: {cause_of(error)}; {way_out}") from error
     if env.batch_size and isinstance(picture, list):
         picture = picture[0]

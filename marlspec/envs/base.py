@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any, Self
 
 import torch
@@ -273,12 +274,14 @@ class EnvBase(ABC):
         """
         if seed is not None:
             self.set_seed(seed)
-        self.reset_options = options
+        self.reset_options = copy(options)  # An env may take entries out.
         if tensordict is None:
             self._latest_data = fresh = self._completed(self._inside(self._reset, None), "_reset")
             return fresh
         chosen = reset_mask(tensordict, self.batch_size)
-        kept: TensorDictBase = overlay(tensordict, None, {"_reset": True, "next": True})
+        kept: TensorDictBase = overlay(
+            tensordict, None, {"_reset": True, "_step": True, "next": True}
+        )
         if chosen is not None and not chosen.any():
             return kept
         fresh = self._completed(self._inside(self._reset, tensordict), "_reset")

@@ -56,7 +56,7 @@ class Schema:
 
         self.shown = {key[0] for role in ("observation", "done") for key in self.keys[role]}
         """The names at the root of what a reset gives."""
-        self.spent = key_tree([("next",), *self.keys["action"], *self.keys["reward"]])
+        self.spent = key_tree([("next",), ("_step",), *self.keys["action"], *self.keys["reward"]])
         self.rewards = key_tree(self.keys["reward"])
 
     def playing(self, *roles: str) -> list[int]:

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.functional import pad
 
 from marlspec.data.block_stack import tensordict_of
 from marlspec.data.errors import Key, Place, SpecError
@@ -74,7 +75,8 @@ class Timeline:
         kinds: How to sort the agents, if there are as many. By default, as the data has them.
 
     Attributes:
-        acting: The agent's mask is true in this step.
+        was_to_act: The agent's mask is true in this step.
+        acting: The same, and its env doesn't rest.
         born: A life begins in this step, or an episode does. The first step doesn't count as such.
         alive: The step is part of a life.
         moves: The agent acts, in a life.
@@ -99,6 +101,12 @@ class Timeline:
         self.was_present = self.of_all(self.before.present)
         self.is_present = self.of_all(self.after.present)
         self.acting, self.to_act = self.of_all(self.before.acting), self.of_all(self.after.acting)
+        self.was_to_act = self.acting
+        if "_step" in rollout.keys():
+            # An agent whose env rests is to move only once that goes on.
+            moving = self.before.root_flag("_step")
+            self.acting = self.acting & moving
+            self.to_act = self.to_act & pad(moving[..., 1:], (0, 1), value=True)
         self.alive = self.was_present | self.is_present
         self.moves = self.acting & self.alive
         gone = self.over | ~self.is_present
@@ -154,9 +162,8 @@ class Timeline:
         if rollout.names[-1] == "time":
             return
         for kind in range(len(self.kinds.members)):
-            old, new = (
-                side.agents.first_tensor(kind, "observation") for side in (self.before, self.after)
-            )
+            old = self.before.agents.first_tensor(kind, "observation")
+            new = self.after.agents.first_tensor(kind, "observation")
             if old is None or new is None or old.shape != new.shape:
                 continue
             old, new = (x.reshape(len(x), *self.over.shape, -1) for x in (old, new))

@@ -189,7 +189,7 @@ class _Cut(NamedTuple):
     """Whether each agent of each env was present, and was to move."""
 
     def require_followed_by(self, lives: Timeline, forms: list[dict[Key, str]]) -> None:
-        standing = torch.stack([lives.was_present[..., 0], lives.acting[..., 0]])
+        standing = torch.stack([lives.was_present[..., 0], lives.was_to_act[..., 0]])
         if standing.shape != self.standing.shape:
             was, now = (
                 f"{x.shape[1]} agents in envs of batch size {tuple(x.shape[2:])}"

@@ -114,11 +114,9 @@ class Template:
         lead = leading(batch, len(shape))
         if batch:
             return [lead if batch[len(lead) :] == shape else batch]
-        first, *others = [tuple(x.shape) for x in _leaves(dense)] or [shape]
-        starts = [
-            first[: i + len(shape)] for i in range(len(first)) if first[i:][: len(shape)] == shape
-        ]
-        return [s[: -len(shape)] for s in starts if all(o[: len(s)] == s for o in others)]
+        shapes = [tuple(value.shape) for value in _leaves(dense)] or [shape]
+        leads = (shapes[0][:i] for i in range(len(shapes[0])))
+        return [x for x in leads if all(own[: len(x + shape)] == x + shape for own in shapes)]
 
     def read(self, dense: Any, lead: Leading, above: Key = ()) -> Block:
         """A dense form as a block. Each entry that the spec lacks must have a part per agent."""

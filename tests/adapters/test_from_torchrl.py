@@ -188,3 +188,11 @@ def test_in_our_vector_it_is_as_alone():
         env.rollout(10, first_legal, break_when_any_done=False) for env in (vector, alone)
     )
     assert (found[1] == expected).all()
+
+
+def test_an_env_whose_render_takes_a_mode_is_asked_for_an_array():
+    class Drawn(rl.PendulumEnv):
+        def render(self, mode="human"):
+            return mode
+
+    assert ms.from_torchrl(Drawn()).render() == "rgb_array"

@@ -188,7 +188,13 @@ def test_a_limit_on_torchrls_side_ends_the_agents_returns(name):
 
 
 @pytest.mark.parametrize(
-    "make", [partial(scripted, LIVES), speaker, partial(ms.SerialEnv, 2, tictactoe)]
+    "make",
+    [
+        partial(scripted, LIVES),
+        speaker,
+        partial(ms.SerialEnv, 2, tictactoe),
+        partial(ms.from_pettingzoo, "mpe2.simple_adversary_v3"),
+    ],
 )
 @pytest.mark.parametrize("steps", [2, 4])
 def test_torchrls_step_counter_gives_what_ours_does(make, steps):

@@ -392,3 +392,18 @@ def test_on_a_gpu_the_data_stays_there_and_the_stream_is_its_own():
     assert torch.equal(torch.cuda.get_rng_state(), before)
     assert runs[0]["next", "agents", "reward"].is_cuda
     assert_close(*runs)
+
+
+def test_a_scenario_object_serves_only_its_latest_env():
+    scenario = Race()
+    first = ms.from_vmas(scenario, 3)
+    current = first.reset()
+    assert len(ms.from_vmas(scenario, 3).rollout(1)) == 3
+    for use in first.reset, lambda: first.rand_step(current):
+        with pytest.raises(RuntimeError, match="give each env a new scenario object"):
+            use()
+
+
+def test_from_pettingzoo_points_to_from_vmas():
+    with pytest.raises(TypeError, match="from_vmas"):
+        ms.from_pettingzoo(ms.from_vmas("simple", 2).unwrapped)

@@ -182,6 +182,8 @@ def test_a_closed_pipe_loses_no_save_and_hides_no_error(closed_pipe, tmp_path):
             r"env 0 raised ZeroDivisionError: first line.*line \(.*toy_envs\.py:\d+\)$",
         ),
         (["inspect", "toy_envs:Team", "--arg", "size=3", "--arg", "groups=kind"], "'size'"),
+        (["check", "toy_envs:Picky"], "not subscriptable.*reset_options="),
+        (["diff", "../storage/samples/v1/save", "toy_envs:Team"], "found the save"),
         (["inspect", "toy_envs.py"], "without '.py'"),
         (["inspect", "navigation"], "unknown env 'navigation'.*--from vmas"),
         (["inspect", "navigation", "--from", "unity"], "--from.*'vmas'"),

@@ -81,6 +81,22 @@ class Relay(ParallelEnv):
         return everyone, rewards, ended, dict.fromkeys(everyone, False), {a: {} for a in everyone}
 
 
+class Pensioned(Team):
+    """The scout leaves after its first step, and is paid 1 in each step all the same."""
+
+    def step(self, actions):
+        seen, _, ended, cut, infos = super().step(actions)
+        if self.time == 1:
+            ended["scout"], self.agents = True, ["tank"]
+        return {agent: seen[agent] for agent in ended}, {"scout": 1, "tank": 2}, ended, cut, infos
+
+
+class Picky(Team):
+    def reset(self, seed=None, options=None):
+        self.width = options["width"]
+        return super().reset(seed)
+
+
 class Film(Team):
     """Its picture gets brighter with each step, in an array that it reuses."""
 

@@ -70,3 +70,28 @@ def test_a_wrong_step_entry_is_refused():
     env = ms.SerialEnv(2, speaker)
     with pytest.raises(ms.SpecError, match=r"key '_step': expected bools of shape \(2, 1\)"):
         env.rand_step(env.reset().set("_step", torch.ones(2, 2, dtype=torch.bool)))
+
+
+def test_a_step_entry_holds_for_one_step():
+    env = ms.SerialEnv(2, speaker)
+    step = env.rand_step(env.reset().set("_step", torch.tensor([True, False])))
+    assert "_step" not in env.step_mdp(step).keys()
+    assert "_step" not in env.reset(step.set("_reset", torch.tensor([True, False]))).keys()
+
+
+def test_a_rest_is_no_move():
+    env, moves = ms.SerialEnv(3, speaker), iter(MOVES)
+    data = env.rollout(
+        len(MOVES), lambda step: env.rand_action(step).set("_step", next(moves).clone())
+    )
+    values = next_values = torch.ones(*data["agents"].shape, 1)
+    result = ms.gae(data, values, next_values, gamma=0.5)
+    moved = data["_step"]
+    assert result.valid[..., 0, 0].equal(moved)
+    turns = ms.OwnTurns()
+    assert sum(len(turns(step)[0]) for step in data.split(1, 1)) == moved.sum()
+    assert len(ms.OwnTurns()(data)[0]) == moved.sum()
+    for i in range(3):
+        alone = data[i][moved[i]].exclude("_step")
+        expected = ms.gae(alone, values[i][moved[i]], next_values[i][moved[i]], gamma=0.5)
+        torch.testing.assert_close(result.advantage[i][moved[i]], expected.advantage)

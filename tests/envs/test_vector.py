@@ -9,6 +9,7 @@ import pytest
 from gymnasium import spaces
 
 import marlspec as ms
+from tests.adapters.pettingzoo.toys import Together
 from tests.envs import engines
 from tests.envs.engines import MAKERS, talking_clock
 from tests.envs.toys import Clock, Counting, assert_same, clock
@@ -138,3 +139,17 @@ def test_one_mask_serves_all_items_of_a_sequence_action():
 
     with ms.SerialEnv(2, lambda: ms.from_pettingzoo(Spelling())) as env:
         assert env.rollout(9, return_contiguous=False).batch_size == (2, 9)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda env: env, lambda env: ms.TransformedEnv(env, ms.Compose())]
+)
+def test_each_reset_of_each_env_gets_options_of_its_own(wrap):
+    class Taking(Together):
+        def reset(self, seed=None, options=None):
+            self.length = (options or {}).pop("length", 9)
+            return super().reset(seed, options)
+
+    env = ms.SerialEnv(2, lambda: wrap(ms.from_pettingzoo(Taking())))
+    data = env.rollout(4, break_when_any_done=False, options={"length": 2})
+    assert data["next", "done"][..., 0].tolist() == [[False, True, False, True]] * 2

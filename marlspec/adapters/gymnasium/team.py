@@ -72,7 +72,7 @@ class TupleTeam(ParallelEnv):  # type: ignore[misc]
         self.env.close()
 
     def _idle(self, agent: str) -> Any:
-        """The env takes a whole tuple, so one who has finished gets the action nearest to zero."""
+        """The env takes a whole tuple, so one who has finished gets a first option, or about 0."""
         codec = codec_for(self.action_space(agent))
         if any(leaf.dtype is None for _, leaf in codec.leaves):
             return self._latest_actions[agent]

@@ -15,6 +15,8 @@ _FORMS = "such as 'mpe2.simple_tag_v4', 'my_module:make_env' or 'classic/tictact
 
 def load(env: Any, arguments: dict[str, Any]) -> Any:
     """The Parallel or AEC env that `env` is, or names."""
+    if type(env).__module__.startswith("vmas."):
+        raise TypeError("expected a PettingZoo env, found a VMAS one: give from_vmas its scenario")
     if _is_env(env):
         if arguments:
             raise TypeError(f"can't pass {sorted(arguments)} to an env that is already made")

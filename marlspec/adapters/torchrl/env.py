@@ -56,7 +56,8 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         self.state_spec = exported(env.state_spec)
         self.full_reward_spec = exported(env.full_reward_spec)
         self.full_done_spec = exported(root)
-        actions = exported(env.full_action_spec)
+        # A clone makes a stack of like members dense, and TorchRL's transforms compare the two.
+        actions = exported(env.full_action_spec).clone()
         if type(actions) is Composite and has_rules_for_actions(env):
             actions = LegalActions(dict(actions.items()), shape=actions.shape, device=env.device)
             actions._source = env

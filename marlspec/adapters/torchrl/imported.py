@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from inspect import signature
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -46,7 +47,9 @@ class TorchRLEnv(EnvBase):
         """The coming step's input as TorchRL gave it, which our transforms haven't changed."""
 
     def render(self) -> Any:
-        return self.unwrapped.render() if hasattr(self.unwrapped, "render") else super().render()
+        render: Any = getattr(self.unwrapped, "render", super().render)
+        # VMAS opens a window unless it is asked for an array.
+        return render(mode="rgb_array") if "mode" in signature(render).parameters else render()
 
     def close(self) -> None:
         self.unwrapped.close(raise_if_closed=False)

@@ -77,6 +77,7 @@ class VmasEnv(EnvBase):
     # Running
 
     def _reset(self, tensordict: Any = None) -> TensorDictBase:
+        self._require_own_scenario()
         edits, _ = self._edits()
         raw, chosen = self.unwrapped, reset_mask(tensordict, self.batch_size)
         if self.reset_options:
@@ -101,6 +102,7 @@ class VmasEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._ends is None:
             raise RuntimeError("no episode is running: call reset() before step()")
+        self._require_own_scenario()
         before, moving = self._ends, step_mask(tensordict, self.batch_size)
         _require_steppable(before.any(0), moving)
         edits, reader = self._edits()
@@ -130,6 +132,14 @@ class VmasEnv(EnvBase):
         self._ends = step.ends
         data: TensorDictBase = self._served.layout.join(columns, self.batch_size)
         return data if edits is None else edits.declared(data)
+
+    def _require_own_scenario(self) -> None:
+        """A scenario object holds one world, that of the latest env which was made from it."""
+        if self.unwrapped.scenario.world is not self.unwrapped.world:
+            raise RuntimeError(
+                "this env's scenario object has since been given to another env, and would "
+                "compute its rewards from that one's world: give each env a new scenario object"
+            )
 
     def _cut_graph(self) -> None:
         if self._has_graph:
