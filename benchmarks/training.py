@@ -57,6 +57,7 @@ def _advantages(envs: int, steps: int) -> tuple[float, float]:
     short = ms.from_pettingzoo(IdleEnv(AGENTS))
     episodes = ms.TransformedEnv(short, ms.StepCounter(50)).rollout(128, break_when_any_done=False)
     rollout = episodes[torch.arange(steps).remainder(128).expand(envs, steps)]
+    rollout.names = [None, "time"]
     rollout["next", "agents", "reward"] = torch.randn(envs, steps, AGENTS, 1)
     values, next_values = torch.randn(2, envs, steps, AGENTS, 1)
     following = {name: rollout["next", "agents", name] for name in ("reward", "done", "terminated")}

@@ -158,23 +158,21 @@ class Timeline:
 
     def warn_of_gaps(self) -> None:
         """Warns the caller of the caller if the last dim plainly isn't time, as after a flatten."""
-        rollout = self.before.root
-        if rollout.names[-1] == "time":
+        if self.before.root.names[-1] == "time":
             return
-        for kind in range(len(self.kinds.members)):
-            old = self.before.agents.first_tensor(kind, "observation")
-            new = self.after.agents.first_tensor(kind, "observation")
-            if old is None or new is None or old.shape != new.shape:
-                continue
-            old, new = (x.reshape(len(x), *self.over.shape, -1) for x in (old, new))
-            unequal = (old[..., 1:, :] != new[..., :-1, :]) & (new == new)[..., :-1, :]
-            if (unequal.any(-1) & ~self.over[..., :-1]).any():
-                warnings.warn(
-                    "the last batch dim isn't named 'time', and along it a step's observations "
-                    "aren't those under 'next' in the step before: pass (*envs, time), unflattened",
-                    stacklevel=3,
-                )
-                return
+        # One agent's observations tell, and all would take longer than the advantages do.
+        old = self.before.agents.first_tensor(0, "observation")
+        new = self.after.agents.first_tensor(0, "observation")
+        if old is None or new is None or old.shape != new.shape:
+            return
+        old, new = (values[0].reshape(*self.over.shape, -1) for values in (old, new))
+        old, new = old[..., 1:, :], new[..., :-1, :]
+        if (((old != new) & (new == new)).any(-1) & ~self.over[..., :-1]).any():
+            warnings.warn(
+                "the last batch dim isn't named 'time', and along it a step's observations "
+                "aren't those under 'next' in the step before: pass (*envs, time), unflattened",
+                stacklevel=3,
+            )
 
     def warn_of_late_rewards(self) -> None:
         """Warns the caller of the caller. The text doesn't vary, so Python shows it once."""

@@ -4,6 +4,7 @@ import atexit
 import copy
 import os
 import resource
+import tempfile
 import time
 from functools import partial
 
@@ -19,7 +20,9 @@ from tests.envs.engines import MAKERS
 
 def shared_memory():
     """The mappings of files without a name. Those in /dev/shm, which may be too small, have one."""
-    return sum(m.path == "/memfd:marlspec" for m in psutil.Process().memory_maps(grouped=False))
+    # A Python without `memfd_create`, such as conda's, maps a temporary file.
+    start = "/memfd:marlspec" if hasattr(os, "memfd_create") else f"{tempfile.gettempdir()}/#"
+    return sum(m.path.startswith(start) for m in psutil.Process().memory_maps(grouped=False))
 
 
 @pytest.mark.parametrize("name", MAKERS)

@@ -130,14 +130,12 @@ class DictCodec(ProductCodec):
 
     def split_columns(self, values: Sequence[Any]) -> list[Sequence[Any]]:
         # Plain dicts of the right length that have every key need no look at each.
-        count = len(self.keys)
-        for value in values:
-            if type(value) is not dict or len(value) != count or not count:
-                return super().split_columns(values)
+        count = len(values)
+        are_dicts = list(map(type, values)).count(dict) == count
+        if not (are_dicts and self.keys and sum(map(len, values)) == count * len(self.keys)):
+            return super().split_columns(values)
         try:
-            # For one key, `itemgetter` gives the item and no tuple.
-            rows = list(map(self._items, values))
-            items: list[Sequence[Any]] = list(zip(*rows)) if count > 1 else [rows]
+            items: list[Sequence[Any]] = [list(map(get, values)) for get in self._getters]
         except KeyError:
             return super().split_columns(values)
         if self._is_flat:
@@ -149,8 +147,8 @@ class DictCodec(ProductCodec):
         return all(field.is_plain for field in self.fields)
 
     @cached_property
-    def _items(self) -> Callable[[Any], Any]:
-        return itemgetter(*self.keys)
+    def _getters(self) -> list[Callable[[Any], Any]]:
+        return list(map(itemgetter, self.keys))
 
     def _pack(self, items: list[Any]) -> Any:
         return dict(zip(self.keys, items))

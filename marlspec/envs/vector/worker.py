@@ -1,12 +1,13 @@
 """The far end of `ParallelEnv` and `RayEnv`: a shard that answers messages."""
 
+import gc
 import mmap
 import pickle
 import sys
 import traceback
 import warnings
 from contextlib import suppress
-from io import TextIOWrapper
+from io import BufferedRandom, BufferedWriter, TextIOWrapper
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from marlspec.envs.findings import EnvFailure
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector.settings import Settings
 from marlspec.envs.vector.shard import Shard
+
+_BUFFERED_FILES = TextIOWrapper, BufferedWriter, BufferedRandom
 
 Payload = list[tuple[np.ndarray | None, dict[int, np.ndarray]]]
 """For each buffer in a message: its bytes, unless they are shared, and some of its objects."""
@@ -93,7 +96,14 @@ class Worker:
     def close(self) -> None:
         warnings.showwarning = self._show_warning
         if self._shard is not None:
-            self._shard.close()
+            # A file that is collected as part of a cycle may be closed before it is flushed.
+            files = [each for each in gc.get_objects() if type(each) in _BUFFERED_FILES]
+            try:
+                self._shard.close()
+            finally:
+                for file in files:
+                    with suppress(OSError, ValueError):
+                        file.flush()
 
     def _reply(self, succeeded: bool, result: object, payload: Payload) -> bytes:
         reply = dumps(Reply(succeeded, result, payload, self._warnings))
