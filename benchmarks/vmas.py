@@ -18,7 +18,7 @@ from torch import nn
 import marlspec as ms
 from benchmarks.timing import alternate, show_seconds
 
-ENVS, STEPS = 256, 12
+ENVS, STEPS = 256, 50
 SCENARIOS = ("navigation", "simple_tag", "simple_speaker_listener")
 
 
@@ -103,7 +103,7 @@ def measure(scenario: str, device: str = "cpu") -> Row:
     wait = torch.get_device_module(device).synchronize
     clock = time.process_time if device == "cpu" else time.perf_counter
     calls = [lambda run=run: (run(), wait()) for run in runs]
-    return Row(scenario, *(t / STEPS for t in alternate(*calls, rounds=31, clock=clock)))
+    return Row(scenario, *(t / STEPS for t in alternate(*calls, clock=clock)))
 
 
 def main(device: str = "cpu") -> None:

@@ -23,10 +23,10 @@ from .envs.transforms.agent_index import AgentIndex as AgentIndex
 from .envs.transforms.apply import Apply as Apply
 from .envs.transforms.base import Compose as Compose
 from .envs.transforms.base import Transform as Transform
-from .envs.transforms.base import TransformedEnv as TransformedEnv
 from .envs.transforms.consolidate import Consolidate as Consolidate
 from .envs.transforms.counters import RewardSum as RewardSum
 from .envs.transforms.counters import StepCounter as StepCounter
+from .envs.transforms.env import TransformedEnv as TransformedEnv
 from .envs.transforms.frame_stack import FrameStack as FrameStack
 from .envs.transforms.normalize import Normalize as Normalize
 from .envs.transforms.primer import TensorDictPrimer as TensorDictPrimer

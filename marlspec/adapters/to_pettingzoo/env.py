@@ -18,7 +18,7 @@ from marlspec.data.values import MISSING, describe, lazy_stack
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
 from marlspec.envs.interface import finished, pin_specs
-from marlspec.envs.transforms.base import TransformedEnv
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.specs.interface import keys_of
 
 

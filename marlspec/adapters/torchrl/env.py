@@ -14,8 +14,8 @@ from marlspec.data.overlay import merge
 from marlspec.envs.base import EnvBase
 from marlspec.envs.flags import FLAGS, reset_mask
 from marlspec.envs.interface import has_rules_for_actions, pin_specs, schema_of
-from marlspec.envs.transforms.base import TransformedEnv
 from marlspec.envs.transforms.consolidate import Consolidate
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import map_parts, merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec

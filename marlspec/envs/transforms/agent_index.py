@@ -6,7 +6,8 @@ import torch
 from tensordict import TensorDictBase
 
 from marlspec.data.errors import SpecError, show_key
-from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import checked_block
 from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec

@@ -9,7 +9,7 @@ from marlspec.data.errors import Key, show_dtype
 from marlspec.data.layout import Found
 from marlspec.data.values import describe
 from marlspec.envs.lives import widened
-from marlspec.envs.transforms.base import TransformedEnv
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import nearest

@@ -13,8 +13,9 @@ from marlspec.data.overlay import merge
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.lives import Lives, widened
-from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.base import Transform
 from marlspec.envs.transforms.clashes import report_clashes
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import is_composite, map_parts, merged, with_entries

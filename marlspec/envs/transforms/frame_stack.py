@@ -9,7 +9,7 @@ from torch import Tensor
 from marlspec.data.errors import Key
 from marlspec.data.layout import Found
 from marlspec.envs.lives import Presence, widened
-from marlspec.envs.transforms.base import TransformedEnv
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import NestedKey

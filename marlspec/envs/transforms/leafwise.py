@@ -16,7 +16,8 @@ from marlspec.data.values import MISSING, describe
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.lives import Lives
 from marlspec.envs.schema import Schema
-from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import map_parts, with_entries

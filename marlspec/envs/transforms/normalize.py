@@ -9,7 +9,7 @@ from marlspec.data.errors import Key, SpecError
 from marlspec.data.layout import Found
 from marlspec.data.values import describe
 from marlspec.envs.checkpoints import State
-from marlspec.envs.transforms.base import TransformedEnv
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
 from marlspec.envs.transforms.statistics import Moments, Statistics
 from marlspec.specs.leaves.base import Leaf

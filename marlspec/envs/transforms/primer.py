@@ -18,8 +18,9 @@ from marlspec.data.recorder import copied
 from marlspec.data.shapes import concrete
 from marlspec.data.values import MISSING, describe, payload
 from marlspec.envs.buffered import BufferEnv
-from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.base import Transform
 from marlspec.envs.transforms.clashes import report_clashes
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.newcomers import Newcomers
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec

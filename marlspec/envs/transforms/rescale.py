@@ -13,7 +13,8 @@ from marlspec.data.errors import Key, SpecError, show_dtype, show_key
 from marlspec.data.layout import Found, holders
 from marlspec.data.overlay import merge
 from marlspec.envs.base import overrides
-from marlspec.envs.transforms.base import Transform, TransformedEnv
+from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import checked_block, map_leaves
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
