@@ -64,7 +64,7 @@ def main() -> None:
     table = Table("share of a policy step", *teams, f"{teams[0]}, transformed")
     for part in dict.fromkeys([*PARTS.values(), REST]):
         table.add_row(part, *(f"{own[part] / own.total():.0%}" for own in columns))
-    Console().print(table)
+    Console(width=120).print(table)
 
 
 if __name__ == "__main__":
