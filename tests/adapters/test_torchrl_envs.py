@@ -220,6 +220,9 @@ def test_a_step_under_torchrls_transforms_pickles_as_plain_data():
     "run",
     [
         lambda: collected(living(), set_truncated=True),
+        lambda: collected(limited(rl.InitTracker()), set_truncated=True),
+        lambda: limited(rl.InitTracker()).rollout(3, set_truncated=True),
+        lambda: rl.SerialEnv(2, living).rollout(3, set_truncated=True),
         lambda: restarting(rl.TransformedEnv(rl.SerialEnv(2, living), rl.StepCounter(3))),
         lambda: restarting(limited(rl.ExcludeTransform(("agents", "mask")), rl.StepCounter(3))),
     ],

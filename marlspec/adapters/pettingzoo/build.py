@@ -1,10 +1,12 @@
 """The way in from PettingZoo."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
 from marlspec.adapters.pettingzoo.loading import close, load
+from marlspec.adapters.pettingzoo.reward_spaces import has_reward_spaces
 from marlspec.adapters.pettingzoo.roster import Slots
 from marlspec.specs.base import Device, TensorSpec
 
@@ -56,7 +58,9 @@ def from_pettingzoo(
         raise TypeError(f"expected a dict as reset_options, found {type(reset_options).__name__}")
     raw = load(env, env_kwargs)
     try:
-        return PettingZooEnv(raw, groups, roster, state, info, observe_idle, device, reset_options)
+        arguments = raw, groups, roster, state, info, observe_idle, device, reset_options
+        adapt = partial(PettingZooEnv, *arguments)
+        return adapt(has_reward_spaces(raw, lambda: adapt(True)))
     except BaseException:
         if raw is not env:
             close(raw)

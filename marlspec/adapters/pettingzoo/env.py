@@ -33,6 +33,7 @@ class _Wishes(NamedTuple):
     state: bool
     info: Any
     reset_options: Mapping[str, Any] | None
+    has_reward_spaces: bool
 
 
 class PettingZooEnv(BufferEnv):
@@ -52,12 +53,13 @@ class PettingZooEnv(BufferEnv):
         observe_idle: bool,
         device: Device | None,
         reset_options: Mapping[str, Any] | None = None,
+        has_reward_spaces: bool = False,
     ) -> None:
         super().__init__((), device)
         if state and getattr(env, "state_space", None) is None:
             raise SpecError(f"state=True needs a state_space, and {env} has none")
         self.unwrapped = env
-        self._wishes = _Wishes(groups, roster, state, info, reset_options)
+        self._wishes = _Wishes(groups, roster, state, info, reset_options, has_reward_spaces)
         self._turn_based = is_turn_based(env)
         self._driver = TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
         self._intake = Intake()
@@ -106,12 +108,15 @@ class PettingZooEnv(BufferEnv):
                     "if the env needs options for that, pass reset_options="
                 )
             raise
-        self._roster = Roster(self.unwrapped, self._wishes.roster, first.present)
+        wishes = self._wishes
+        self._roster = Roster(
+            self.unwrapped, wishes.roster, first.present, wishes.has_reward_spaces
+        )
         return first
 
     def _lay_out(self) -> None:
         """Resets the env once to see its masks, infos and kinds, and builds all from that."""
-        groups, roster, state, info, _ = self._wishes
+        groups, roster, state, info, *_ = self._wishes
         first = self._probe()
         seats = self._roster.seats
         self._masked = any(seat.codecs.sees_mask for seat in seats) or self._shows_masks(first)

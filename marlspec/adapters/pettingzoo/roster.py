@@ -94,7 +94,9 @@ class Roster:
         ever_seated: Those who have been in this episode.
     """
 
-    def __init__(self, env: Any, roster: Any, first_agents: Sequence[Any]) -> None:
+    def __init__(
+        self, env: Any, roster: Any, first_agents: Sequence[Any], has_reward_spaces: bool
+    ) -> None:
         self._env = env
         self._codecs: dict[tuple[int, int], AgentCodecs] = {}
         if roster is None:
@@ -129,7 +131,7 @@ class Roster:
                 twice = next(agent for agent in entries if entries.count(agent) > 1)
                 raise SpecError(f"agent {show_id(twice)} is listed twice")
             self.seats = [Seat(agent, self._codecs_of(agent)) for agent in entries]
-        if callable(getattr(env, "reward_space", None)):
+        if has_reward_spaces:
             self._shape_rewards(first_agents)
         self._codecs.clear()
         self._numbers = {seat: number for number, seat in enumerate(self.seats)}

@@ -7,7 +7,7 @@ import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase as TorchRLEnv
 
-from marlspec.adapters.torchrl.limits import Ends, agent_flags
+from marlspec.adapters.torchrl.limits import Ends, agent_flags, is_truncated_from_outside
 from marlspec.adapters.torchrl.specs import exported
 from marlspec.consolidation import check_no_exclusive_keys
 from marlspec.data.overlay import merge
@@ -111,8 +111,8 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         data = self._shown(self.source.step(current).get("next"))
         if not self._has_agent_flags:
             return data
-        if getattr(self.collector, "set_truncated", False):
-            self._warn_once("a collector's set_truncated")
+        if self._ends is None and is_truncated_from_outside(self):
+            self._warn_once("set_truncated")
         self._ends = Ends(schema_of(self.source), data)
         return self._ends.watched()
 

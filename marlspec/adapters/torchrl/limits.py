@@ -4,6 +4,8 @@ TorchRL's limits set only the flags of its done spec. The agents' flags can't be
 a death would then start a new trajectory.
 """
 
+import sys
+from traceback import walk_stack
 from typing import Any, Self
 
 from tensordict import TensorDict, TensorDictBase
@@ -20,6 +22,20 @@ def agent_flags(schema: Schema) -> list[int]:
     """The columns of done flags that aren't the root's."""
     keys = {i: schema.columns[i].key for i in schema.dones}
     return [i for i, key in keys.items() if len(key) > 1 and key[-1] in FLAGS]
+
+
+def is_truncated_from_outside(env: object) -> bool:
+    """Whether the running step is for another's `rollout` with `set_truncated`.
+
+    That of a collector or of an env around `env` marks its stacked data, and tells no env. So all
+    there is to go by are the callers' arguments.
+    """
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "rollout" and frame.f_locals.get("self") is not env:
+            names = frame.f_locals
+            if names.get("set_truncated") or getattr(names.get("self"), "set_truncated", 0) is True:
+                return True
+    return False
 
 
 class Ends:

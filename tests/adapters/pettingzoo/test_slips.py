@@ -11,7 +11,7 @@ import torch
 from gymnasium import spaces
 from mpe2 import simple_spread_v4
 from pettingzoo import ParallelEnv
-from pettingzoo.utils.wrappers import MultiEpisodeEnv
+from pettingzoo.utils.wrappers import BaseParallelWrapper, MultiEpisodeEnv
 from shimmy import OpenSpielCompatibilityV0
 
 import marlspec as ms
@@ -345,6 +345,21 @@ def test_a_reward_of_another_shape_than_its_space_is_refused():
     raw.reward_space = lambda agent: box(2)
     with pytest.raises(ms.SpecError, match=r"'a_0'.*shape \(2,\) as in reward_space, found shape"):
         ms.from_pettingzoo(raw).rollout(1)
+
+
+@pytest.mark.parametrize("weights", [None, (1, 10)])
+def test_behind_a_wrapper_the_rewards_tell_whether_their_space_holds(weights):
+    class Weighing(BaseParallelWrapper):
+        def step(self, actions):
+            seen, rewards, *rest = self.env.step(actions)
+            if weights is not None:
+                rewards = {agent: np.dot(reward, weights) for agent, reward in rewards.items()}
+            return seen, rewards, *rest
+
+    raw = Together(pay=lambda time, _: np.float32([time, 1]))
+    raw.reward_space = lambda agent: box(2)
+    rewards = ms.from_pettingzoo(Weighing(raw)).rollout(2)["next", "agents", "reward"]
+    assert rewards[:, 0].tolist() == ([[1, 1], [2, 1]] if weights is None else [[11], [12]])
 
 
 def spaceless(**attributes):
