@@ -1,5 +1,6 @@
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -21,3 +22,9 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), derandomize=False, max_examples=300
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """An env's generator starts from torch's, so this makes its random actions repeat too."""
+    torch.manual_seed(0)

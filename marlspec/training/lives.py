@@ -158,16 +158,8 @@ class Timeline:
 
     def warn_of_gaps(self) -> None:
         """Warns the caller of the caller if the last dim plainly isn't time, as after a flatten."""
-        if self.before.root.names[-1] == "time":
-            return
-        # One agent's observations tell, and all would take longer than the advantages do.
-        old = self.before.agents.first_tensor(0, "observation")
-        new = self.after.agents.first_tensor(0, "observation")
-        if old is None or new is None or old.shape != new.shape:
-            return
-        old, new = (values[0].reshape(*self.over.shape, -1) for values in (old, new))
-        old, new = old[..., 1:, :], new[..., :-1, :]
-        if (((old != new) & (new == new)).any(-1) & ~self.over[..., :-1]).any():
+        kinds = range(len(self.kinds.members))
+        if self.before.root.names[-1] != "time" and any(map(self._has_gaps, kinds)):
             warnings.warn(
                 "the last batch dim isn't named 'time', and along it a step's observations "
                 "aren't those under 'next' in the step before: pass (*envs, time), unflattened",
@@ -182,6 +174,16 @@ class Timeline:
             "leaves, or keep the agent present until then",
             stacklevel=3,
         )
+
+    def _has_gaps(self, kind: int) -> bool:
+        """Goes by one agent's observations, as all would take longer than the advantages do."""
+        old = self.before.agents.first_tensor(kind, "observation")
+        new = self.after.agents.first_tensor(kind, "observation")
+        if old is None or new is None or old.shape != new.shape:
+            return False
+        old, new = (values[0].reshape(*self.over.shape, -1) for values in (old, new))
+        old, new = old[..., 1:, :], new[..., :-1, :]
+        return bool((((old != new) & (new == new)).any(-1) & ~self.over[..., :-1]).any())
 
     @cached_property
     def _new_occupant(self) -> Tensor | None:

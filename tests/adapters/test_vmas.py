@@ -318,7 +318,7 @@ def test_edits_hold_or_are_refused():
     env = ms.from_vmas(Race(), 4, **DISCRETE)
     env.action_spec["agents"].unbind(1)[2]["action"] = ms.DiscreteTensorSpec(2, (4,))
     del env.observation_spec["agents", "observed"]
-    data = env.rollout(6, break_when_any_done=False)
+    data = env.rollout(30, break_when_any_done=False)
     assert data["agents", "action"].amax((0, 1)).tolist()[1:] == [8, 1]
     assert "observed" not in data["next", "agents"]
     with pytest.raises(ms.SpecError, match=r"agent 'c'.*\[0, 1\], found 2"):

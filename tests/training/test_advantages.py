@@ -181,6 +181,7 @@ def test_wrong_rollouts(rollout):
 @pytest.mark.parametrize("name", ["mpe2.simple_speaker_listener_v4", "mpe2.simple_spread_v4"])
 def test_a_last_dim_that_is_not_time_gets_a_warning(name):
     env = ms.SerialEnv(2, lambda: ms.from_pettingzoo(name, max_cycles=3))
+    env.set_seed(0)
     batch = env.rollout(5, break_when_any_done=False)
 
     def gae(rollout):
