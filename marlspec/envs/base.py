@@ -1,7 +1,7 @@
 """The base class of environments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -274,7 +274,7 @@ class EnvBase(ABC):
         """
         if seed is not None:
             self.set_seed(seed)
-        self.reset_options = copy(options)  # An env may take entries out.
+        self.reset_options = own_options(options)
         if tensordict is None:
             self._latest_data = fresh = self._completed(self._inside(self._reset, None), "_reset")
             return fresh
@@ -545,3 +545,8 @@ def overrides(instance: object, base: type, *names: str) -> bool:
     """Whether a subclass, or the instance itself, has a method of its own for any of these."""
     own = (getattr(getattr(instance, name), "__func__", None) for name in names)
     return any(method is not getattr(base, name) for method, name in zip(own, names))
+
+
+def own_options(options: Any) -> Any:
+    """The options for one reset of one env: a copy, if the env could take entries out."""
+    return copy(options) if isinstance(options, MutableMapping) else options

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -153,3 +154,10 @@ def test_each_reset_of_each_env_gets_options_of_its_own(wrap):
     env = ms.SerialEnv(2, lambda: wrap(ms.from_pettingzoo(Taking())))
     data = env.rollout(4, break_when_any_done=False, options={"length": 2})
     assert data["next", "done"][..., 0].tolist() == [[False, True, False, True]] * 2
+
+
+def test_read_only_options_reach_the_env():
+    options = MappingProxyType({"level": 2})
+    env = ms.from_pettingzoo(Together(), reset_options=options)
+    env.reset(options=options)
+    assert [given for _, given in env.unwrapped.resets] == [{"level": 2}] * 2

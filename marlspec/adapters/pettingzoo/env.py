@@ -1,7 +1,6 @@
 """A PettingZoo env behind the `EnvBase` API."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from copy import copy
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -229,8 +228,9 @@ class PettingZooEnv(BufferEnv):
         self._running = True
 
     def _options(self, own: Any) -> Any:
-        """A copy of a reset's own options or of the default, as an env may take entries out."""
-        return copy(self._wishes.reset_options if own is None else own)
+        """A reset's own options, or a copy of the default, as an env may take entries out."""
+        default = self._wishes.reset_options
+        return dict(default) if own is None and default is not None else own
 
     def _advance(self, which: np.ndarray | None = None) -> None:
         # In the env's own order of agents, as it may resolve actions in that of the dict.

@@ -10,7 +10,7 @@ from marlspec.data.buffer import Buffer
 from marlspec.data.errors import Code, SpecError
 from marlspec.data.overlay import merge, overlay
 from marlspec.data.values import MISSING_ENTRY
-from marlspec.envs.base import EnvBase
+from marlspec.envs.base import EnvBase, own_options
 from marlspec.envs.expectation import Expectation
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES, Schema
@@ -28,7 +28,7 @@ class BufferRunner:
         self._env._report_to(findings)
 
     def reset(self, options: Any, given: Sequence[int]) -> None:
-        self._env._restart(None, options)
+        self._env._restart(None, own_options(options))
 
     def step(self, given: Sequence[int], written: Sequence[int]) -> None:
         self._env._advance()
