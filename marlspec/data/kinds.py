@@ -50,6 +50,11 @@ class Kinds:
         return [as_index(kind) for kind in self.members]
 
     @cached_property
+    def numbers(self) -> list[int]:
+        """For each member, the number of its kind."""
+        return self.by_member([i] * len(kind) for i, kind in enumerate(self.members))
+
+    @cached_property
     def _order(self) -> list[int]:
         """Where each member comes if they are sorted by kind."""
         by_kind = list(chain.from_iterable(self.members))

@@ -146,8 +146,7 @@ def kinds_in(stack: Any) -> Kinds:
     known = getattr(stack, "kinds", None)
     if known is None or known.count != len(forms):
         return sorted_by(forms)
-    numbers = known.by_member([i] * len(kind) for i, kind in enumerate(known.members))
-    return sorted_by(zip(numbers, forms))
+    return sorted_by(zip(known.numbers, forms))
 
 
 def _form(value: Any) -> Hashable:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from marlspec.data.errors import Code, Index, Key, SpecError, Violation, locate
-from marlspec.data.errors import show_id as show_id
+from marlspec.data.errors import Code, Index, Key, SpecError, Violation, locate, show_id
 from marlspec.data.values import MISSING
 
 

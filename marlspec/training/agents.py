@@ -120,8 +120,7 @@ def kinds_across(*nodes: TensorDictBase) -> Kinds:
     found = list(dict.fromkeys(map(_kinds, nodes)))
     if len(found) == 1:
         return found[0]
-    labels = (k.by_member([i] * len(own) for i, own in enumerate(k.members)) for k in found)
-    return sorted_by(zip(*labels))
+    return sorted_by(zip(*(kinds.numbers for kinds in found)))
 
 
 def _kinds(node: Any) -> Kinds:

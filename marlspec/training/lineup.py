@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Code, Key, SpecError, show_key, show_some
+from marlspec.data.errors import Code, Key, SpecError, show_id, show_key, show_some
 from marlspec.data.kinds import Kinds, kinds_of
 from marlspec.data.values import describe
 from marlspec.envs.base import EnvBase
-from marlspec.envs.findings import Finding, show_id
+from marlspec.envs.findings import Finding
 from marlspec.envs.interface import agent_names, schema_of
 from marlspec.specs.interface import representatives_of
 from marlspec.specs.leaves.base import Leaf

@@ -6,7 +6,7 @@ import torch
 from tensordict import TensorDictBase
 
 from marlspec.data.errors import SpecError, show_key
-from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.base import RunningTransform
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import checked_block
 from marlspec.envs.transforms.writer import Writer
@@ -15,7 +15,7 @@ from marlspec.specs.interface import merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
 
 
-class AgentIndex(Transform):
+class AgentIndex(RunningTransform):
     """Adds `"agent_index"` to each group: a discrete observation with the agent's position.
 
     It holds for unobserved agents too, and leaves the kinds as they are. `Flat` makes it a
@@ -68,6 +68,3 @@ class AgentIndex(Transform):
 
     def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
         return self._step(tensordict, tensordict_reset)
-
-    def forward(self, tensordict: Any) -> Any:
-        raise self._needs_an_env()

@@ -103,9 +103,6 @@ class Transform:
     def _cut_graph(self) -> None:
         """Detaches the tensors that are kept from step to step."""
 
-    def _needs_an_env(self) -> RuntimeError:
-        return RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
-
     def _attach(self, env: "TransformedEnv") -> None:
         self.parent = env
         self._change_specs(env, {role: env._specs[role] for role in _SPEC_METHODS})
@@ -133,6 +130,13 @@ class Transform:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
+
+
+class RunningTransform(Transform):
+    """A transform that has no meaning for data apart from the env that gives it."""
+
+    def forward(self, tensordict: Any) -> Any:
+        raise RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
 
 
 class Compose(Transform):

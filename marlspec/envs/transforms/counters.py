@@ -10,12 +10,12 @@ from marlspec.data.blocks import stacked
 from marlspec.data.errors import SpecError
 from marlspec.data.layout import Found
 from marlspec.data.overlay import merge
-from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.lives import Lives, widened
-from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.base import RunningTransform
 from marlspec.envs.transforms.clashes import report_clashes
 from marlspec.envs.transforms.env import TransformedEnv
+from marlspec.envs.transforms.flag_guard import FlagGuard
 from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import is_composite, map_parts, merged, with_entries
@@ -24,12 +24,7 @@ from marlspec.specs.leaves.interface import filled
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
 
-class _Counter(Transform):
-    def forward(self, tensordict: Any) -> Any:
-        raise self._needs_an_env()
-
-
-class RewardSum(_Counter):
+class RewardSum(RunningTransform):
     """Adds `episode_reward` beside each `reward`: its sum since the agent's life began.
 
     A reward under another name gets the same prefix. A sum starts afresh with each episode, when
@@ -60,22 +55,20 @@ class RewardSum(_Counter):
         flags = {i for _, _, lives in self._columns for i in lives.columns}
         self._before = flags | {total for _, total, _ in self._columns}
         self._after = flags | {reward for reward, _, _ in self._columns}
-        # A custom env may write into its flags again, and the next step must find the old ones.
-        self._to_copy = set() if isinstance(env.base_env, BufferEnv) else flags
-        self._writer = Writer(layout, self._before)
+        self._guard = FlagGuard(env.base_env, layout, flags)
+        self._writer = Writer(layout, self._before - flags)
 
     def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
         layout = self._stage.layout
         columns = {total: layout.columns[total] for _, total, _ in self._columns}
         zeros = {i: filled(column.leaf, column.at(), 0) for i, column in columns.items()}
-        flags = self._copies(layout.split(tensordict_reset, wanted=self._to_copy))
-        return merge(self._writer.write(tensordict_reset, flags), layout.join(zeros))
+        return merge(self._guard(tensordict_reset), layout.join(zeros))
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         layout = self._stage.layout
         before = layout.split(tensordict, wanted=self._before)
         after = layout.split(next_tensordict, wanted=self._after)
-        written = self._copies(after)
+        written: dict[int, Tensor] = {}
         for reward, total, lives in self._columns:
             earned, so_far = _block(after, reward), _block(before, total)
             if earned is None:
@@ -85,13 +78,10 @@ class RewardSum(_Counter):
             elif (born := lives.arrivals(lives.presence(before), after)) is not None:
                 so_far = so_far.masked_fill(widened(born, so_far), 0)
             written[total] = so_far + earned
-        return self._writer.write(next_tensordict, written)
-
-    def _copies(self, found: Found) -> dict[int, Tensor]:
-        return {i: flags.clone() for i in self._to_copy if (flags := _block(found, i)) is not None}
+        return self._guard(self._writer.write(next_tensordict, written))
 
 
-class StepCounter(_Counter):
+class StepCounter(RunningTransform):
     """Adds `step_count` at the root, and truncates an episode after `max_steps` steps.
 
     The cut sets `truncated` and `done` at the root, and for each agent that was still playing.

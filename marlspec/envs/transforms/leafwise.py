@@ -16,7 +16,7 @@ from marlspec.data.values import MISSING, describe
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.lives import Lives
 from marlspec.envs.schema import Schema
-from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.base import RunningTransform
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
@@ -73,7 +73,7 @@ class KindLeaves:
         return observed & changed
 
 
-class Leafwise(Transform):
+class Leafwise(RunningTransform):
     """A subclass gives a leaf's new spec in `_leaf_spec`, and new blocks in `_changed`.
 
     It works on the kinds as they are before it, since a new spec can make two kinds alike.
@@ -188,9 +188,6 @@ class Leafwise(Transform):
         for kind in self._kinds:
             changed |= self._changed(kind, found, kind.real(found, kind.rows_of(moving)), None)
         return self._writer.write(next_tensordict, changed)
-
-    def forward(self, tensordict: Any) -> Any:
-        raise self._needs_an_env()
 
 
 def map_leaves(

@@ -17,26 +17,25 @@ Born = dict[int, Tensor]
 
 
 class Newcomers:
-    """Works on the tensors of a fixed shape that agents have under `keys`."""
+    """Works on the tensors of a fixed shape that agents have under `keys`.
+
+    Attributes:
+        flags: The columns that tell who arrives.
+    """
 
     def __init__(self, schema: Schema, keys: Collection[Key]) -> None:
         self._layout = layout = schema.layout
         leaves = {i: layout.columns[i].leaf for i in layout.under(keys)}
         lives = {i: Lives(schema, i) for i, x in leaves.items() if x.dtype and not x.is_dynamic}
         self._lives = {i: own for i, own in lives.items() if own.columns}
-        self._flags = {flag for own in self._lives.values() for flag in own.columns}
-        self._writer = Writer(layout, {*self._lives, *self._flags})
-
-    def with_own_flags(self, data: Any) -> Any:
-        """Copies the flags, for an env that may write into them before the next step reads them."""
-        found = _blocks(self._layout.split(data, wanted=self._flags))
-        return self._writer.write(data, {i: flags.clone() for i, flags in found.items()})
+        self.flags = {flag for own in self._lives.values() for flag in own.columns}
+        self._writer = Writer(layout, self._lives)
 
     def born(self, before: Any, after: Any) -> Born:
         """Who arrives in a step, given its input and its result."""
         if not self._lives:
             return {}
-        old, new = (self._layout.split(data, wanted=self._flags) for data in (before, after))
+        old, new = (self._layout.split(data, wanted=self.flags) for data in (before, after))
         found = {i: own.arrivals(own.presence(old), new) for i, own in self._lives.items()}
         return {i: rows for i, rows in found.items() if rows is not None and rows.any()}
 

@@ -17,10 +17,10 @@ from marlspec.data.overlay import merge, where
 from marlspec.data.recorder import copied
 from marlspec.data.shapes import concrete
 from marlspec.data.values import MISSING, describe, payload
-from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.transforms.base import Transform
 from marlspec.envs.transforms.clashes import report_clashes
 from marlspec.envs.transforms.env import TransformedEnv
+from marlspec.envs.transforms.flag_guard import FlagGuard
 from marlspec.envs.transforms.newcomers import Newcomers
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
@@ -107,6 +107,8 @@ class TensorDictPrimer(Transform):
         report_clashes(type(self).__name__, before, self._stage, self._added)
         self._newcomers = Newcomers(self._stage, keys_of(self._added))
         self._ignores_births = self.each_life is False
+        flags = () if self._ignores_births else self._newcomers.flags
+        self._guard = FlagGuard(env.base_env, self._stage.layout, flags)
         env._carried.append(self._layout)
         env._read_back.update(column.key for column in self._layout.columns)
 
@@ -121,7 +123,7 @@ class TensorDictPrimer(Transform):
         if mask is not None:
             chosen = mask.squeeze(-1) if mask.ndim > tensordict.ndim else mask
             fresh = where(chosen.bool(), fresh, tensordict)
-        return self._with_own_flags(merge(tensordict_reset, fresh))
+        return self._guard(merge(tensordict_reset, fresh))
 
     def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
         layout, written = self._layout, tensordict.get("next", None)
@@ -135,7 +137,7 @@ class TensorDictPrimer(Transform):
             left = self._left_over(layout.split(written), layout.split(next_tensordict), carried)
             next_tensordict = merge(next_tensordict, copied(layout.join(left)))
         result = merge(next_tensordict, copied(layout.join(carried)), overwrite=False)
-        result = self._with_own_flags(self._after_births(tensordict, result))
+        result = self._guard(self._after_births(tensordict, result))
         self._given = layout.split(result)
         self._copies = layout.split(copied(layout.join(self._given)))
         return result
@@ -157,10 +159,6 @@ class TensorDictPrimer(Transform):
                 stacklevel=2,
             )
         return after
-
-    def _with_own_flags(self, data: Any) -> Any:
-        is_safe = self._ignores_births or isinstance(self.parent.base_env, BufferEnv)
-        return data if is_safe else self._newcomers.with_own_flags(data)
 
     def _left_over(self, written: Found, following: Found, carried: Found) -> Found:
         """The carried values of those columns for which `"next"` is just that of the step before.

@@ -13,14 +13,14 @@ from marlspec.data.errors import Key, SpecError, show_dtype, show_key
 from marlspec.data.layout import Found, holders
 from marlspec.data.overlay import merge
 from marlspec.envs.base import overrides
-from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.base import RunningTransform
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import checked_block, map_leaves
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
 
 
-class RescaleActions(Transform):
+class RescaleActions(RunningTransform):
     """Gives float actions with finite bounds these bounds, and maps them back on their way in.
 
     Other actions stay. The map is linear, so an action outside the new bounds reaches the env
@@ -103,9 +103,6 @@ class RescaleActions(Transform):
     @property
     def _writes_in_place(self) -> bool:
         return overrides(self, RescaleActions, "_inv_call")
-
-    def forward(self, tensordict: Any) -> Any:
-        raise self._needs_an_env()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(low={self.low}, high={self.high})"

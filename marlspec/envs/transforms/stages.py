@@ -17,7 +17,7 @@ def finer_kinds(stages: Sequence[Schema]) -> dict[str, tuple[Kinds, int]]:
     for name, form in last.items():
         forms = [stage.lazy_groups[name] for stage in stages if name in stage.lazy_groups]
         labels = [
-            other.kinds.by_member([kind[0]] * len(kind) for kind in other.kinds.members)
+            other.kinds.numbers
             for other in forms
             if (other.kinds.count, other.dim) == (form.kinds.count, form.dim)
         ]
