@@ -73,6 +73,9 @@ class EnvBase(ABC):
         batch_size: The dims that lead every spec and all data.
         device: Where the data lies. With `None` it lies where the specs' leaves do.
         reset_options: The `options` of the latest `reset`, for `_reset` to read.
+        kinds: The ids of each named kind's agents, as `by_agent` has them; `None` if the kinds
+            have no names. Every agent is of one kind, a kind lies in one group, and its agents
+            have equal specs.
 
     >>> from marlspec import DiscreteTensorSpec
     >>> class Countdown(EnvBase):
@@ -100,6 +103,8 @@ class EnvBase(ABC):
     action_spec = _short_spec("action")
     reward_spec = _short_spec("reward")
     done_spec = _short_spec("done")
+
+    kinds: dict[str, list[Hashable]] | None = None
 
     _gives_all_flags = False
     _is_inside = False

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.envs.agents import unique_names
+from marlspec.envs.agents import kind_names, unique_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.schema import Schema
 
@@ -13,6 +13,16 @@ from marlspec.envs.schema import Schema
 def agent_names(env: EnvBase) -> dict[str, list[Hashable]]:
     """Each group's agents by names that no two share: their ids, or else `"{group}_{id}"`."""
     return unique_names(env.groups)
+
+
+def named_kinds(env: EnvBase, group: str) -> dict[str, tuple[int, ...]] | None:
+    """The positions of each named kind's agents in a group; `None` if the kinds have no names."""
+    return kind_names(env.kinds, env.groups).get(group)
+
+
+def is_lazy_group(env: EnvBase, group: str) -> bool:
+    """Whether the group's data is a lazy stack."""
+    return group in env._schema.lazy_groups
 
 
 def schema_of(env: EnvBase) -> Schema:
