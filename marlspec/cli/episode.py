@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec import storage
@@ -19,9 +18,12 @@ from marlspec.cli.video import Video
 from marlspec.data.arrays import to_array
 from marlspec.data.block_stack import members_of
 from marlspec.data.errors import Key
+from marlspec.data.recording import Recording
+from marlspec.data.steps import Step
+from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase
-from marlspec.envs.interface import finished, schema_of
-from marlspec.envs.rollout import Recording
+from marlspec.envs.interface import schema_of
+from marlspec.envs.rollout import actor
 from marlspec.specs.interface import merged
 
 
@@ -36,31 +38,30 @@ class Episode:
         self._ending: str | None = None
         self._env, self._keep_data = env, keep_data
         self._sums: dict[Earner, dict[int, np.ndarray]] = {}
-        self._recording = Recording(len(env.batch_size), contiguous=not env.specs.is_dynamic)
+        self._recording = Recording(schema_of(env).form, contiguous=not env.specs.is_dynamic)
 
     def play(self, steps: int, seed: int, video: Video | None) -> None:
         """Takes at most `steps` steps, and films the env after the reset and after each step."""
         env = self._env
-        current = env.reset(seed=seed)
+        schema, act = schema_of(env), actor(env, None)
+        now = Step.of(env.reset(seed=seed))
         if video is not None:
             video.film(env)
-        self._credit(env.full_reward_spec.zero())
+        self._credit(Step.of(env.full_reward_spec.zero()))
         with _counted(steps) as numbers:
             for _ in numbers:
-                step = env.rand_action(current)
+                now = schema.form.read(act(now))
+                after = schema.form.read(stepping.advance(env, now))
                 if self._keep_data:
-                    self._recording.add_input(step)
-                following = env.step(step).get("next")
-                if self._keep_data:
-                    self._recording.add_result(following)
+                    self._recording.add(now, after)
                 self._length += 1
-                self._credit(following)
+                self._credit(after)
                 if video is not None:
                     video.film(env)
-                if (ended := finished(env, following)) is not None:
-                    self._end(following, int(ended.flatten().nonzero()[0]))
+                if (ended := schema.finished(after)) is not None:
+                    self._end(after, int(ended.flatten().nonzero()[0]))
                     break
-                current = env.step_mdp(step)
+                now = stepping.carry(env, now, after)
 
     def show(self, console: Console) -> None:
         """Prints each agent's return, and how the episode ended."""
@@ -85,18 +86,18 @@ class Episode:
         storage.save(folder, self._recording.finish(), one_env(spec))
         say(console, f"Saved to {folder}")
 
-    def _end(self, following: TensorDictBase, env: int) -> None:
+    def _end(self, after: Step, env: int) -> None:
         schema = schema_of(self._env)
         keys = [(*schema.columns[i].key[:-1], "terminated") for i in schema.ends]
-        terminated = schema.any_flag(following, schema.layout.under(keys)).flatten()[env]
+        terminated = schema.any_flag(after, schema.layout.under(keys)).flatten()[env]
         where = f"in env {env} " * (self._envs > 1)
         self._ending = f"{where}was {'terminated' if terminated else 'truncated'}"
 
-    def _credit(self, data: TensorDictBase) -> None:
+    def _credit(self, step: Step) -> None:
         """A reward goes to whoever is in its place or just leaving it, or else to the place."""
         occupants: Any = self._env.occupants
         each_env = occupants if isinstance(occupants, list) else [occupants] * self._envs
-        for group, position, key, reward in sorted(self._rewards(data), key=lambda found: found[1]):
+        for group, position, key, reward in sorted(self._rewards(step), key=lambda found: found[1]):
             for env, value in enumerate(to_array(reward).astype(float).reshape(self._envs, -1)):
                 agent = each_env[env][group][position] if group else SHARED
                 if agent is None and value.any():
@@ -105,21 +106,18 @@ class Episode:
                     sums = self._sums.setdefault((group, agent, key), {})
                     sums[env] = sums.get(env, 0.0) + value
 
-    def _rewards(self, data: TensorDictBase) -> Iterator[tuple[str, int, Key, Tensor]]:
+    def _rewards(self, step: Step) -> Iterator[tuple[str, int, Key, Tensor]]:
         """The group, position, key and values of each reward; no group for a shared one."""
-        schema, groups = schema_of(self._env), self._env.groups
-        for i, values in schema.layout.split(data, wanted=schema.playing("reward")).items():
-            key, _, members = schema.columns[i]
-            for member, value in zip(members, members_of(values)):
+        schema = schema_of(self._env)
+        for i, values in schema.values(step, schema.playing("reward")).items():
+            key, kind = schema.columns[i].key, schema.kind_of[i]
+            for row, value in enumerate(members_of(values)):
                 if not isinstance(value, Tensor):
                     continue
-                if key[0] not in groups:
-                    yield "", 0, key, value
-                elif member:
-                    yield key[0], member[0], key[1:], value
+                if kind.group and kind.positions:
+                    yield kind.group, kind.positions[row], key[1:], value
                 else:
-                    for position, own in enumerate(value.unbind(len(self._env.batch_size))):
-                        yield key[0], position, key[1:], own
+                    yield "", 0, key, value
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from marlspec.data import shapes
 from marlspec.data.arrays import NUMPY_DTYPES, cast, to_array
@@ -82,16 +83,9 @@ class Buffer:
                 self.arrays[-1].fill(blank(leaf))
         self.objects = {i: array for i, array in enumerate(self.arrays) if i not in spans}
         self._blocks = [array.swapaxes(0, len(lead)) for array in self.arrays]
-        # The columns whose bytes are their tensors', as blocks in a stack and as values outside.
-        self._in_stacks: dict[int, np.ndarray] = {}
-        self._alone: dict[int, np.ndarray] = {}
-        for i in spans:
-            _, leaf, members = layout.columns[i]
-            if leaf.device == _CPU and leaf.dtype is not torch.bfloat16:
-                if members[0]:
-                    self._in_stacks[i] = self._blocks[i]
-                else:
-                    self._alone[i] = self._blocks[i][0, ...]
+        self._flags = {i for i in spans if layout.columns[i].leaf.dtype is torch.bool}
+        self._as_they_are = {i for i in spans if _shares_bytes(layout.columns[i].leaf)}
+        self._latest_flags: dict[int, tuple[bytes, Tensor]] = {}
         self._parts: list[Buffer] | None = None
         self._origin: tuple[Buffer, int | slice] | None = None
 
@@ -118,25 +112,45 @@ class Buffer:
         for i, array in objects.items():
             self.objects[i][...] = array
 
-    def by_agent(self, column: int) -> np.ndarray:
-        """A view of a group's column with shape `(*lead, agents, ...)`, lazy or dense."""
-        array = self.arrays[column]
-        return array if self.layout.columns[column].members[0] else array.squeeze(len(self.lead))
+    def tensors(self, columns: Iterable[int], *, anew: bool) -> dict[int, Tensor]:
+        """A copy of each of these columns of fixed size, as `(members, *lead, ...)`.
+
+        Unless they are wanted `anew`, flags that haven't changed are the last call's tensors.
+        """
+        if anew:
+            self._latest_flags.clear()
+        found = {}
+        for i in columns:
+            if i not in self._flags:
+                found[i] = self._tensor(i)
+                continue
+            content, latest = self.arrays[i].tobytes(), self._latest_flags.get(i)
+            if latest is None or latest[0] != content:
+                latest = self._latest_flags[i] = content, self._tensor(i)
+            found[i] = latest[1]
+        return found
 
     def read(self, columns: Iterable[int]) -> TensorDictBase:
         """A copy of these columns as a tensordict. With dynamic dims it is lazy over the envs."""
         if self.lead and self.is_dynamic:
             return BlockStack(*(part.read(columns) for part in self.parts))
-        found: dict[int, Values] = {}
-        for i in columns:
-            if (array := self._in_stacks.get(i)) is not None:
-                found[i] = torch.from_numpy(array.copy())
-            elif (array := self._alone.get(i)) is not None:
-                found[i] = [torch.from_numpy(array.copy())]
-            else:
-                found[i] = _converted(self._blocks[i], self.layout.columns[i].leaf)
-        data: TensorDictBase = self.layout.join(found, self.lead)
+        data: TensorDictBase = self.layout.join({i: self._values(i) for i in columns}, self.lead)
         return data
+
+    def _values(self, column: int) -> Values:
+        block, leaf = self._blocks[column], self.layout.columns[column].leaf
+        if leaf.dtype is None:
+            return [wrap_objects(block[i, ...]) for i in range(len(block))]
+        if column in self.objects:
+            return [torch.from_numpy(own.copy()).to(leaf.device, leaf.dtype) for own in block]
+        return self._tensor(column)
+
+    def _tensor(self, column: int) -> Tensor:
+        tensor = torch.from_numpy(self._blocks[column].copy())
+        if column in self._as_they_are:
+            return tensor
+        leaf = self.layout.columns[column].leaf
+        return tensor.to(leaf.device, leaf.dtype)
 
     def write(
         self, data: TensorDictBase, columns: Collection[int], optional: Collection[int] = ()
@@ -191,10 +205,5 @@ def blank(leaf: LeafForm) -> Any:
     )
 
 
-def _converted(block: np.ndarray, leaf: LeafForm) -> Values:
-    def tensor(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array.copy()).to(leaf.device, leaf.dtype)
-
-    if leaf.dtype is None:
-        return [wrap_objects(block[i, ...]) for i in range(len(block))]
-    return list(map(tensor, block)) if -1 in leaf.shape else tensor(block)
+def _shares_bytes(leaf: LeafForm) -> bool:
+    return leaf.device == _CPU and leaf.dtype is not torch.bfloat16

@@ -1,6 +1,7 @@
 """Data as a flat list of columns, each of which holds one key for all members of a kind."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -11,7 +12,7 @@ from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Index, Key, Place
 from marlspec.data.shapes import Shape, concrete
 from marlspec.data.stacks import StackForm, as_entries
-from marlspec.data.teams import by_name
+from marlspec.data.teams import by_name, gathered, join_group
 from marlspec.data.values import MISSING
 
 
@@ -142,6 +143,17 @@ class Stack:
         if len(self.at.members) == 1:
             return [self.form.join(parts, len(lead))]
         return [self.form.join(own, len(lead)) for own in self.form.unpooled(parts)]
+
+
+@dataclass(frozen=True)
+class GroupForm(StackForm):
+    """A group that is laid out by kind, though its data is dense unless it `is_lazy`."""
+
+    is_lazy: bool = True
+
+    def join(self, parts: Sequence[Values], lead_ndim: int) -> Any:
+        blocks: Any = parts if self.is_lazy else list(map(gathered, parts))
+        return join_group(blocks, self.kinds, lead_ndim + self.dim, lazy=self.is_lazy)
 
 
 class Layout(Generic[L]):

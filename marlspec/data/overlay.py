@@ -1,6 +1,6 @@
 """Combining two tensordicts entry by entry, whether their groups are dense or lazy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ KeyTree = dict[str, Any]
 _NO_KEYS: KeyTree = {}
 
 
-def key_tree(keys: Sequence[Key]) -> KeyTree:
+def key_tree(keys: Iterable[Key]) -> KeyTree:
     tree: KeyTree = {}
     for *path, name in keys:
         node = tree
@@ -143,11 +143,15 @@ def where(mask: Tensor, new: Any, old: Any) -> Any:
 
     The mask has the first batch dims.
     """
-    if old is None or mask.ndim == 0:
-        return new if old is None or mask else overlay(new, old) if is_node(old) else old
+    if old is None:
+        return new
+    if mask.ndim == 0:
+        if mask:
+            return new
+        return overlay(new, old) if is_node(old) else old
     if _is_nested(new) and _is_nested(old):
-        lazy = new if is_lazy(new) else old if is_lazy(old) else None
-        if lazy is None:
+        lazy = new if is_lazy(new) else old
+        if not is_lazy(lazy):
             entries = {name: where(mask, value, old.get(name, None)) for name, value in new.items()}
             if type(new) is Block:
                 return _like(new, entries)
@@ -165,3 +169,13 @@ def where(mask: Tensor, new: Any, old: Any) -> Any:
         objects = (unwrap_objects(value, new.shape) for value in (new, old))
         return wrap_objects(np.where(mask.numpy(force=True), *objects))
     return torch.where(mask.to(new.device), new, old)
+
+
+def copied(value: Any) -> Any:
+    """A `clone` that copies non-tensor data too, which tensordict doesn't do under a device."""
+    if not is_node(value) or getattr(value, "blocks", None) is not None:
+        return value.clone()
+    if is_lazy(value):
+        return BlockStack(*map(copied, value.tensordicts), stack_dim=value.stack_dim)
+    entries = {name: copied(inner) for name, inner in value.items()}
+    return tensordict_of(entries, value.batch_size, value.device)

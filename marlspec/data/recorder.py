@@ -1,4 +1,4 @@
-"""Stacking tensordicts over time, once per kind and key."""
+"""Stacking any tensordicts over time, for the entries of a step that aren't in its columns."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.block_stack import BlockStack, members_of, tensordict_of
+from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Key, Place, SpecError, show_dtype
 from marlspec.data.layout import Column, Found, Layout, Node, Record, Stack
@@ -28,7 +28,7 @@ from marlspec.data.values import (
 )
 
 # Steps are joined this many at a time, as a small tensor's bookkeeping outweighs its data.
-_CHUNK = 64
+CHUNK = 64
 _WAY_OUT = "; run check_env_specs, or if this is meant, call rollout with return_contiguous=False"
 
 
@@ -106,7 +106,7 @@ class Recorder:
         self._columns: list[Column[_Seen]] = []
         self._tracks: dict[Any, _Track] = {}
 
-    def add(self, data: TensorDictBase, elsewhere: "Recorder | None" = None) -> None:
+    def add(self, data: TensorDictBase, step: int = 0, elsewhere: "Recorder | None" = None) -> None:
         """Records a step. A key that the first step lacked may be one that `elsewhere` keeps."""
         if not self._count:
             self._layout = Layout(self._survey([data], Place(self._key), self._axis), self._columns)
@@ -116,15 +116,15 @@ class Recorder:
         except SpecError as error:
             raise SpecError(f"{error}{_WAY_OUT}", error.violations) from None
         for at in strays:
-            if at.key != ("next",) and (elsewhere is None or not elsewhere._keeps(at.key)):
-                problem = f"missing in the first step but present in step {self._count + 1}"
-                raise at.error(0, problem + _WAY_OUT, Code.UNDECLARED)
+            if elsewhere is None or not elsewhere._keeps(at.key):
+                raise gained(at, step)
         for track in self._tracks.values():
             if len(found) < len(self._columns) or not track.add(found):
-                raise self._misfit(found)
+                raise self._misfit(found, step)
         self._count += 1
-        for track in self._tracks.values() if self._count % _CHUNK == 0 else ():
-            track.compact()
+        if self._count % CHUNK == 0:
+            for track in self._tracks.values():
+                track.compact()
 
     def finish(self) -> TensorDictBase:
         columns = dict(pair for track in self._tracks.values() for pair in track.finish())
@@ -133,7 +133,7 @@ class Recorder:
         return data
 
     def _survey(self, values: Values, at: Place, axis: int) -> Node:
-        """The layout of like values. The root's `"next"` is left to another recorder."""
+        """The layout of like values."""
         first: Any = values if isinstance(values, Block) else values[0]
         if is_lazy(first):
             form = StackForm(kinds_in(first), first.stack_dim, "tensordicts")
@@ -144,7 +144,6 @@ class Recorder:
             entries = {
                 name: self._survey(inner, at.child(name), axis)
                 for name, inner in by_name(values, at).items()
-                if at.key or name != "next"
             }
             return Record(entries, at, first.shape, first.device)
         dtype = first.dtype if isinstance(first, Tensor) else None
@@ -171,30 +170,34 @@ class Recorder:
         key = self._key + key
         return any(column.key[: len(key)] == key for column in self._columns)
 
-    def _misfit(self, found: Found) -> SpecError:
-        def form(value: Any) -> str:
-            if not isinstance(value, Tensor | _Seen):
-                return describe(value)
-            device = "" if value.device == torch.device("cpu") else f" on {value.device}"
-            return f"shape {tuple(value.shape)} and dtype {show_dtype(value.dtype)}{device}"
-
-        step = f"in step {self._count + 1}{_WAY_OUT}"
+    def _misfit(self, found: Found, step: int) -> SpecError:
         for i, column in enumerate(self._columns):
             for member, value in enumerate(members_of(found.get(i, [MISSING]))):
                 if value is MISSING:
-                    problem = f"present in the first step but missing {step}"
-                    return column.at().error(member, problem, Code.MISSING)
-                if column.leaf.dtype is not None and form(value) != form(column.leaf):
-                    problem = f"expected {form(column.leaf)} as in the first step"
-                    return column.at().error(member, f"{problem}, found {form(value)} {step}")
-        return SpecError(f"expected plain tensors, found others {step}")
+                    return lost(column.at(), member, step)
+                if column.leaf.dtype is not None and _in_words(value) != _in_words(column.leaf):
+                    return changed(column.at(), member, column.leaf, value, step)
+        return SpecError(f"expected plain tensors, found others in step {step + 1}{_WAY_OUT}")
 
 
-def copied(value: Any) -> Any:
-    """A `clone` that copies non-tensor data too, which tensordict doesn't do under a device."""
-    if not is_node(value) or getattr(value, "blocks", None) is not None:
-        return value.clone()
-    if is_lazy(value):
-        return BlockStack(*map(copied, value.tensordicts), stack_dim=value.stack_dim)
-    entries = {name: copied(inner) for name, inner in value.items()}
-    return tensordict_of(entries, value.batch_size, value.device)
+def gained(at: Place, step: int) -> SpecError:
+    """The error for an entry that only a later step has. Steps count from 0 here."""
+    problem = f"missing in the first step but present in step {step + 1}"
+    return at.error(0, problem + _WAY_OUT, Code.UNDECLARED)
+
+
+def lost(at: Place, member: int, step: int) -> SpecError:
+    problem = f"present in the first step but missing in step {step + 1}"
+    return at.error(member, problem + _WAY_OUT, Code.MISSING)
+
+
+def changed(at: Place, member: int, first: Any, found: Any, step: int) -> SpecError:
+    expected = f"expected {_in_words(first)} as in the first step"
+    return at.error(member, f"{expected}, found {_in_words(found)} in step {step + 1}{_WAY_OUT}")
+
+
+def _in_words(value: Any) -> str:
+    if not isinstance(value, Tensor | _Seen):
+        return describe(value)
+    device = "" if value.device == torch.device("cpu") else f" on {value.device}"
+    return f"shape {tuple(value.shape)} and dtype {show_dtype(value.dtype)}{device}"

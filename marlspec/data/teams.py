@@ -105,6 +105,22 @@ def join_team(parts: Sequence[Values], kinds: Kinds, axis: int) -> BlockStack:
     return BlockStack.of(kinds, blocks, axis)
 
 
+def join_group(parts: Sequence[Block], kinds: Kinds, axis: int, *, lazy: bool) -> TensorDictBase:
+    """`join_team`, or unless the group is `lazy`, a dense tensordict if the entries are alike."""
+    if not lazy:
+        (whole,) = regroup(parts, kinds, kinds.as_one)
+        if isinstance(whole, Block) and _is_dense(whole):
+            return dense_form(whole, axis)
+    return join_team(parts, kinds, axis)
+
+
+def _is_dense(values: Values) -> bool:
+    """Whether `dense_form` would keep all of it."""
+    if isinstance(values, Block):
+        return all(map(_is_dense, values.entries.values()))
+    return isinstance(values, Tensor) or all(map(is_non_tensor, values))
+
+
 def gathered(values: Values) -> Values:
     """The values as tensors and blocks wherever the members are alike. Tensors may be copied."""
     if type(values) is Block:

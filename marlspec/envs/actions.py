@@ -6,15 +6,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 
 from marlspec.data.arrays import NUMPY_DTYPES, to_array
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values, stacked
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import Code, show_dtype
-from marlspec.data.shapes import fits
-from marlspec.data.values import MISSING, describe, is_lazy, is_plain, unwrap_objects
+from marlspec.data.layout import Found
+from marlspec.data.shapes import Shape, fits
+from marlspec.data.values import MISSING, describe, is_plain, unwrap_objects
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
 from marlspec.specs.leaves.interface import choices_of, interval_of, takes_mask
@@ -24,122 +24,100 @@ AgentAt = Callable[[str, int, tuple[int, ...]], Any]
 
 
 class ActionReader:
-    """Copies actions from a tensordict into a buffer. Those of agents who don't act are ignored.
+    """Copies actions into a buffer. Those of agents who don't act are ignored.
 
     The buffer must have an adapter's layout: groups at the root, with a `"mask"` for who acts.
     `limits` are two buffers with the least and greatest actions, where the schema's don't hold.
     """
 
-    def __init__(
-        self, schema: Schema, buffer: Buffer, limits: Sequence[Buffer], env: tuple[int, ...] = ()
-    ) -> None:
-        self._buffer, self._env = buffer, env
-        by_env = buffer.lead and schema.is_dynamic
-        self._parts = [
-            ActionReader(schema, part, [limit.parts[i] for limit in limits], (i,))
-            for i, part in enumerate(buffer.parts if by_env else ())
-        ]
-        actions = () if by_env else schema.actions
-        self._columns = {i: _ActionColumn(schema, buffer, limits, i) for i in actions}
+    def __init__(self, schema: Schema, buffer: Buffer, limits: Sequence[Buffer]) -> None:
+        self._columns = {i: _ActionColumn(schema, buffer, limits, i) for i in schema.actions}
 
-    def read(self, data: TensorDictBase, agent_at: AgentAt, which: np.ndarray | None) -> None:
-        """Reads the actions of `which` envs, or of all."""
-        if self._parts:
-            for i, (part, member) in enumerate(zip(self._parts, data.unbind(0))):
-                if which is None or which[i]:
-                    part.read(member, agent_at, None)
-            return
-        found = self._buffer.layout.split(data, self._buffer.lead, self._columns)
+    def read(self, found: Found, agent_at: AgentAt, which: np.ndarray | None) -> None:
+        """Reads the actions of `which` envs, or of all, from their columns."""
         for i, column in self._columns.items():
             try:
-                column.read(found.get(i), data, which)
+                column.read(found.get(i), which)
             except _Refusal as refusal:
-                *env, position = self._env + refusal.index
+                *env, row = refusal.index
+                position = column.positions[row]
                 agent = agent_at(column.key[0], position, tuple(env))
                 finding = Finding(column.key, refusal.problem, agent, (position,), refusal.code)
                 raise finding.error(f"env {env[0]}, " if env else "") from None
 
 
+def action_problem(value: Any, batch: Shape, shape: Shape) -> tuple[str, Code] | None:
+    """What keeps `value` from being one agent's actions, of this shape, in each env of a batch."""
+    if value is MISSING:
+        return "expected an action, found it missing", Code.MISSING
+    if not is_plain(value):
+        return f"expected a tensor, found {describe(value)}", Code.TYPE
+    if value.is_complex():
+        return f"expected real numbers, found {show_dtype(value.dtype)}", Code.DTYPE
+    found = tuple(value.shape)
+    if found[: len(batch)] != batch:
+        return f"expected shape {(*batch, *shape)} with the batch dims, found {found}", Code.SHAPE
+    if not fits(found[len(batch) :], shape):
+        return f"expected shape {shape}, found {found[len(batch) :]}", Code.SHAPE
+    return None
+
+
 @dataclass
 class _Refusal(Exception):
     index: tuple[int, ...]
-    """The index of the env, if there are several, and the agent's position in its group."""
+    """The index of the env, if there are several, and the agent's row in its kind."""
     problem: str
     code: Code
 
 
 class _ActionColumn:
-    """One action key of one kind. Its arrays have shape `(*lead, agents, ...)`."""
+    """One action key of one kind. Its arrays have shape `(*envs, agents, ...)`."""
 
     def __init__(self, schema: Schema, buffer: Buffer, limits: Sequence[Buffer], i: int) -> None:
         self._leaf: Any
-        self.key, self._leaf, self._members = schema.columns[i]
-        self._is_dense = not self._members[0]
-        self._shape = tuple(self._leaf.shape[self._is_dense :])
+        self.key, self._leaf, _ = schema.columns[i]
+        kind, masks = schema.kind_of[i], schema.mask_of.get(i)
+        self.positions = kind.positions
         self._axis, self._is_variable = len(buffer.lead), i in buffer.objects
         self._is_float = self._leaf.dtype is not None and self._leaf.dtype.is_floating_point
-        self._target = buffer.by_agent(i)
-        acting, masks = schema.layout.beside(i, (self.key[0], "mask")), schema.mask_of.get(i)
-        assert acting is not None
-        self._acting = self._movers = buffer.by_agent(acting)
-        self._branches = list(_branches(buffer, i))
-        self._masks = None if masks is None else buffer.by_agent(masks)
+        self._target = buffer.arrays[i]
+        self._acting = self._movers = buffer.arrays[kind.columns["mask",]]
+        self._branches = list(_branches(schema, buffer, i))
+        self._masks = None if masks is None else buffer.arrays[masks]
         if limits and not self._is_variable:
-            self._limits = [limit.by_agent(i) for limit in limits]
+            self._limits = [limit.arrays[i] for limit in limits]
         elif self._leaf.dtype is not None:
             interval = interval_of(self._leaf)
             self._limits = [to_array(interval.low), to_array(interval.high)]
             if not self._is_variable:
                 self._limits = [np.broadcast_to(x, self._target.shape).copy() for x in self._limits]
 
-    def read(self, given: Values | None, data: TensorDictBase, which: np.ndarray | None) -> None:
+    def read(self, given: Values | None, which: np.ndarray | None) -> None:
         self._acting = self._movers if which is None else self._movers & which[:, None]
         for chosen, branch in self._branches:
             self._acting = self._acting & (chosen == branch)
-        axis = self._axis
         block = None if self._is_variable or given is None else stacked(given)
-        if block is not None and block.ndim > axis:
-            values = to_array(block)
-            values = values[0, ...] if self._is_dense else values.swapaxes(0, axis)
+        if block is not None and block.ndim > self._axis:
+            values = to_array(block).swapaxes(0, self._axis)
             if values.shape == self._target.shape and values.dtype.kind != "c":
                 self._store(values, ...)
                 return
-        each = [MISSING] * len(self._members) if given is None else members_of(given)
-        group, whole = data.get(self.key[0], None), self._is_dense
-        if whole and is_lazy(group) and group.batch_size == self._acting.shape:
-            # A primer can make the data of a dense group lazy, and then only some may have actions.
-            each, whole = [agent.get(self.key[1:], MISSING) for agent in group.unbind(axis)], False
+        each = [MISSING] * len(self.positions) if given is None else members_of(given)
         for index in map(tuple, np.argwhere(self._acting).tolist()):
-            if whole:
-                self._read_one(each[0], index, index)
-            else:
-                self._read_one(each[index[-1]], index[:-1], index)
+            value, env = each[index[-1]], index[:-1]
+            if env and type(value) is list:  # The data is lazy over the envs, which differ.
+                value, env = value[env[0]], ()
+            self._read_one(value, env, index)
 
-    def _read_one(self, value: Any, inside: tuple[int, ...], index: tuple[int, ...]) -> None:
-        """Takes `value[inside]` as the action of the agent at `index`."""
-        if value is MISSING:
-            raise self._error(index, "expected an action, found it missing", Code.MISSING)
-        batch = self._acting.shape[: len(inside)]
-        if self._leaf.dtype is None:
-            self._target[index] = unwrap_objects(value, batch)[inside]
-            return
-        if not is_plain(value):
-            raise self._error(index, f"expected a tensor, found {describe(value)}", Code.TYPE)
-        if value.is_complex():
-            raise self._error(
-                index, f"expected real numbers, found {show_dtype(value.dtype)}", Code.DTYPE
-            )
-        shape = tuple(value.shape)
-        if shape[: len(batch)] != batch:
-            wanted = (*batch, *self._shape)
-            raise self._error(
-                index, f"expected shape {wanted} with the batch dims, found {shape}", Code.SHAPE
-            )
-        if not fits(shape[len(batch) :], self._shape):
-            raise self._error(
-                index, f"expected shape {self._shape}, found {shape[len(batch) :]}", Code.SHAPE
-            )
-        self._store(to_array(value[inside]), index)
+    def _read_one(self, value: Any, env: tuple[int, ...], index: tuple[int, ...]) -> None:
+        """Takes `value[env]` as the action of the agent at `index`."""
+        batch = self._acting.shape[: len(env)]
+        if self._leaf.dtype is None and value is not MISSING:
+            self._target[index] = unwrap_objects(value, batch)[env]
+        elif problem := action_problem(value, batch, tuple(self._leaf.shape)):
+            raise _Refusal(index, *problem)
+        else:
+            self._store(to_array(value[env]), index)
 
     def _store(self, values: np.ndarray, index: Any) -> None:
         """Checks and keeps the action of the agent at `index`, or those of all for `...`."""
@@ -193,24 +171,19 @@ class _ActionColumn:
             if self._acting[agent]:
                 inner = position[split:]
                 at = f" at {list(inner)}" if inner else ""
-                raise self._error(
-                    agent, f"expected {expected(position)}, found {values[position]}{at}", code
-                )
-
-    def _error(self, index: tuple[int, ...], problem: str, code: Code) -> _Refusal:
-        position = index[-1] if self._is_dense else self._members[index[-1]][0]
-        return _Refusal((*index[:-1], position), problem, code)
+                problem = f"expected {expected(position)}, found {values[position]}{at}"
+                raise _Refusal(agent, problem, code)
 
 
-def _branches(buffer: Buffer, column: int) -> Iterator[tuple[np.ndarray, int]]:
+def _branches(schema: Schema, buffer: Buffer, column: int) -> Iterator[tuple[np.ndarray, int]]:
     """For each `OneOf` around a column: its indices, and the one for which the column counts.
 
     A `OneOf` is known by its form, an `"index"` followed by `"0"`, `"1"` and so on.
     """
-    key = buffer.layout.columns[column].key
-    for depth, name in enumerate(key[2:], 2):
-        index = buffer.layout.beside(column, (*key[:depth], "index"))
+    key = schema.columns[column].key[1:]
+    for depth, name in enumerate(key[1:], 1):
+        index = schema.kind_of[column].columns.get((*key[:depth], "index"))
         if name.isdecimal() and index is not None and index < column:
-            indices = buffer.by_agent(index)
+            indices = buffer.arrays[index]
             if indices.ndim == len(buffer.lead) + 1 and indices.dtype.kind == "i":
                 yield indices, int(name)

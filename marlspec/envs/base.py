@@ -1,28 +1,28 @@
 """The base class of environments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
-from copy import copy
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
 
 from marlspec.data.errors import show_some
-from marlspec.data.overlay import merge, overlay, where
+from marlspec.data.overlay import merge
 from marlspec.data.shapes import ShapeLike, as_shape
+from marlspec.data.steps import Step, over
 from marlspec.data.teams import in_kinds
 from marlspec.data.values import describe, is_lazy, is_node
-from marlspec.envs import agents, checkpoints
+from marlspec.envs import agents, checkpoints, stepping
 from marlspec.envs.checkpoints import State
 from marlspec.envs.devices import default_specs, device_of_leaves, generator_on
 from marlspec.envs.findings import Finding
-from marlspec.envs.flags import complete_flags, reset_mask
+from marlspec.envs.flags import complete_flags, completed_flags
 from marlspec.envs.rollout import Loop, Policy
 from marlspec.envs.sampling import Samplers, random_actions
-from marlspec.envs.schema import ROLES, Schema, completed_flags
+from marlspec.envs.schema import ROLES, Schema, default_groups
 from marlspec.envs.seeding import derived, nesting, read_seed
+from marlspec.envs.stepping import built_in
 from marlspec.specs.base import Device, TensorSpec, as_device
 from marlspec.specs.cache import Cached
 from marlspec.specs.composite import CompositeSpec
@@ -108,7 +108,7 @@ class EnvBase(ABC):
 
     _gives_all_flags = False
     _is_inside = False
-    _latest_data: Any = None
+    _latest_data: Step | None = None
     """What the latest `reset` returned, or the latest `step` put under `"next"`."""
 
     def __init__(self, batch_size: ShapeLike = (), device: Device | None = None) -> None:
@@ -123,6 +123,7 @@ class EnvBase(ABC):
         self._samplers: Samplers = {}
         self._cached_schema: Cached[Schema] = Cached()
         self._last_schema: Schema | None = None
+        self._kinds_in_schema: object = None
         specs: dict[str, Any] = {role: {} for role in ROLES}
         specs |= default_specs(self.batch_size, self._home)
         self._specs = CompositeSpec(specs, shape=self.batch_size, device=self.device)
@@ -189,17 +190,12 @@ class EnvBase(ABC):
         Unless it is set, the groups are the root entries that hold an action and have one more
         batch dim than the env, and the ids are positions.
         """
-        if self._groups is not None:
-            return self._groups
-        return {
-            name: list(range(entry.shape[-1]))
-            for name, entry in self._specs["action"].items()
-            if is_composite(entry) and entry.ndim == len(self.batch_size) + 1
-        }
+        return default_groups(self._specs["action"]) if self._groups is None else self._groups
 
     @groups.setter
     def groups(self, groups: Mapping[str, Sequence[Hashable]]) -> None:
         self._groups = {name: list(ids) for name, ids in groups.items()}
+        self._cached_schema = Cached()
 
     @property
     def occupants(self) -> dict[str, list[Any]]:
@@ -261,6 +257,7 @@ class EnvBase(ABC):
             self._seed_generators(seed, depth)
             self._inside(self._set_seed, seed)
 
+    @built_in
     def reset(
         self,
         tensordict: TensorDictBase | None = None,
@@ -279,22 +276,10 @@ class EnvBase(ABC):
         """
         if seed is not None:
             self.set_seed(seed)
-        self.reset_options = own_options(options)
-        if tensordict is None:
-            self._latest_data = fresh = self._completed(self._inside(self._reset, None), "_reset")
-            return fresh
-        chosen = reset_mask(tensordict, self.batch_size)
-        kept: TensorDictBase = overlay(
-            tensordict, None, {"_reset": True, "_step": True, "next": True}
-        )
-        if chosen is not None and not chosen.any():
-            return kept
-        fresh = self._completed(self._inside(self._reset, tensordict), "_reset")
-        fresh = fresh if chosen is None or chosen.all() else where(chosen, fresh, kept)
-        result: TensorDictBase = overlay(kept, fresh, not_new={"_reset": True})
-        self._latest_data = result
-        return result
+        given = None if tensordict is None else Step.of(tensordict)
+        return stepping.plain_start(self, given, options).tensordict()
 
+    @built_in
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes the actions in `tensordict`, and writes what follows under `"next"`.
 
@@ -306,31 +291,26 @@ class EnvBase(ABC):
         """
         if not is_node(tensordict):
             raise TypeError(f"expected a tensordict with the actions, found {describe(tensordict)}")
-        written = tensordict.get("next", None)
-        result = self._inside(self._step, tensordict)
-        if result is tensordict:
-            result = overlay(result, None, {"next": True})
-        result = self._completed(result, "_step")
-        self._latest_data = result if written is None else overlay(written, result)
-        return tensordict.set("next", self._latest_data)
+        after = stepping.plain_advance(self, Step.of(tensordict))
+        return tensordict.set("next", after.tensordict())
 
+    @built_in
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
         """The input of the following step: `"next"` moved to the root, less actions and rewards."""
         following = tensordict.get("next", None)
         if following is None:
             raise KeyError("expected a tensordict with the key 'next': call step first")
-        schema = self._schema
-        current: TensorDictBase = overlay(tensordict, following, schema.spent, schema.rewards)
-        return current
+        return stepping.plain_carry(self, Step.of(tensordict), Step.of(following)).tensordict()
 
+    @built_in
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Writes random actions that obey the `"action_mask"` entries of `tensordict`.
 
         Returns:
             `tensordict`. Without one, a new one with just actions, which obey the latest masks.
         """
-        masks = self._latest_data if tensordict is None else tensordict
-        actions = random_actions(self._schema, masks, self._samplers, self.generator)
+        masks = self._latest_data if tensordict is None else Step.of(tensordict)
+        actions = random_actions(self._schema, masks, self._samplers, self.generator).tensordict()
         return actions if tensordict is None else merge(tensordict, actions)
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -338,7 +318,8 @@ class EnvBase(ABC):
         actions = self.rand_action(tensordict)
         if tensordict is not None or self._latest_data is None:
             return self.step(actions)
-        return actions.set("next", self.step(overlay(self._current(), actions)).get("next"))
+        given = over(stepping.current(self), Step.of(actions)).tensordict()
+        return actions.set("next", self.step(given).get("next"))
 
     def rollout(
         self,
@@ -369,7 +350,7 @@ class EnvBase(ABC):
             The steps, with batch size `(*env.batch_size, time)`.
         """
         loop = Loop(self, max_steps, policy, not break_when_any_done, return_contiguous, options)
-        return loop.run(loop.reset(tensordict) if auto_reset else loop.resume(tensordict))[0]
+        return loop.run(loop.start(tensordict) if auto_reset else loop.resume(tensordict))[0]
 
     def batches(
         self,
@@ -432,14 +413,18 @@ class EnvBase(ABC):
 
     @property
     def _schema(self) -> Schema:
+        if self.kinds is not self._kinds_in_schema:
+            self._cached_schema, self._kinds_in_schema = Cached(), self.kinds
         return self._cached_schema.get(self._make_schema)
 
     def _make_schema(self) -> Schema:
-        """The same object for as long as this env's own specs stay as they are."""
-        if self._last_schema is None or self._last_schema.specs != self._specs:
+        """The same object for as long as this env's own specs, groups and kinds stay."""
+        groups, last = self.groups, self._last_schema
+        names = agents.kind_names(self.kinds, groups)
+        if last is None or (last.specs, last.groups, last.names) != (self._specs, groups, names):
             self._follow_leaves()
-            self._last_schema = Schema(self._specs)
-        return self._last_schema
+            self._last_schema = last = Schema(self._specs, groups, names)
+        return last
 
     def _follow_leaves(self) -> None:
         """Without a `device`, takes the generators and the default specs to the leaves' device."""
@@ -460,15 +445,13 @@ class EnvBase(ABC):
         spec = self._specs[role]
         return CompositeSpec({name: spec[name]} if name in spec else {}, shape=spec.shape)
 
-    def _current(self) -> TensorDictBase:
-        """The input of the coming step, as the latest reset or step left it."""
-        current: TensorDictBase = overlay(self._latest_data, None, self._schema.spent)
-        return current
+    def _whole_input(self, now: Step) -> Step:
+        """An input with what it lacks of the latest result, if the env depends on that."""
+        return now
 
-    def _held(self) -> TensorDictBase:
-        """The result of a step for an env that rests: its latest data, and no reward."""
-        held: TensorDictBase = overlay(self._current(), self._specs["reward"].zero())
-        return held
+    def _innermost(self) -> "EnvBase":
+        """The env under all transforms."""
+        return self
 
     def _completed(self, result: Any, method: str) -> TensorDictBase:
         if self._gives_all_flags:
@@ -481,28 +464,20 @@ class EnvBase(ABC):
         data: TensorDictBase = result.copy()
         if data.batch_dims < len(self.batch_size):
             data.batch_size = self.batch_size
-        data = self._in_kinds(data, only_lazy=True)
+        self._put_in_blocks(data)
         if not all([complete_flags(data, path) for path in self._schema.flag_nodes]):  # noqa: C419
             data = merge(data, self._specs["done"].zero(), overwrite=False)
         return data
 
-    def _in_kinds(self, data: TensorDictBase, *, only_lazy: bool = False) -> TensorDictBase:
-        """Puts each group of `data` that the specs have as a stack into the blocks of its kinds."""
-        for name, form in () if is_lazy(data) else self._schema.lazy_groups.items():
-            group, dim = data.get(name, None), form.dim
-            fits = group.stack_dim == dim if is_lazy(group) else is_node(group) and not only_lazy
-            fits = fits and group.batch_size[dim : dim + 1] == (form.kinds.count,)
-            if fits and (regrouped := in_kinds(group, form.kinds, dim)) is not group:
-                data.set(name, regrouped)
-        return data
-
-    def _finished(self, data: TensorDictBase) -> Tensor | None:
-        """Which envs of the batch have ended their episode, or `None` if none has."""
-        root = data.get("done", None)
-        if root is None:
-            ended = self._schema.any_flag(data, self._schema.ends)
-            return ended if ended.any() else None
-        return root.reshape(*self.batch_size, -1).bool().any(-1) if root.any() else None
+    def _put_in_blocks(self, data: TensorDictBase) -> None:
+        """Puts each lazy group of `data` into the blocks of its kinds."""
+        if is_lazy(data):
+            return
+        dim = len(self.batch_size)
+        for name, (kinds, _) in self._schema.form.groups.items():
+            group = data.get(name, None)
+            if is_lazy(group) and group.stack_dim == dim and group.shape[dim] == kinds.count:
+                data.set(name, in_kinds(group, kinds, dim))
 
     def _agent_at(self, group: str, position: int, env: tuple[int, ...]) -> Any:
         """The id to call the agent at `position` by, in env `env` of the batch."""
@@ -539,19 +514,43 @@ class EnvBase(ABC):
     def _report_to(self, findings: list[Finding] | None) -> None:  # noqa: B027
         """Makes an adapter list what it would put right or refuse, until it is given `None`."""
 
-    def _cut_graph(self) -> None:  # noqa: B027
+    def _cut_graph(self) -> None:
         """Detaches what the env keeps, so that no later `backward` reaches into a freed graph."""
+        if self._latest_data is not None:
+            self._latest_data = self._latest_data.detached()
 
     def _pin_specs(self) -> None:  # noqa: B027
         """Says that a wrapper has copied the specs, so they must stay as they are."""
+
+
+class StepEnv(EnvBase):
+    """An env of this package. It is written on steps, and has its tensordict methods from here."""
+
+    _gives_all_flags = True
+
+    @abstractmethod
+    def _on_reset(self, now: Step | None) -> Step:
+        """`_reset`. In a partial one, the result has a row for every env."""
+
+    @abstractmethod
+    def _on_step(self, now: Step) -> Step:
+        """`_step`."""
+
+    @built_in
+    def _reset(self, tensordict: Any = None) -> TensorDictBase:
+        return self._on_reset(None if tensordict is None else Step.of(tensordict)).tensordict()
+
+    @built_in
+    def _step(self, tensordict: Any) -> TensorDictBase:
+        return self._on_step(Step.of(tensordict)).tensordict()
+
+    def _steps_its_own_way(self) -> bool:
+        """Whether a subclass has a method of its own, and so answers for its own specs."""
+        names = "reset", "step", "_reset", "_step"
+        return not all(stepping.is_built_in(self, name) for name in names)
 
 
 def overrides(instance: object, base: type, *names: str) -> bool:
     """Whether a subclass, or the instance itself, has a method of its own for any of these."""
     own = (getattr(getattr(instance, name), "__func__", None) for name in names)
     return any(method is not getattr(base, name) for method, name in zip(own, names))
-
-
-def own_options(options: Any) -> Any:
-    """The options for one reset of one env: a copy, if the env could take entries out."""
-    return copy(options) if isinstance(options, MutableMapping) else options

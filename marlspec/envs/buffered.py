@@ -6,29 +6,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 
 from marlspec.data.arrays import to_array
 from marlspec.data.buffer import Buffer
-from marlspec.data.overlay import where
 from marlspec.data.shapes import ShapeLike
+from marlspec.data.steps import Step, where
 from marlspec.envs.actions import ActionReader
-from marlspec.envs.base import EnvBase, overrides
+from marlspec.envs.base import StepEnv
 from marlspec.envs.edits import Edits
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import Schema
 from marlspec.specs.base import Device
 
 
-class BufferEnv(EnvBase):
+class BufferEnv(StepEnv):
     """An env that reads its actions from `_buffer`, and writes its results there.
 
     Attributes:
         _buffer: Its `lead` is the env's batch size.
         _served: The unbatched schema of the buffer, which no edit to the env's specs changes.
+        _batched: The same with the env's batch size.
     """
 
-    _gives_all_flags = True
     _running = False
 
     def __init__(self, batch_size: ShapeLike = (), device: Device | None = None) -> None:
@@ -40,6 +39,7 @@ class BufferEnv(EnvBase):
 
     def _use(self, served: Schema, buffer: Buffer) -> None:
         self._served, self._buffer = served, buffer
+        self._batched = served.batched(buffer.lead)
         self._ends = [buffer.arrays[i] for i in served.ends]
         self._action_reader: ActionReader | None = None
         self._edits_seen: tuple[Schema | None, Edits | None] = None, None
@@ -60,29 +60,29 @@ class BufferEnv(EnvBase):
     def _advance(self, which: np.ndarray | None = None) -> None:
         """Steps `which` envs, or all, with the actions in the buffer, which are legal."""
 
-    def _reset(self, tensordict: Any = None) -> TensorDictBase:
+    def _on_reset(self, now: Step | None) -> Step:
         self._require_open()
         self._edits()
-        chosen = reset_mask(tensordict, self.batch_size)
+        chosen = reset_mask(now, self.batch_size)
         which = None if chosen is None or chosen.all() else to_array(chosen)
         if which is not None and not self._running:
             raise RuntimeError("can't reset part of a batch before all of it: call reset() first")
         states = self._served.states
-        given = self._buffer.write(tensordict, states) if tensordict is not None and states else ()
+        given = self._buffer.write(now.tensordict(), states) if now is not None and states else ()
         self._restart(which, self.reset_options, given)
-        return self._result(self._served.at_reset)
+        return self._result(self._served.at_reset, anew=True)
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _on_step(self, now: Step) -> Step:
         self._require_running()
-        moving = step_mask(tensordict, self.batch_size)
-        self._take_step(tensordict, self._edits(), None if moving is None else to_array(moving))
-        result = self._result(self._served.at_step)
+        moving = step_mask(now, self.batch_size)
+        self._take_step(now, self._edits(), None if moving is None else to_array(moving))
+        result = self._result(self._served.at_step, anew=False)
+        if moving is None:
+            return result
         # The buffer still has the last results of an env that rests, its rewards too.
-        return result if moving is None else where(moving, result, self.full_reward_spec.zero())
+        return where(moving, result, Step.of(self.full_reward_spec.zero()))
 
-    def _take_step(
-        self, tensordict: TensorDictBase, edits: Edits | None, which: np.ndarray | None
-    ) -> None:
+    def _take_step(self, now: Step, edits: Edits | None, which: np.ndarray | None) -> None:
         if any(map(np.count_nonzero, self._ends)):
             flags = np.concatenate([end.reshape(*self.batch_size, -1) for end in self._ends], -1)
             ended = flags.any(-1) if which is None else flags.any(-1) & which
@@ -92,26 +92,30 @@ class BufferEnv(EnvBase):
         if self._action_reader is None:
             limits = edits.action_limits(self._buffer, self._served.actions) if edits else ()
             self._action_reader = ActionReader(self._served, self._buffer, limits)
-        self._action_reader.read(tensordict, self._agent_at, which)
+        actions = self._batched.values(now, self._served.actions)
+        self._action_reader.read(actions, self._agent_at, which)
         self._advance(which)
 
-    def _result(self, columns: Sequence[int]) -> TensorDictBase:
-        data, edits = self._buffer.read(columns), self._edits_seen[1]
-        return data if edits is None else edits.declared(data)
+    def _result(self, columns: Sequence[int], *, anew: bool) -> Step:
+        schema, buffer, edits = self._batched, self._buffer, self._edits_seen[1]
+        addresses: Sequence[Any] = schema.addresses
+        extras = None
+        if schema.form.loose:
+            extras = buffer.read([i for i in columns if addresses[i] is None])
+            columns = [i for i in columns if addresses[i] is not None]
+        tensors = buffer.tensors(columns, anew=anew)
+        result = Step({addresses[i]: x for i, x in tensors.items()}, extras, schema.form)
+        return result if edits is None else edits.declared(result)
 
     def _edits(self) -> Edits | None:
         """How the specs differ from those that the buffer was laid out for, if they do."""
         schema = self._schema
         if schema is not self._edits_seen[0]:
-            served = self._served.specs.expand(self.batch_size)
-            # A subclass that steps in its own way answers for its own specs.
+            served = self._batched.specs
             edited = schema.specs != served and not self._steps_its_own_way()
             self._edits_seen = schema, Edits(served, schema) if edited else None
             self._action_reader = None
         return self._edits_seen[1]
-
-    def _steps_its_own_way(self) -> bool:
-        return overrides(self, BufferEnv, "reset", "step", "_reset", "_step")
 
     def _can_share_a_buffer(self) -> bool:
         """Whether a vector may call `_restart` and `_advance` itself, and make no tensordict."""

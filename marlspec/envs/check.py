@@ -2,11 +2,14 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from marlspec.data.errors import Code, SpecError, Violation, show_lines
 from marlspec.data.values import MISSING
+from marlspec.envs import checkpoints
 from marlspec.envs.base import EnvBase
 from marlspec.envs.expectation import Expectation
 from marlspec.envs.findings import EnvFailure, Finding
@@ -34,7 +37,7 @@ def check_env_specs(
     warning, and so do a run that doesn't repeat and `rewards` that disagree with `last()`.
 
     Args:
-        env: The env, which is seeded and reset.
+        env: The env, which is seeded and reset. Its transforms' statistics stay as they were.
         return_contiguous: Whether a rollout must also stack over time. By default it must, unless
             the specs are dynamic.
         steps: How many steps to take.
@@ -54,8 +57,8 @@ def check_env_specs(
     if report.faults:
         raise SpecError(show_lines(report.faults, _FAULTS_SHOWN), report.violations)
     contiguous = not env._schema.is_dynamic if return_contiguous is None else return_contiguous
-    env.set_seed(seed)
-    env.rollout(min(steps, 3), return_contiguous=contiguous)
+    with _seeded(env, seed):
+        env.rollout(min(steps, 3), return_contiguous=contiguous)
 
 
 def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
@@ -64,7 +67,24 @@ def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
         raise TypeError(f"expected a marlspec env, found {type(env).__name__}: see from_pettingzoo")
     if steps < 1:
         raise ValueError(f"expected steps of at least 1, found {steps}")
+    with _seeded(env, seed):
+        return _audit(env, steps, seed)
+
+
+@contextmanager
+def _seeded(env: EnvBase, seed: int) -> Iterator[None]:
+    """Seeds the env for a run, and afterwards undoes what that taught its transforms."""
     env.set_seed(seed)
+    state = checkpoints.state_of(env)
+    try:
+        yield
+    finally:
+        # A vector whose worker has failed is closed, and that failure is the one to tell of.
+        with suppress(RuntimeError):
+            checkpoints.loader(env, state)()
+
+
+def _audit(env: EnvBase, steps: int, seed: int) -> Report:
     log = _Log()
     env._report_to(log.pending)
     try:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_dtype, show_some
 from marlspec.data.values import describe
+from marlspec.envs.schema import ROLES
+from marlspec.specs.interface import layout_of, merged
 
 if TYPE_CHECKING:
     from marlspec.envs.base import EnvBase
@@ -69,9 +71,11 @@ def _generators(env: "EnvBase") -> list[torch.Generator]:
 def _outline(env: "EnvBase") -> dict[str, str]:
     """The batch size, and each key's shapes and dtypes: what tells one env from another."""
     forms: dict[str, list[str]] = {}
-    for key, leaf, members in env._schema.columns:
+    for key, leaf, members in layout_of(merged(env._specs[role] for role in ROLES)).columns:
         dtype = "objects" if leaf.dtype is None else show_dtype(leaf.dtype)
-        form = f"{len(members)} of " * bool(members[0]) + f"{dtype} {tuple(leaf.shape)}"
+        form = f"{dtype} {tuple(leaf.shape)}"
+        if members[0]:
+            form = f"{len(members)} of {form}"
         forms.setdefault(f"key {key[0] if len(key) == 1 else key!r}", []).append(form)
     keys = {key: " and ".join(sorted(own)) for key, own in forms.items()}
     return {"batch size": str(tuple(env.batch_size)), **keys}

@@ -3,7 +3,7 @@
 import torch
 
 from marlspec.data.shapes import Shape
-from marlspec.envs.schema import completed_flags
+from marlspec.envs.flags import completed_flags
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import layout_of
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec

@@ -9,6 +9,7 @@ from marlspec.data.buffer import Buffer
 from marlspec.data.errors import Code, Index, Key, SpecError, Violation, error_for
 from marlspec.data.layout import Found
 from marlspec.data.shapes import concrete
+from marlspec.data.steps import Step
 from marlspec.data.values import is_lazy
 from marlspec.envs.schema import Schema
 from marlspec.specs.composite import CompositeSpec
@@ -35,23 +36,27 @@ class Edits:
         faults = [fault for fault in found if fault.code not in (Code.VALUE, Code.NAN)]
         columns = layout_of(self._actions).columns
         floats = {key for key, leaf, _ in columns if leaf.dtype and leaf.dtype.is_floating_point}
-        for end in () if faults else (-torch.inf, torch.inf):
-            outside = served["action"].violations(self._extreme_actions(end))
-            faults += [fault for fault in outside if fault.key not in floats]
+        if not faults:
+            outside = map(served["action"].violations, self.extreme_actions())
+            faults = [fault for own in outside for fault in own if fault.key not in floats]
         if faults:
             raise _refusal(faults)
 
-    def declared(self, data: TensorDictBase) -> TensorDictBase:
-        return declared(self._schema, data)
+    def declared(self, step: Step) -> Step:
+        return declared(self._schema, step)
 
     def action_limits(self, like: Buffer, actions: Sequence[int]) -> list[Buffer]:
         """Buffers with each agent's least and greatest action."""
         limits = [Buffer(like.layout, like.lead) for _ in range(2)]
-        for buffer, end in zip(limits, (-torch.inf, torch.inf)):
-            buffer.write(self._extreme_actions(end), actions)
+        for buffer, end in zip(limits, self.extreme_actions()):
+            buffer.write(end, actions)
         return limits
 
-    def _extreme_actions(self, end: float) -> TensorDictBase:
+    def extreme_actions(self) -> list[TensorDictBase]:
+        """The least and the greatest actions."""
+        return [self._actions_nearest(-torch.inf), self._actions_nearest(torch.inf)]
+
+    def _actions_nearest(self, end: float) -> TensorDictBase:
         layout = layout_of(self._actions)
         columns: Found = {}
         for i, column in enumerate(layout.columns):
@@ -65,12 +70,11 @@ class Edits:
         return actions
 
 
-def declared(schema: Schema, data: TensorDictBase) -> TensorDictBase:
+def declared(schema: Schema, step: Step) -> Step:
     """Just the entries that the specs have, in their kinds."""
-    if is_lazy(data):
-        return data
-    result: TensorDictBase = schema.layout.join(schema.layout.split(data))
-    return result
+    if is_lazy(step.extras):
+        return step
+    return schema.step(schema.values(schema.form.read(step), range(len(schema.columns))))
 
 
 def left_out(before: Schema, edited: Schema, needed: Collection[Key]) -> set[Key]:
@@ -80,10 +84,7 @@ def left_out(before: Schema, edited: Schema, needed: Collection[Key]) -> set[Key
         columns = (schema.columns[i] for i in schema.playing(*_RESULTS))
         return {(column.key, member) for column in columns for member in column.members}
 
-    old, new = places(before), places(edited)
-    # An edit to one agent makes a dense group lazy, and its members are new places then.
-    kept_by_some = {key for key, _ in new}
-    gone = {(key, at) for key, at in old - new if at or key not in kept_by_some}
+    gone = places(before) - places(edited)
     problem = "expected this key, since a transform reads it in the next step"
     if faults := [Violation(*place, problem, Code.MISSING) for place in gone if place[0] in needed]:
         raise _refusal(sorted(faults, key=str))

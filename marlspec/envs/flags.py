@@ -3,16 +3,30 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, SpecError
 from marlspec.data.overlay import parts_of
 from marlspec.data.shapes import Shape
+from marlspec.data.steps import Step
 from marlspec.data.values import describe, is_lazy, is_node
+from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.interface import entries_in, is_composite, map_parts, with_entries
 
 FLAGS = ("done", "terminated", "truncated")
+
+
+def completed_flags(spec: Any) -> Any:
+    """A done spec with all three flags wherever it has one of them."""
+    if not is_composite(spec):
+        return spec
+    spec = map_parts(spec, completed_flags)
+    if isinstance(spec, CompositeSpec):
+        given = next((spec[name] for name in FLAGS if name in spec), None)
+        if given is not None:
+            return with_entries(spec, {**dict.fromkeys(FLAGS, given), **entries_in(spec)})
+    return spec
 
 
 def complete_flags(data: Any, path: Key) -> bool:
@@ -38,19 +52,27 @@ def complete_flags(data: Any, path: Key) -> bool:
     return True
 
 
-def reset_mask(tensordict: TensorDictBase | None, batch_size: Shape) -> Tensor | None:
+def reset_mask(now: Step | None, batch_size: Shape) -> Tensor | None:
     """Which envs of the batch the `"_reset"` entry names; `None` if there is no such entry."""
-    return _envs_named("_reset", tensordict, batch_size)
+    return _envs_named("_reset", now, batch_size)
 
 
-def step_mask(tensordict: TensorDictBase, batch_size: Shape) -> Tensor | None:
+def with_reset_mask(now: Step, envs: Tensor) -> Step:
+    """The input of a reset of these envs of the batch."""
+    mask = envs.unsqueeze(-1)
+    if now.form is None:
+        return Step.of(now.tensordict().set("_reset", mask))
+    return now._replace(columns=now.columns | {(("_reset",), 0): mask[None]})
+
+
+def step_mask(now: Step, batch_size: Shape) -> Tensor | None:
     """Which envs of a batch are to move, by the `"_step"` entry; `None` if none is to rest."""
-    moving = _envs_named("_step", tensordict, batch_size) if batch_size else None
+    moving = _envs_named("_step", now, batch_size) if batch_size else None
     return None if moving is None or moving.all() else moving
 
 
-def _envs_named(key: str, tensordict: TensorDictBase | None, batch_size: Shape) -> Tensor | None:
-    mask = None if tensordict is None else tensordict.get(key, None)
+def _envs_named(key: str, now: Step | None, batch_size: Shape) -> Tensor | None:
+    mask = None if now is None else now.root(key)
     if mask is None:
         return None
     if not isinstance(mask, Tensor) or mask.numel() != torch.Size(batch_size).numel():

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from marlspec.data.steps import Step
 from marlspec.envs.agents import kind_names, unique_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.schema import Schema
@@ -22,7 +23,8 @@ def named_kinds(env: EnvBase, group: str) -> dict[str, tuple[int, ...]] | None:
 
 def is_lazy_group(env: EnvBase, group: str) -> bool:
     """Whether the group's data is a lazy stack."""
-    return group in env._schema.lazy_groups
+    form = env._schema.form.groups.get(group)
+    return form is not None and form.is_lazy
 
 
 def schema_of(env: EnvBase) -> Schema:
@@ -32,7 +34,7 @@ def schema_of(env: EnvBase) -> Schema:
 
 def finished(env: EnvBase, data: TensorDictBase) -> Tensor | None:
     """Which envs of the batch have ended their episode in `data`, or `None` if none has."""
-    return env._finished(data)
+    return env._schema.finished(Step.of(data))
 
 
 def has_rules_for_actions(env: EnvBase) -> bool:

@@ -17,6 +17,7 @@ from marlspec.data.values import MISSING
 from marlspec.envs import checkpoints
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
+from marlspec.envs.interface import finished as finished_in
 from marlspec.envs.traces import Trace, differences, trace_of
 
 _MOST_BYTES, _BYTES_PER_ENTRY = 2**26, 2**10
@@ -57,7 +58,7 @@ def play(env: EnvBase, steps: int, clock: Clock) -> Iterator[Result]:
         yield Result(current["next"])
         if not remaining:
             return
-        finished = env._finished(current["next"])
+        finished = finished_in(env, current["next"])
         current = env.step_mdp(current)
         if finished is not None and not env.batch_size:
             clock.episode, clock.step = clock.episode + 1, 0
@@ -142,7 +143,7 @@ class Replay:
             current = env.reset()
             for _ in range(before):
                 current = env.step_mdp(env.rand_step(current))
-                if (finished := env._finished(current)) is not None:
+                if (finished := finished_in(env, current)) is not None:
                     current = env.reset(current.set("_reset", finished.unsqueeze(-1)))
             current = _restarted(env, current, restart)
         traces = []
@@ -152,7 +153,7 @@ class Replay:
             for _ in range(min(_STEPS_AFTER, steps - before)):
                 following = env.rand_step(current)["next"]
                 traces.append(trace_of(following))
-                if env._finished(following) is not None:
+                if finished_in(env, following) is not None:
                     break
                 current = env.step_mdp(current)
         return traces

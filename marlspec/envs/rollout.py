@@ -7,50 +7,49 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tensordict import TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
 
-from marlspec.data.block_stack import BlockStack
-from marlspec.data.overlay import merge, overlay
-from marlspec.data.recorder import Recorder, copied
+from marlspec.data.overlay import merge
+from marlspec.data.recording import Recording
+from marlspec.data.steps import NEXT, Step, over
 from marlspec.data.values import describe, is_node
+from marlspec.envs import stepping
+from marlspec.envs.flags import with_reset_mask
+from marlspec.envs.stepping import built_in, is_built_in
 
 if TYPE_CHECKING:
     from marlspec.envs.base import EnvBase
 
 Policy = Callable[[Any], Any]
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-class Recording:
-    """The steps of a run. Each half of a step is copied at once, as an env may reuse its tensors.
+class StepPolicy(nn.Module):
+    """A policy of this package. It defines `_on_step`, which the loop calls with no tensordict."""
 
-    Args:
-        axis: The dim that time will be.
-        contiguous: Whether each agent's entries become single tensors. Else the steps stay apart.
-    """
+    @built_in
+    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes the actions and other entries of all agents into `tensordict`, and returns it.
 
-    def __init__(self, axis: int, contiguous: bool) -> None:
-        self._axis, self._contiguous = axis, contiguous
-        self._before, self._after = Recorder(axis), Recorder(axis, ("next",))
-        self._steps: list[TensorDictBase] = []
+        Raises:
+            SpecError: If an output lacks an action or has a wrong shape. Nothing is written then.
+        """
+        if not is_node(tensordict):
+            raise TypeError(f"expected a tensordict, found {describe(tensordict)}")
+        written = self._on_step(Step.of(tensordict)).tensordict()
+        result: TensorDictBase = merge(tensordict, written)
+        return result
 
-    def add_input(self, current: TensorDictBase) -> None:
-        if self._contiguous:
-            self._before.add(current, elsewhere=self._after)
-        else:
-            self._steps.append(copied(current.exclude("next")))
+    def _on_step(self, now: Step) -> Step:
+        """All that the policy writes."""
+        raise NotImplementedError
 
-    def add_result(self, following: TensorDictBase) -> None:
-        if self._contiguous:
-            self._after.add(following)
-        else:
-            self._steps[-1].set("next", copied(following))
-
-    def finish(self) -> TensorDictBase:
-        if not self._contiguous:
-            return BlockStack(*self._steps, stack_dim=self._axis, stack_dim_name="time")
-        data = self._before.finish().set("next", self._after.finish())
-        data.names = [*[None] * self._axis, "time"]
-        return data
+    def _runs_user_code(self) -> bool:
+        """Whether a call does more than our `forward`: an override, a hook or a compiled form."""
+        has_hooks = any(getattr(self, x) or getattr(modules, f"_global{x}") for x in _HOOKS)
+        is_wrapped = type(self).__call__ is not nn.Module.__call__ or self._compiled_call_impl
+        return bool(has_hooks or is_wrapped) or not is_built_in(self, "forward")
 
 
 class Loop:
@@ -73,64 +72,89 @@ class Loop:
             raise RuntimeError(
                 "The environment specs are dynamic. Call rollout with return_contiguous=False."
             )
-        self._env, self._steps, self._restart, self._contiguous = env, steps, restart, contiguous
-        self._policy = env.rand_action if policy is None else policy
-        # A subclass's `reset` need only take options if it is given some.
-        self.reset = env.reset if options is None else partial(env.reset, options=options)
+        self._env, self._steps, self._policy = env, steps, policy
+        self._restart, self._contiguous, self._options = restart, contiguous, options
 
-    def run(self, current: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """The steps from `current` on, stacked along a new last batch dim; and the last of them."""
-        env, policy, last = self._env, self._policy, self._steps - 1
-        recording = Recording(len(env.batch_size), self._contiguous)
-        for step in range(self._steps):
-            current = _acted(policy, current)
-            recording.add_input(current)
-            current = env.step(current)
-            following = current.get("next")
-            recording.add_result(following)
-            finished = env._finished(following)
-            if step == last or (finished is not None and not self._restart):
-                break
-            current = self._restarted(env.step_mdp(current), finished)
-        return recording.finish(), current
+    def start(self, tensordict: TensorDictBase | None = None) -> Step:
+        """The input of the first step after a reset."""
+        given = None if tensordict is None else Step.of(tensordict)
+        return stepping.start(self._env, given, self._options)
 
-    def resume(self, tensordict: TensorDictBase | None) -> TensorDictBase:
+    def resume(self, tensordict: TensorDictBase | None) -> Step:
         """The input of a step, given such an input or the whole step before."""
         if tensordict is None:
             raise ValueError("with auto_reset=False, pass the tensordict to go on from")
-        env = self._env
-        if env._schema.is_a_step(tensordict.get("next", None)):
-            current = env.step_mdp(tensordict)
-        else:
-            current = overlay(tensordict, None, {"next": True})
-        return self._restarted(current, env._finished(current) if self._restart else None)
+        given = Step.of(tensordict)
+        if self._env._schema.is_a_result(given.written()):
+            return self._going_on(Step.of(self._env.step_mdp(tensordict)))
+        return self._going_on(given.without(frozenset({NEXT})))
+
+    def run(self, now: Step) -> tuple[TensorDictBase, Step, Step]:
+        """The steps from `now` on along a new last batch dim, and the last's input and result."""
+        env, schema, act = self._env, self._env._schema, actor(self._env, self._policy)
+        form, takes_steps = schema.form, stepping.takes_steps(env)
+        recording = Recording(form, self._contiguous, self._steps if self._restart else None)
+        for remaining in reversed(range(self._steps)):
+            now = act(now)
+            # User code may write into its tensordict later, so the record takes its copy now.
+            recorded = form.read(now)
+            now = recorded if takes_steps else Step.of(now.tensordict())
+            after = stepping.advance(env, now)
+            recording.add(recorded, form.read(after))
+            finished = schema.finished(after)
+            if not remaining or (finished is not None and not self._restart):
+                break
+            now = self._restarted(stepping.carry(env, now, after), finished)
+        return recording.finish(), now, after
 
     def batches(self) -> Iterator[TensorDictBase]:
-        env, current = self._env, self.reset(None)
+        env, now = self._env, self.start()
         while True:
-            batch, last = self.run(current)
-            latest, finished = env._latest_data, env._finished(last.get("next"))
+            batch, now, after = self.run(now)
+            finished = env._schema.finished(after)
             # Else each batch's graph would reach into all those before it.
-            current = env.step_mdp(last).detach()
+            now = stepping.carry(env, now, after).detached()
             env._cut_graph()
+            own, innermost = env._latest_data, env._innermost()._latest_data
             yield batch
-            if env._latest_data is latest:
-                current = self._restarted(current, finished)
-            else:
+            if env._latest_data is not own:
                 message = "the env was reset or stepped between two batches; going on from there"
                 warnings.warn(message, stacklevel=2)
-                current = self.resume(env._current())
+                now = self._going_on(stepping.current(env))
+            elif env._innermost()._latest_data is not innermost:
+                message = "the inner env was reset or stepped between two batches; starting anew"
+                warnings.warn(message, stacklevel=2)
+                now = self.start()
+            else:
+                now = self._restarted(now, finished)
 
-    def _restarted(self, current: TensorDictBase, finished: Tensor | None) -> TensorDictBase:
+    def _going_on(self, now: Step) -> Step:
+        return self._restarted(now, self._env._schema.finished(now) if self._restart else None)
+
+    def _restarted(self, now: Step, finished: Tensor | None) -> Step:
         if finished is None:
-            return current
-        return self.reset(current.set("_reset", finished.unsqueeze(-1)))
+            return now
+        return stepping.start(self._env, with_reset_mask(now, finished), self._options)
 
 
-def _acted(policy: Policy, current: Any) -> Any:
-    result = policy(current)
-    if result is current:
-        return current
+def actor(env: "EnvBase", policy: Policy | None) -> Callable[[Step], Step]:
+    """Any policy, or `None` for random actions, as a function that adds its entries to a step."""
+    if policy is None and is_built_in(env, "rand_action"):
+        return partial(_with_entries, partial(stepping.draw, env))
+    if isinstance(policy, StepPolicy) and not policy._runs_user_code():
+        return partial(_with_entries, policy._on_step)
+    return partial(_through_user_code, env.rand_action if policy is None else policy)
+
+
+def _with_entries(write: Callable[[Step], Step], now: Step) -> Step:
+    return over(now, write(now))
+
+
+def _through_user_code(policy: Policy, now: Step) -> Step:
+    given = now.tensordict()
+    result = policy(given)
+    if result is given:
+        return Step.of(given)
     if not is_node(result):
         raise TypeError(f"expected the policy to return a tensordict, found {describe(result)}")
-    return merge(current, result.copy())
+    return Step.of(merge(given, result.copy()))

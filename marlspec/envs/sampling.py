@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values
-from marlspec.data.layout import Column, Found
+from marlspec.data.layout import Found
 from marlspec.data.shapes import concrete
+from marlspec.data.steps import Step
 from marlspec.data.values import MISSING, wrap_objects
 from marlspec.envs.schema import Schema
 from marlspec.specs.leaves.base import Leaf
@@ -24,25 +24,27 @@ Samplers = dict[Hashable, Sampler]
 
 
 def random_actions(
-    schema: Schema, data: TensorDictBase | None, samplers: Samplers, generator: torch.Generator
-) -> TensorDictBase:
-    """Data with a random action for every agent. A mask with nothing legal is ignored."""
-    has_masks = schema.mask_of and data is not None
-    found = schema.layout.split(data, wanted=set(schema.mask_of.values())) if has_masks else {}
+    schema: Schema, now: Step | None, samplers: Samplers, generator: torch.Generator
+) -> Step:
+    """A step with just a random action for every agent. A mask with nothing legal is ignored."""
+    unnamed = schema.unnamed  # So the draws don't depend on the kinds' names.
+    found: Found = {}
+    if unnamed.mask_of and now is not None:
+        found = unnamed.values(now, unnamed.mask_of.values())
     chosen: Found = {}
-    for i in schema.actions:
-        column = key, leaf, _ = schema.columns[i]
-        if samplers and any((key, position) in samplers for position in _positions(column)):
-            chosen[i] = _from_samplers(column, samplers, generator)
+    for i in unnamed.actions:
+        column = key, leaf, _ = unnamed.columns[i]
+        positions = unnamed.kind_of[i].positions if samplers else []
+        if any((key, position) in samplers for position in positions):
+            chosen[i] = _from_samplers(leaf, [samplers[key, at] for at in positions], generator)
             continue
-        masks = found.get(schema.mask_of.get(i, -1))
+        masks = found.get(unnamed.mask_of.get(i, -1))
         if isinstance(masks, Tensor) and not leaf.is_dynamic:
             masks = masks.bool()
         elif masks is not None:
             masks = [_fitted(mask, leaf) for mask in members_of(masks)]
         chosen[i] = drawn(leaf, column.at(), masks, generator)
-    actions: TensorDictBase = schema.layout.join(chosen)
-    return actions
+    return schema.form.read(unnamed.step(chosen))
 
 
 def _fitted(mask: Any, leaf: Leaf) -> Any:
@@ -54,24 +56,16 @@ def _fitted(mask: Any, leaf: Leaf) -> Any:
     return mask.bool()
 
 
-def _positions(column: Column[Leaf]) -> list[int]:
-    """The agents of a column: its members in a lazy group, and its last dim in a dense one."""
-    if column.members[0]:
-        return [index[-1] for index in column.members]
-    return list(range(column.leaf.shape[-1])) if column.leaf.shape else []
+def _from_samplers(leaf: Leaf, samplers: list[Sampler], generator: torch.Generator) -> Values:
+    """The actions of a kind's agents, who each have a sampler."""
 
-
-def _from_samplers(column: Column[Leaf], samplers: Samplers, generator: torch.Generator) -> Values:
-    key, leaf, members = column
-
-    def draw(position: int) -> Any:
-        seed = torch.randint(2**31, (), generator=generator, device=generator.device)
-        return samplers[key, position](int(seed))
+    def draw(sampler: Sampler) -> Any:
+        return sampler(int(torch.randint(2**31, (), generator=generator, device=generator.device)))
 
     if leaf.dtype is not None:
-        values = [torch.as_tensor(draw(i[-1])).expand(concrete(leaf.shape)) for i in members]
+        values = [torch.as_tensor(draw(own)).expand(concrete(leaf.shape)) for own in samplers]
         return torch.stack(values).to(leaf.device, leaf.dtype)
-    objects = np.empty((len(members), *leaf.shape), dtype=object)
+    objects = np.empty((len(samplers), *leaf.shape), dtype=object)
     for index in np.ndindex(objects.shape):
-        objects[index] = draw(members[index[0]][-1] if members[0] else index[-1])
-    return [wrap_objects(objects[i, ...]) for i in range(len(members))]
+        objects[index] = draw(samplers[index[0]])
+    return [wrap_objects(objects[i, ...]) for i in range(len(samplers))]

@@ -5,10 +5,12 @@ from typing import Any, TypeVar, cast
 
 from marlspec.data.errors import Key, Place, Violation
 from marlspec.data.kinds import Partition
-from marlspec.data.layout import Layout
+from marlspec.data.layout import Layout, Node, Record
+from marlspec.data.layout import Stack as StackNode
 from marlspec.data.shapes import Shape
+from marlspec.data.stacks import StackForm
 from marlspec.specs.audit import Audit
-from marlspec.specs.base import TensorSpec
+from marlspec.specs.base import Columns, TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 from marlspec.specs.leaves.base import Leaf
@@ -122,3 +124,22 @@ def merged(specs: Iterable[Any]) -> Any:
         # Not `update`, which would outdate every cached schema although only `result` changes.
         result._update(spec, ())
     return result
+
+
+def layout_with_groups(
+    spec: Any, groups: Mapping[str, tuple[StackForm, Sequence[TensorSpec]]]
+) -> Layout[Leaf]:
+    """`layout_of`, with these entries as stacks of this form and one such member for each kind."""
+    if not groups:
+        return layout_of(spec)
+    columns: Columns = []
+    entries: dict[str, Node] = {}
+    for name, entry in spec._entries.items():
+        at = Place((name,))
+        if name in groups:
+            form, models = groups[name]
+            parts = [model._node(place, columns) for model, place in zip(models, form.places(at))]
+            entries[name] = StackNode(form, parts, at)
+        else:
+            entries[name] = entry._node(at, columns)
+    return Layout(Record(entries, Place(), spec.shape, spec.device), columns)

@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 from marlspec.data.block_stack import tensordict_of
 from marlspec.data.errors import Key, Place, SpecError
 from marlspec.data.kinds import Kinds
+from marlspec.data.steps import widened
 from marlspec.data.values import describe, is_node
-from marlspec.envs.lives import widened
 from marlspec.training.agents import Agents, kinds_across, with_agent_dim
 
 

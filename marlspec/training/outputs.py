@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase, is_non_tensor, unravel_key
+from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from marlspec.data.blocks import Block
@@ -13,8 +13,9 @@ from marlspec.data.errors import Code, Key, show_dtype, show_key
 from marlspec.data.teams import entries_of
 from marlspec.data.values import describe, unwrap_objects
 from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.mapping import as_key, is_key
 from marlspec.training import rows
-from marlspec.training.lineup import ServedKind, Squad
+from marlspec.training.lineup import Squad
 
 Output: TypeAlias = dict[Key, Any]
 """For each key a tensor with a row for each agent, or an array for non-tensor actions."""
@@ -32,28 +33,26 @@ class RowForm(NamedTuple):
         return cls(values.shape[1:], values.dtype, values.device)
 
 
-def read_output(
-    result: Any, given: TensorDictBase, table: rows.Table, kind: ServedKind, squad: Squad
-) -> Output:
-    """The entries to write. The callable got the rows of `table` as `given`."""
-    count, name = len(table), kind.action_name
-    if isinstance(result, Tensor) and name is not None and kind.actions.keys() == {(name,)}:
-        return {(name,): _action(result, kind.actions[name,], count, (name,), squad)}
+def read_output(result: Any, given: TensorDictBase, table: rows.Table, squad: Squad) -> Output:
+    """A copy of the entries to write. The callable got the rows of `table` as `given`."""
+    count, name = len(table), squad.action_name
+    if isinstance(result, Tensor) and name is not None and squad.actions.keys() == {(name,)}:
+        return {(name,): _action(result, squad.actions[name,], count, (name,), squad)}
     entries = entries_of(result)
-    if name is not None and (entries is None or _is_the_action(entries, kind, name)):
+    if name is not None and (entries is None or _is_the_action(entries, squad, name)):
         entries = {name: result}
     if entries is None:
-        keys = ", ".join(map(show_key, kind.actions))
+        keys = ", ".join(map(show_key, squad.actions))
         problem = f"expected a mapping with the actions ({keys}), found {describe(result)}"
         raise squad.error((), problem, Code.TYPE)
 
     output: Output = {}
-    for key, value in _leaves(entries, (), kind, squad):
-        if key in kind.actions:
-            output[key] = _action(value, kind.actions[key], count, key, squad)
-        elif result is not given or not _came_in(key, value, table, kind):
+    for key, value in _leaves(entries, (), squad):
+        if key in squad.actions:
+            output[key] = _action(value, squad.actions[key], count, key, squad)
+        elif result is not given or not _came_in(key, value, table, squad):
             output[key] = _with_rows(value, count, key, squad)
-    for key in kind.actions:
+    for key in squad.actions:
         if key not in output:
             found = ", ".join(map(show_key, output)) or "nothing"
             raise squad.error(key, f"expected an action, found only {found}", Code.MISSING)
@@ -71,34 +70,31 @@ def in_form(values: Tensor, form: RowForm, key: Key, squad: Squad) -> Tensor:
     return values.to(form.device, form.dtype)
 
 
-def _is_the_action(entries: Mapping[str, Any], kind: ServedKind, name: str) -> bool:
+def _is_the_action(entries: Mapping[str, Any], squad: Squad, name: str) -> bool:
     """Whether a mapping holds the parts of a composite action, and not entries to write."""
-    parts = {key[1] for key in kind.actions if key[0] == name and len(key) > 1}
+    parts = {key[1] for key in squad.actions if key[0] == name and len(key) > 1}
     return bool(parts) and name not in entries and set(entries) <= parts
 
 
-def _leaves(
-    entries: Mapping[Any, Any], above: Key, kind: ServedKind, squad: Squad
-) -> Iterator[tuple[Key, Any]]:
+def _leaves(entries: Mapping[Any, Any], above: Key, squad: Squad) -> Iterator[tuple[Key, Any]]:
     for name, value in entries.items():
-        names = (name,) if isinstance(name, str) else isinstance(name, tuple) and unravel_key(name)
-        if not names:
+        if not is_key(name):
             raise squad.error(above, f"expected keys of strings, found {name!r}", Code.TYPE)
-        key = (*above, names) if isinstance(names, str) else (*above, *names)
-        inner = None if isinstance(value, Tensor) or key in kind.actions else entries_of(value)
+        key = above + as_key(name)
+        inner = None if isinstance(value, Tensor) or key in squad.actions else entries_of(value)
         if inner is not None:
-            yield from _leaves(inner, key, kind, squad)
+            yield from _leaves(inner, key, squad)
         elif key == ("next",):
             raise squad.error(key, f"expected a mapping, found {describe(value)}", Code.TYPE)
         else:
             yield key, value
 
 
-def _came_in(key: Key, value: Any, table: rows.Table, kind: ServedKind) -> bool:
+def _came_in(key: Key, value: Any, table: rows.Table, squad: Squad) -> bool:
     """Whether a callable that returns its input has just left this entry there."""
     if isinstance(table, Block) and isinstance(value, Tensor):
         return value is table.find(key)
-    return key in kind.given
+    return key in squad.given
 
 
 def _action(value: Any, leaf: Leaf, count: int, key: Key, squad: Squad) -> Any:
@@ -124,8 +120,8 @@ def _action(value: Any, leaf: Leaf, count: int, key: Key, squad: Squad) -> Any:
             expected = f"expected values that {show_dtype(leaf.dtype)} holds"
             problem = f"{expected}, found others of {show_dtype(action.dtype)}"
             raise squad.error(key, problem, Code.DTYPE)
-        action = action.to(leaf.dtype)
-    return action
+        return action.to(leaf.dtype)
+    return action.clone()
 
 
 def _with_rows(value: Any, count: int, key: Key, squad: Squad) -> Tensor:
@@ -133,7 +129,7 @@ def _with_rows(value: Any, count: int, key: Key, squad: Squad) -> Tensor:
     if values.shape[:1] != (count,):
         problem = f"expected {count} rows, one for each agent that acts, found {describe(values)}"
         raise squad.error(key, problem, Code.SHAPE)
-    return values
+    return values.clone()
 
 
 def _tensor(value: Any, key: Key, squad: Squad) -> Tensor:

@@ -5,7 +5,7 @@ import warnings
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.envs.lives import widened
+from marlspec.data.steps import widened
 from marlspec.training.lives import Timeline, last_true
 
 

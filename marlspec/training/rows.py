@@ -11,7 +11,7 @@ from torch import Tensor
 from marlspec.data.block_stack import tensordict_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Key, show_dtype
-from marlspec.data.recorder import copied
+from marlspec.data.overlay import copied
 from marlspec.data.teams import gathered
 from marlspec.data.values import lazy_stack, unwrap_objects, wrap_objects
 
@@ -59,7 +59,7 @@ def taken(table: Table, index: Tensor) -> Table:
     entries: dict[str, Any] = {}
     for name, values in table.entries.items():
         if isinstance(values, Tensor):
-            entries[name] = values.index_select(0, index)
+            entries[name] = values.index_select(0, index.to(values.device))
         elif isinstance(values, Block):
             entries[name] = taken(values, index)
         else:

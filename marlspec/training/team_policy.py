@@ -6,28 +6,29 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from marlspec.data.block_stack import tensordict_of
-from marlspec.data.blocks import Block, regroup
+from marlspec.data.block_stack import members_of, tensordict_of
+from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Key, SpecError
-from marlspec.data.overlay import merge
-from marlspec.data.teams import dense_form, join_team
-from marlspec.data.values import describe, is_lazy, is_node, payload, wrap_objects
+from marlspec.data.steps import Address, Step, StepForm, over
+from marlspec.data.teams import join_team
+from marlspec.data.values import describe, payload, wrap_objects
+from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
-from marlspec.envs.lives import widened
+from marlspec.envs.kinds import Kind
+from marlspec.envs.rollout import StepPolicy
 from marlspec.training import rows
 from marlspec.training.agents import Agents, with_agent_dim
-from marlspec.training.lineup import AgentPolicy, Group, Lineup, ServedKind, Squad
+from marlspec.training.lineup import AgentPolicy, Squad, line_up
 from marlspec.training.lives import Side
 from marlspec.training.outputs import Output, RowForm, in_form, read_output
 
 Forms = dict[Key, RowForm]
 
 
-class TeamPolicy(nn.Module):
+class TeamPolicy(StepPolicy):
     """A policy that lets each agent act by a callable of its own, its kind's or its group's.
 
     A callable is called once for each kind that it serves, with a tensordict of batch size
@@ -38,12 +39,15 @@ class TeamPolicy(nn.Module):
 
     Args:
         env: The env to act in. A copy of the policy shares it.
-        policies: From an agent's id, a group's name or, in an env with one group, a kind's name
-            (`"kind_0"`), to a callable, or to `None` for random legal actions. An id wins over a
-            kind, and a kind over a group. If groups share an id, it is `"{group}_{id}"`.
+        policies: From an agent's id, a kind's name or a group's name to a callable, or to `None`
+            for random legal actions. An id wins over a kind, and a kind over a group. If groups
+            share an id, it is `"{group}_{id}"`. Kinds without names are `"kind_0"` and so on, in
+            an env with one group.
 
     Attributes:
-        networks: The modules among the callables, and those whose methods are, each once.
+        networks: The modules among the callables, and those whose methods are, each once. If the
+            kinds have names it is a `ModuleDict` by the keys of `policies`, so that a `state_dict`
+            goes by name into another team.
 
     Raises:
         KeyError: If a key is unknown, or an agent has no policy.
@@ -66,59 +70,83 @@ class TeamPolicy(nn.Module):
                 f"expected a mapping such as {{'agents': policy}}, found {describe(policies)}"
             )
         self._shared, self._policies = _Shared(env), dict(policies.items())
-        self._lineup = Lineup(env, self._policies)
-        self._forms: dict[ServedKind, Forms] = {}
+        self._line_up()
+        self.networks = self._networks()
+
+    def _line_up(self) -> None:
+        """Sorts the agents into squads, for the env's specs as they are now."""
+        schema = schema_of(self._shared.env)
+        self._lineup = line_up(schema.unbatched, self._policies)
+        self._schema = schema
+        self._form = schema.unbatched.form.with_batch_size(schema.specs.shape)
+        if self._form == schema.form:
+            self._form = schema.form
+        self._forms: dict[Kind, Forms] = {kind: {} for kind in self._lineup}
+        self._draws = any(squad.policy is None for own in self._lineup.values() for squad in own)
+
+    def _networks(self) -> nn.Module:
+        if self._schema.names:
+            by_name: dict[str, nn.Module] = {}
+            for key in sorted(self._policies, key=str):
+                module = _module_of(self._policies[key])
+                if module is not None and module not in by_name.values():
+                    name = str(key).replace(".", "_")
+                    while not name or name in by_name or hasattr(nn.ModuleDict(), name):
+                        name += "_"
+                    by_name[name] = module
+            return nn.ModuleDict(by_name)
         # In the agents' order, so that a saved state doesn't depend on the order of the mapping.
-        given = [*self._lineup.policies, *self._policies.values()]
-        owners = [getattr(policy, "__self__", policy) for policy in given]
-        self.networks = nn.ModuleList(
-            {id(m): m for m in owners if isinstance(m, nn.Module)}.values()
-        )
+        served = [squad.policy for squads in self._lineup.values() for squad in squads]
+        modules = map(_module_of, [*served, *self._policies.values()])
+        return nn.ModuleList({id(m): m for m in modules if m is not None}.values())
 
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Writes the actions and other entries of all agents into `tensordict`, and returns it.
-
-        Raises:
-            SpecError: If a callable's output lacks an action or has a wrong shape. Nothing is
-                written then.
-        """
-        if not is_node(tensordict):
-            raise TypeError(f"expected a tensordict, found {describe(tensordict)}")
+    def _on_step(self, now: Step) -> Step:
         env = self._shared.env
-        if schema_of(env) is not self._lineup.schema:
-            self._lineup, self._forms = Lineup(env, self._policies), {}
-        lineup = self._lineup
-        if lineup.draws and tensordict.batch_size != env.batch_size:
-            raise SpecError(
-                f"expected data of the env's batch size {tuple(env.batch_size)} to draw random "
-                f"actions for, found {describe(tensordict)}"
-            )
-
-        steps: list[list[_Step]] = []
-        for group in lineup.groups:
-            side = Side(_agents(tensordict, group), tensordict)
-            steps.append([_Step(side, kind, self._forms.get(kind, {})) for kind in group.kinds])
+        if schema_of(env) is not self._schema:
+            self._line_up()
+        form = self._form_for(now)
+        own = form.read(now)
+        sides = _sides(own, form)
+        turns = [
+            _Turn(squads, sides[kind.path[0]], self._forms[kind])
+            for kind, squads in self._lineup.items()
+        ]
 
         # Nothing is refused from here on.
-        self._forms.update((step.kind, step.forms) for own in steps for step in own)
-        if lineup.draws and (drawn := env.rand_action(tensordict)) is not tensordict:
-            tensordict = merge(tensordict, drawn)
-        everywhere = _shared_forms([step for own in steps for step in own], following=False)
-        now, then = {}, {}
-        for group, own in zip(lineup.groups, steps):
-            others = everywhere | _shared_forms(own, following=True)
-            agents = _agents(tensordict, group) if lineup.draws else own[0].agents
-            blocks = [step.block(others, agents) for step in own]
-            lazy = group.name in lineup.schema.lazy_groups or is_lazy(tensordict.get(group.name))
-            if any("next" in block.entries for block in blocks):
-                following = [block.entries.pop("next", block.like({})) for block in blocks]
-                then[group.name] = _team(following, group, lazy)
-            now[group.name] = _team(blocks, group, lazy)
-        form = tensordict.batch_size, tensordict.device
-        if then:
-            now["next"] = tensordict_of(then, *form)
-        result: TensorDictBase = merge(tensordict, tensordict_of(now, *form))
-        return result
+        drawn = stepping.draw(env, own) if self._draws else None
+        random = {} if drawn is None else _sides(form.read(drawn), form)
+        shared = _shared_forms(turns)
+        entries: dict[Address, Values] = {}
+        following: dict[Address, Values] = {}
+        for turn in turns:
+            kind = turn.kind
+            self._forms[kind] = turn.forms
+            for key, values in turn.written(shared[kind.path], random.get(kind.path[0])).items():
+                if key[0] == "next":
+                    following[kind.path + key[1:], kind.number] = values
+                else:
+                    entries[kind.path + key, kind.number] = values
+        written = form.step(entries)
+        if following:
+            written = written._replace(next=form.step(following))
+        return written if drawn is None else over(drawn, written)
+
+    def _form_for(self, now: Step) -> StepForm:
+        """The env's form, with the batch size of the data."""
+        batch_size = now.tensordict().batch_size if now.form is None else now.form.batch_size
+        if batch_size == self._form.batch_size:
+            return self._form
+        if self._draws:
+            raise SpecError(
+                f"expected data of the env's batch size {self._form.batch_size} to draw random "
+                f"actions for, found {describe(now.tensordict())}"
+            )
+        return self._form.with_batch_size(batch_size)
+
+
+def _module_of(policy: AgentPolicy | None) -> nn.Module | None:
+    owner = getattr(policy, "__self__", policy)
+    return owner if isinstance(owner, nn.Module) else None
 
 
 class _Shared:
@@ -131,76 +159,69 @@ class _Shared:
         return self
 
 
-class _Step:
+class _Turn:
     """One kind in one step: it calls the callables, and checks what they return.
 
-    Rows are numbered by agent and then by env, as they lie in a block.
+    Keys are an agent's own. Rows are numbered by agent and then by env, as they lie in a column.
 
     Attributes:
         forms: The form of each entry, other than actions, that its callables have ever written.
     """
 
-    def __init__(self, side: Side, kind: ServedKind, forms: Forms) -> None:
-        self.kind, self.forms = kind, forms
-        self.agents, self._device = side.agents, side.root.device
-        self._envs = math.prod(side.agents.lead)
+    def __init__(self, squads: list[Squad], side: Side, forms: Forms) -> None:
+        self.kind, self.forms = squads[0].kind, forms
+        self.actions, self.given = squads[0].actions, squads[0].given
+        self._agents, self._device = side.agents, side.root.device
+        self._shape = (self.kind.rows[0], *side.agents.lead)
+        self._count = math.prod(self._shape)
         self._outputs: list[tuple[Tensor, Output, Squad]] = []
         self._random: Tensor | None = None
-        acting = side.acting(kind.number)
-        self._device_of_rows = acting.device
-        table = None
-        for squad in kind.squads:
-            index = self._rows_of(squad, acting)
+        acting, table = side.acting(self.kind.number), None
+        for squad in squads:
+            index = squad.rows(acting)
             if squad.policy is None:
                 self._random = index
                 continue
-            table = side.agents.table(kind.number) if table is None else table
+            table = side.agents.table(self.kind.number) if table is None else table
             own = rows.taken(table, index)
             given = rows.as_tensordict(own, table)
-            output = read_output(squad.policy(given), given, own, kind, squad)
+            output = read_output(squad.policy(given), given, own, squad)
             self._outputs.append((index, output, squad))
-        if any(len(output) > len(kind.actions) for _, output, _ in self._outputs):
+        if not self._has_known_forms():
             self._settle_forms()
 
-    def block(self, others: Forms, agents: Agents) -> Block:
+    def written(self, others: Forms, drawn: Side | None) -> dict[Key, Values]:
         """All that the kind's agents get.
 
         Args:
             others: Entries that other kinds write.
-            agents: The group as it is now, with any random actions.
+            drawn: The group's random actions.
         """
-        kind, self.agents = self.kind, agents
-        block = Block({}, kind.count, self.agents.lead, self._device)
-        for key, leaf in kind.actions.items():
-            if not leaf.is_dynamic:
-                _put(block, key, self._action(key))
+        found: dict[Key, Values] = {}
+        for key, leaf in self.actions.items():
+            if leaf.dtype is None:
+                found[key] = self._objects(key, leaf.shape, drawn)
+            elif not leaf.is_dynamic:
+                form = RowForm(leaf.shape, leaf.dtype, leaf.device)
+                found[key] = self._column(key, form, drawn)
         for key, form in (others | self.forms).items():
-            if key not in self.forms and not self._has_room_for(key):
-                continue
-            if (values := self._whole(key)) is not None:
-                _put(block, key, values)
-                continue
-            values = self._had(key)
-            if values is None:
-                size = (kind.count * self._envs, *form.shape)
-                values = torch.zeros(size, dtype=form.dtype, device=form.device)
-            _put(block, key, self._written(values, key))
-        return block
+            if key in self.forms or self._has_room_for(key):
+                found[key] = self._column(key, form, None)
+        return found
 
-    def _rows_of(self, squad: Squad, acting: Tensor) -> Tensor:
-        if squad.chosen is not None:
-            acting = acting & widened(squad.chosen.to(acting.device), acting)
-        if acting.ndim == 1:
-            return acting.nonzero(as_tuple=True)[0]
-        env, agent = acting.flatten(1).T.nonzero(as_tuple=True)
-        return env.add(agent, alpha=self._envs)
+    def _has_known_forms(self) -> bool:
+        for _, output, _ in self._outputs:
+            for key, values in output.items():
+                if key not in self.actions and RowForm.of(values) != self.forms.get(key):
+                    return False
+        return True
 
     def _settle_forms(self) -> None:
         """Brings each entry to one form: the one it has had, or else that of its first rows."""
         self.forms = forms = dict(self.forms)
         # An output without rows counts only if nothing else tells the form.
         for index, output, squad in sorted(self._outputs, key=lambda found: not len(found[0])):
-            for key in [key for key in output if key not in self.kind.actions]:
+            for key in [key for key in output if key not in self.actions]:
                 had = self._had(key)
                 if had is not None:
                     forms[key] = RowForm.of(had)
@@ -208,10 +229,6 @@ class _Step:
                     forms[key] = self._widest(key, RowForm.of(output[key]))
                 if len(index):
                     output[key] = in_form(output[key], forms[key], key, squad)
-        for _, output, _ in self._outputs:
-            for key in [key for key, values in output.items() if not len(values)]:
-                if key not in self.kind.actions:
-                    del output[key]
 
     def _widest(self, key: Key, form: RowForm) -> RowForm:
         for index, output, _ in self._outputs:
@@ -221,95 +238,84 @@ class _Step:
 
     def _had(self, key: Key) -> Tensor | None:
         """The rows that agents without a new value keep."""
-        if key[0] != "next" and key not in self.kind.given:
+        if key[0] != "next" and key not in self.given:
             return None
-        had = self.agents.get(self.kind.number, key[key[0] == "next" :])
-        return None if had is None else had.flatten(0, len(self.agents.lead))
+        had = self._agents.get(self.kind.number, key[1:] if key[0] == "next" else key)
+        return None if had is None else had.flatten(0, len(self._shape) - 1)
 
     def _has_room_for(self, key: Key) -> bool:
         """Whether another kind's entry leaves this kind's own keys alone."""
-        own = (*self.forms, *self.kind.actions, *self.kind.given)
+        own = (*self.forms, *self.actions, *self.given)
         return not any(key[: len(other)] == other[: len(key)] for other in own)
 
-    def _action(self, key: Key) -> Any:
-        leaf, count = self.kind.actions[key], self.kind.count
-        size = (count * self._envs, *leaf.shape)
-        if leaf.dtype is None:
-            return self._objects(key, np.full(size, None))
-        device = leaf.device or self._device_of_rows
-        if (whole := self._whole(key)) is not None:
-            return whole.to(device)
-        actions = torch.zeros(size, dtype=leaf.dtype, device=device)
-        if (random := self._random) is not None:
-            everyone = self.agents.get(self.kind.number, key)
+    def _column(self, key: Key, form: RowForm, drawn: Side | None) -> Tensor:
+        """The callables' rows in their places, among random ones, kept ones or zeros."""
+        device = self._device or form.device
+        new = [(index, own[key]) for index, own, _ in self._outputs if key in own and len(index)]
+        if new and len(new[0][0]) == self._count:
+            agents, *envs = self._shape
+            if agents == 1 or not envs:
+                return new[0][1].to(device).reshape(*self._shape, *form.shape)
+            return new[0][1].to(device).reshape(*envs, agents, *form.shape).movedim(len(envs), 0)
+        if drawn is not None and self._random is not None:
+            everyone = drawn.agents.get(self.kind.number, key)
             assert everyone is not None
-            actions[random] = everyone.reshape(size)[random].to(leaf.dtype)
-        return self._written(actions, key)
+            random = everyone.reshape(self._count, *form.shape)[self._random.to(everyone.device)]
+            new.append((self._random, random))
+        values = self._had(key)
+        if values is None:
+            values = torch.zeros(self._count, *form.shape, dtype=form.dtype, device=device)
+        for index, own in new:
+            values = values.index_put((index.to(values.device),), own.to(values))
+        return values.unflatten(0, self._shape)
 
-    def _objects(self, key: Key, actions: np.ndarray) -> list[Any]:
+    def _objects(self, key: Key, shape: torch.Size, drawn: Side | None) -> list[Any]:
         """Each agent's non-tensor actions."""
-        if self._random is not None:
-            own = rows.taken(self.agents.table(self.kind.number), self._random)
+        actions = np.full((self._count, *shape), None)
+        if drawn is not None and self._random is not None:
+            own = rows.taken(drawn.agents.table(self.kind.number), self._random)
             if isinstance(own, Block):
                 actions[self._random.numpy(force=True)] = own.find(key)
             else:
                 actions[self._random.tolist()] = rows.objects([payload(r.get(key)) for r in own])
         for index, output, _ in self._outputs:
             actions[index.numpy(force=True)] = output[key]
-        actions = actions.reshape(self.kind.count, *self.agents.lead, *actions.shape[1:])
+        actions = actions.reshape(*self._shape, *shape)
         return [wrap_objects(actions[i, ...]) for i in range(len(actions))]
 
-    def _whole(self, key: Key) -> Tensor | None:
-        """The block, if a callable's rows are just that: all agents of an env without a batch."""
-        if self._outputs and not self.agents.lead:
-            values: Tensor | None = self._outputs[0][1].get(key)
-            if values is not None and values.shape[0] == self.kind.count:
-                return values.contiguous()
-        return None
 
-    def _written(self, values: Tensor, key: Key) -> Tensor:
-        """A block of `values`, with the callables' rows in their places."""
-        for index, output, _ in self._outputs:
-            if key in output:
-                values = values.index_put((index,), output[key].to(values.device))
-        lead = self.agents.lead
-        return values.unflatten(0, (self.kind.count, *lead)) if lead else values
-
-
-def _agents(data: TensorDictBase, group: Group) -> Agents:
-    shape, key = (*data.batch_size, group.sorting.count), (group.name,)
-    node = data.get(group.name, None)
-    # An env may show everything at the root, and have only actions in its group.
-    node = tensordict_of({}, shape) if node is None else with_agent_dim(node, data.ndim, key)
-    if node.batch_size != shape:
-        raise SpecError(f"key {group.name!r}: expected batch size {shape}, found {describe(node)}")
-    return Agents(node, group.sorting, key)
-
-
-def _shared_forms(steps: list[_Step], *, following: bool) -> Forms:
-    """The entries that any of these kinds writes under `"next"`, or else outside it."""
-    found: Forms = {}
-    for step in steps:
-        for key, form in step.forms.items():
-            if (key[0] == "next") is following and key not in step.kind.given:
-                found.setdefault(key, form)
-    return found
-
-
-def _put(block: Block, key: Key, values: Any) -> None:
-    for name in key[:-1]:
-        block = block.entries.setdefault(name, block.like({}))
-    if isinstance(values, Tensor):
-        block.set(key[-1], values)
+def _sides(step: Step, form: StepForm) -> dict[str, Side]:
+    """Each group of a step, to read a kind at a time."""
+    batch = form.batch_size
+    nodes: dict[str, Any] = {}
+    if step.extras is None:
+        block, groups = form.blocks(step.columns)
+        root = members_of(block)[0]
+        for name, blocks in groups.items():
+            nodes[name] = join_team(blocks, form.groups[name].kinds, len(batch))
     else:
-        block.entries[key[-1]] = values
+        root = step.tensordict()
+        for name in form.groups.keys() & root.keys():
+            nodes[name] = with_agent_dim(root.get(name), len(batch), (name,))
+    sides = {}
+    for name, (kinds, _) in form.groups.items():
+        shape = (*batch, kinds.count)
+        # An env may show everything at the root, and have only actions in its group.
+        node = nodes[name] if name in nodes else tensordict_of({}, shape)
+        if node.batch_size != shape:
+            raise SpecError(f"key {name!r}: expected batch size {shape}, found {describe(node)}")
+        sides[name] = Side(Agents(node, kinds, (name,)), root)
+    return sides
 
 
-def _team(blocks: list[Block], group: Group, lazy: bool) -> TensorDictBase:
-    """The kinds as one group: dense if the data is, and their entries are alike."""
-    axis = len(blocks[0].shape)
-    if not lazy:
-        (whole,) = regroup(blocks, group.sorting, group.sorting.as_one)
-        if isinstance(whole, Block) and (len(blocks) == 1 or whole.is_whole()):
-            return dense_form(whole, axis)
-    return join_team(blocks, group.sorting, axis)
+def _shared_forms(turns: list[_Turn]) -> dict[Key, Forms]:
+    """For each group: what any of its kinds writes under `"next"`, and any kind outside that."""
+    everywhere: Forms = {}
+    by_group: dict[Key, Forms] = {turn.kind.path: {} for turn in turns}
+    for turn in turns:
+        for key, form in turn.forms.items():
+            if key[0] == "next":
+                by_group[turn.kind.path].setdefault(key, form)
+            elif key not in turn.given:
+                everywhere.setdefault(key, form)
+    return {group: everywhere | own for group, own in by_group.items()}

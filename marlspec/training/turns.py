@@ -9,9 +9,9 @@ from torch import Tensor
 from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, SpecError
 from marlspec.data.kinds import Kinds
+from marlspec.data.steps import widened
 from marlspec.data.values import describe, is_node
 from marlspec.envs.flags import FLAGS
-from marlspec.envs.lives import widened
 from marlspec.training import rows
 from marlspec.training.lives import Timeline, last_true, next_true
 from marlspec.training.rows import Table

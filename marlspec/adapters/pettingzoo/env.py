@@ -22,7 +22,7 @@ from marlspec.envs.findings import Finding
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.schema import Schema
 from marlspec.specs.base import Device
-from marlspec.specs.interface import signature_of, take
+from marlspec.specs.interface import signature_of
 from marlspec.specs.leaves.non_tensor import NonTensorSpec
 
 
@@ -148,7 +148,7 @@ class PettingZooEnv(BufferEnv):
             roles["observation"]["info"] = NonTensorSpec(())
         for role, entries in roles.items():
             self._specs.set(role, entries)
-        served = Schema(self._specs)
+        served = self._schema
         self._use(served, Buffer(served.layout))
 
     def _use(self, served: Schema, buffer: Buffer) -> None:
@@ -161,10 +161,8 @@ class PettingZooEnv(BufferEnv):
             if seats is None:
                 self._root[key] = Target(key, leaf, self._buffer.arrays[i])
                 continue
-            if members[0]:
-                seats = [seats[position] for (position,) in members]
-            own = leaf if members[0] else take(leaf, 0, 0)
-            target = Target(key[1:], own, self._buffer.by_agent(i))
+            seats = [seats[position] for (position,) in members]
+            target = Target(key[1:], leaf, self._buffer.arrays[i])
             found.setdefault(tuple(seats), {})[key[1:]] = target
         self._cohorts = [
             Cohort(list(seats), targets, self._intake, keep_other=self._wishes.info is True)

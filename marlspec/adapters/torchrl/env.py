@@ -11,6 +11,7 @@ from marlspec.adapters.torchrl.limits import Ends, agent_flags, is_truncated_fro
 from marlspec.adapters.torchrl.specs import exported
 from marlspec.consolidation import check_no_exclusive_keys
 from marlspec.data.overlay import merge
+from marlspec.data.steps import Step
 from marlspec.envs.base import EnvBase
 from marlspec.envs.flags import FLAGS, reset_mask
 from marlspec.envs.interface import has_rules_for_actions, pin_specs, schema_of
@@ -133,12 +134,12 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
             schema = schema_of(self.source)
             for name in FLAGS:
                 columns = [i for i in schema.dones if schema.columns[i].key[-1] == name]
-                data.set(name, schema.any_flag(data, columns).unsqueeze(-1))
+                data.set(name, schema.any_flag(Step.of(data), columns).unsqueeze(-1))
         return self._outward(data)
 
     def _notice_unseen_limit(self, tensordict: Any) -> None:
         """Warns if an episode is restarted for an end that was set in a copy of our result."""
-        chosen = reset_mask(tensordict, self.batch_size)
+        chosen = reset_mask(Step.of(tensordict), self.batch_size)
         if self._ends is None or chosen is None:
             return
         known = self._ends.known.reshape(*self.batch_size, -1).any(-1)

@@ -12,6 +12,7 @@ from torchrl import envs as rl
 from marlspec.adapters.torchrl.specs import imported
 from marlspec.data.errors import show_key
 from marlspec.data.overlay import key_tree, overlay
+from marlspec.data.steps import Step
 from marlspec.envs.base import EnvBase
 from marlspec.envs.flags import reset_mask
 from marlspec.specs.mapping import as_key
@@ -43,6 +44,7 @@ class TorchRLEnv(EnvBase):
         keys = self._schema.keys
         outputs = [key for key in keys["observation"] + keys["done"] if key not in keys["state"]]
         self._not_inputs = key_tree([("next",), ("_reset",), *outputs])
+        self._spent, self._rewards = key_tree(self._schema.spent), key_tree(self._schema.rewards)
         self._own: TensorDictBase | None = None
         """The coming step's input as TorchRL gave it, which our transforms haven't changed."""
 
@@ -58,7 +60,10 @@ class TorchRLEnv(EnvBase):
         self.unwrapped.set_seed(seed)
 
     def _reset(self, tensordict: Any = None) -> TensorDictBase:
-        env, chosen = self.unwrapped, reset_mask(tensordict, self.batch_size)
+        env, chosen = (
+            self.unwrapped,
+            reset_mask(None if tensordict is None else Step.of(tensordict), self.batch_size),
+        )
         if self._own is None and chosen is not None and not chosen.all():
             raise RuntimeError("can't reset part of a batch before all of it: call reset() first")
         given = None if tensordict is None else self._input(tensordict)
@@ -69,7 +74,7 @@ class TorchRLEnv(EnvBase):
         data = env.reset(given, **options).exclude(*env.reset_keys)
         if self._own is None:
             self._warn_of_hidden_masks()
-        self._own = own = overlay(data, None, self._schema.spent)
+        self._own = own = overlay(data, None, self._spent)
         return own  # type: ignore[no-any-return]
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -77,10 +82,10 @@ class TorchRLEnv(EnvBase):
             raise RuntimeError("no episode is running: call reset() before step()")
         given, written = self._input(tensordict), tensordict.get("next", None)
         # TorchRL lets what is under "next" win over its results, so an earlier step's must go.
-        if written is not None and not self._schema.is_a_step(written):
+        if written is not None and not self._schema.is_a_result(Step.of(written)):
             given.set("next", written.copy())
         following: TensorDictBase = self.unwrapped.step(given).get("next")
-        self._own = overlay(given, following, self._schema.spent, self._schema.rewards)
+        self._own = overlay(given, following, self._spent, self._rewards)
         return following
 
     def _input(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -101,7 +106,8 @@ class TorchRLEnv(EnvBase):
     def _warn_of_hidden_masks(self) -> None:
         schema, theirs = self._schema, self.unwrapped.full_action_spec
         for key in {schema.columns[i].key for i in schema.actions if i not in schema.mask_of}:
-            if not schema.lazy_groups and getattr(theirs[key], "mask", None) is not None:
+            is_dense = not any(group.is_lazy for group in schema.form.groups.values())
+            if is_dense and getattr(theirs[key], "mask", None) is not None:
                 warnings.warn(
                     f"key {show_key(key)}: the env keeps a mask in its action spec, which random "
                     'actions here don\'t see: have it give an "action_mask" beside the action',

@@ -5,19 +5,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.adapters.vmas import specs
 from marlspec.adapters.vmas.actions import Actions
-from marlspec.adapters.vmas.flags import Flags
 from marlspec.adapters.vmas.graphs import detach_state
 from marlspec.adapters.vmas.results import Results, WorldStep
 from marlspec.adapters.vmas.stream import Stream
-from marlspec.data.blocks import stacked
-from marlspec.data.layout import Found
-from marlspec.data.overlay import where
-from marlspec.envs.base import EnvBase, overrides
+from marlspec.data.steps import Step, where
+from marlspec.envs import stepping
+from marlspec.envs.base import StepEnv
 from marlspec.envs.edits import Edits
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import Schema
@@ -25,15 +22,13 @@ from marlspec.envs.seeding import derived
 from marlspec.specs.composite import CompositeSpec
 
 
-class VmasEnv(EnvBase):
+class VmasEnv(StepEnv):
     """What `from_vmas` returns.
 
     Attributes:
         unwrapped: The VMAS env.
         render_mode: `"rgb_array"` or `"human"`.
     """
-
-    _gives_all_flags = True
 
     def __init__(
         self, raw: Any, groups: Any, info: Any, device: torch.device | None, render_mode: str
@@ -53,12 +48,11 @@ class VmasEnv(EnvBase):
         unbatched = CompositeSpec(roles, device=device)
         for role, spec in unbatched.expand(self.batch_size).items():
             self._specs.set(role, spec)
-        self._served = Schema(unbatched)
-        self._columns = specs.team_columns(self._served, grouped)
-        flags = Flags(self._served, self._columns, raw.num_envs, raw.device)
-        self._results = Results(self._served, self._columns, seats, flags, info is True)
+        self._served = self._schema
+        self._results = Results(self._served, seats, info is True)
         self._edits_seen: tuple[Schema, Edits | None, Actions] | None = None
-        self._masks: Found = {}
+        self._given = Step({}, None, self._served.form)
+        """The latest result as the scenario gave it, whatever edits leave out."""
         self._has_graph = False
         self._ends: Tensor | None = None
         """The latest `WorldStep.ends`; `None` while no episode is running."""
@@ -76,10 +70,10 @@ class VmasEnv(EnvBase):
 
     # Running
 
-    def _reset(self, tensordict: Any = None) -> TensorDictBase:
+    def _on_reset(self, now: Step | None) -> Step:
         self._require_own_scenario()
         edits, _ = self._edits()
-        raw, chosen = self.unwrapped, reset_mask(tensordict, self.batch_size)
+        raw, chosen = self.unwrapped, reset_mask(now, self.batch_size)
         if self.reset_options:
             warnings.warn("ignored the reset's options, as VMAS takes none", stacklevel=3)
         ends, self._ends = self._ends, None
@@ -99,14 +93,14 @@ class VmasEnv(EnvBase):
             observations, *infos = raw.get_from_scenario(True, False, self._wants_infos, False)
         return self._result(WorldStep(observations, None, ends, infos[0] if infos else ()), edits)
 
-    def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
+    def _on_step(self, now: Step) -> Step:
         if self._ends is None:
             raise RuntimeError("no episode is running: call reset() before step()")
         self._require_own_scenario()
-        before, moving = self._ends, step_mask(tensordict, self.batch_size)
+        before, moving = self._ends, step_mask(now, self.batch_size)
         _require_steppable(before.any(0), moving)
         edits, reader = self._edits()
-        by_name = reader.read(tensordict, self._masks)
+        by_name = reader.read(now, self._given)
         actions = [by_name[name] for name in self._names]
         self._has_graph |= self.unwrapped.grad_enabled and any(
             each.requires_grad for each in actions
@@ -121,17 +115,11 @@ class VmasEnv(EnvBase):
         # The worlds of finished envs have moved too, which nobody sees before they start again.
         ends = ends.where(moving.to(ends.device), before)
         result = self._result(WorldStep(observations, rewards, ends, infos), edits)
-        held: TensorDictBase = where(moving, result, self._held())
-        return held
+        return where(moving, result, stepping.held(self))
 
-    def _result(self, step: WorldStep, edits: Edits | None) -> TensorDictBase:
-        columns = self._results.columns(step)
-        # A copy of the masks, as a policy may write into those that it is given.
-        masks = {i: stacked(columns[i]) for i in self._served.mask_of.values()}
-        self._masks = {i: mask.clone() for i, mask in masks.items() if mask is not None}
-        self._ends = step.ends
-        data: TensorDictBase = self._served.layout.join(columns, self.batch_size)
-        return data if edits is None else edits.declared(data)
+    def _result(self, world: WorldStep, edits: Edits | None) -> Step:
+        self._given, self._ends = self._results.step(world), world.ends
+        return self._given if edits is None else edits.declared(self._given)
 
     def _require_own_scenario(self) -> None:
         """A scenario object holds one world, that of the latest env which was made from it."""
@@ -142,6 +130,8 @@ class VmasEnv(EnvBase):
             )
 
     def _cut_graph(self) -> None:
+        super()._cut_graph()
+        self._given = self._given.detached()
         if self._has_graph:
             self._has_graph = False
             detach_state(self.unwrapped.scenario)
@@ -150,11 +140,10 @@ class VmasEnv(EnvBase):
         """How the specs differ from the scenario's, if they do, and the reader of actions."""
         schema, raw = self._schema, self.unwrapped
         if self._edits_seen is None or schema is not self._edits_seen[0]:
-            served = self._served.specs.expand(self.batch_size)
-            # A subclass that steps in its own way answers for its own specs.
-            own_way = overrides(self, VmasEnv, "reset", "step", "_reset", "_step")
-            edits = None if own_way or schema.specs == served else Edits(served, schema)
-            reader = Actions(self._served, self._columns, raw.num_envs, raw.clamp_action, edits)
+            served = self._served.specs
+            is_edited = schema.specs != served and not self._steps_its_own_way()
+            edits = Edits(served, schema) if is_edited else None
+            reader = Actions(self._served, raw.clamp_action, edits)
             self._edits_seen = schema, edits, reader
         return self._edits_seen[1:]
 

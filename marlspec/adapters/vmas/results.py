@@ -9,13 +9,14 @@ from torch import Tensor
 
 from marlspec.adapters.pettingzoo.infos import lookup
 from marlspec.adapters.pettingzoo.roster import Seat
-from marlspec.adapters.vmas.flags import Flags
-from marlspec.adapters.vmas.specs import TeamColumn
+from marlspec.adapters.vmas.specs import finding
 from marlspec.data.errors import Code, Key, show_dtype
-from marlspec.data.layout import Found
+from marlspec.data.steps import Step
 from marlspec.data.values import MISSING, describe
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
+
+_FLAGS = ("terminated", "truncated", "done", "mask", "present", "observed")
 
 
 class WorldStep(NamedTuple):
@@ -31,43 +32,53 @@ class WorldStep(NamedTuple):
 class Results:
     """Stacks the agents' tensors into the columns of the env's layout, gradients and all."""
 
-    def __init__(
-        self,
-        served: Schema,
-        columns: Mapping[int, TeamColumn],
-        seats: list[Seat],
-        flags: Flags,
-        wants_all_infos: bool,
-    ) -> None:
-        self._served, self._columns, self._seats = served, columns, seats
-        self._flags = flags
+    def __init__(self, served: Schema, seats: list[Seat], wants_all_infos: bool) -> None:
+        self._served, self._seats = served, seats
         self._numbers = {seat.name: number for number, seat in enumerate(seats)}
         self._warned: set[tuple[Hashable, Key]] = set()
+        keys = [column.key for column in served.columns]
+        names = (key[1] if key[0] in served.groups else key[0] for key in keys)
+        self._flag_names = {i: name for i, name in enumerate(names) if name in _FLAGS}
+        self._running_flags: dict[int, Tensor] = {}
         self._info_keys: set[Key] | None = None
         if wants_all_infos:
-            self._info_keys = {c.key[2:] for c in columns.values() if c.key[1] == "info"}
+            self._info_keys = {key[2:] for key in keys if key[1:2] == ("info",)}
 
-    def columns(self, step: WorldStep) -> Found:
-        """New tensors for all that a step gives, or without rewards, a reset."""
-        found, num_envs = self._flags.columns(step.ends), step.ends.shape[1]
-        for i in self._served.at_reset if step.rewards is None else self._served.at_step:
+    def step(self, world: WorldStep) -> Step:
+        """All that a step gives, or without rewards, a reset."""
+        served = self._served
+        if world.rewards is None or world.ends.any():
+            found = self._flags(world.ends)
+            self._running_flags = {}
+        else:
+            self._running_flags = self._running_flags or self._flags(world.ends)
+            found = dict(self._running_flags)
+        for i in served.at_reset if world.rewards is None else served.at_step:
             if i not in found:
-                column = self._columns[i]
-                rows = [
-                    self._value(column, row, step, num_envs) for row in range(len(column.seats))
-                ]
+                rows = [self._value(i, row, world) for row in range(served.kind_of[i].rows[0])]
                 # VMAS has copied each value already.
-                dim = int(column.is_dense)
-                block = rows[0].unsqueeze(dim) if len(rows) == 1 else torch.stack(rows, dim)
-                found[i] = [block] if column.is_dense else block
+                found[i] = rows[0].unsqueeze(0) if len(rows) == 1 else torch.stack(rows)
         if self._info_keys is not None:
-            self._warn_of_other_infos(self._info_keys, step.infos)
-        return found
+            self._warn_of_other_infos(self._info_keys, world.infos)
+        return served.step(found)
 
-    def _value(self, column: TeamColumn, row: int, step: WorldStep, num_envs: int) -> Tensor:
+    def _flags(self, ends: Tensor) -> dict[int, Tensor]:
+        """All agents stay until their env ends."""
+        terminated, truncated = ends
+        done = terminated | truncated
+        by_name = dict(zip(_FLAGS, (terminated, truncated, done, ~done, ~done, done | True)))
+        flags = {}
+        for i, name in self._flag_names.items():
+            _, leaf, members = self._served.columns[i]
+            flags[i] = by_name[name].reshape(leaf.shape).expand(len(members), *leaf.shape)
+        return flags
+
+    def _value(self, column: int, row: int, step: WorldStep) -> Tensor:
         """One agent's value, in its spec's shape and dtype."""
-        seat, leaf, (_, name, *inner) = column.seats[row], column.leaf, column.key
-        number, shape = self._numbers[seat.name], (num_envs, *leaf.shape)
+        served = self._served
+        (group, name, *inner), leaf, members = served.columns[column]
+        number = self._numbers[served.groups[group][members[row][0]]]
+        seat, shape, num_envs = self._seats[number], tuple(leaf.shape), leaf.shape[0]
         if name == "reward":
             value = MISSING if step.rewards is None else step.rewards[number]
         elif name == "info":
@@ -81,12 +92,12 @@ class Results:
             value = lookup(step.observations[number], (name, *inner) if named else tuple(inner))
         if not isinstance(value, Tensor):
             problem = f"expected a tensor, found {describe(value)}"
-            raise column.finding(row, problem, Code.TYPE).error()
+            raise finding(served, column, row, problem, Code.TYPE).error()
         if value.shape != shape:
             # Scenarios give one number per env with and without a last dim of 1.
             if not {value.shape, torch.Size(shape)} <= {(num_envs,), (num_envs, 1)}:
                 problem = f"expected shape {shape} with the envs' dim, found {tuple(value.shape)}"
-                raise column.finding(row, problem, Code.SHAPE).error()
+                raise finding(served, column, row, problem, Code.SHAPE).error()
             value = value.reshape(shape)
         if value.dtype is leaf.dtype:
             return value
@@ -96,7 +107,7 @@ class Results:
                 f"expected values that {show_dtype(leaf.dtype)} holds, found "
                 f"{value[cast != value][0].item()}: pass a spec with a wider dtype as info="
             )
-            self._warn(column.finding(row, problem, Code.DTYPE))
+            self._warn(finding(served, column, row, problem, Code.DTYPE))
         return cast
 
     def _warn_of_other_infos(self, kept: set[Key], infos: Sequence[Any]) -> None:

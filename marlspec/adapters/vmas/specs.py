@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -10,26 +10,11 @@ from torch import Tensor
 
 from marlspec.adapters.pettingzoo import grouping, infos, team
 from marlspec.adapters.pettingzoo.roster import AgentCodecs, Seat
-from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.errors import Code, SpecError
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES, Schema
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import keys_of, take
-from marlspec.specs.leaves.base import Leaf
-
-
-class TeamColumn(NamedTuple):
-    """One key of the agents of one kind in one group."""
-
-    key: Key
-    leaf: Leaf
-    """One agent's spec, in one env."""
-    seats: list[Seat]
-    is_dense: bool
-
-    def finding(self, row: int, problem: str, code: Code) -> Finding:
-        seat = self.seats[row]
-        return Finding(self.key, problem, seat.name, (seat.position,), code)
+from marlspec.specs.interface import keys_of
 
 
 def seats_of(raw: Any) -> list[Seat]:
@@ -63,17 +48,10 @@ def lay_out(
     return grouped, {role: {} for role in ROLES} | team.env_specs(grouped, specs)
 
 
-def team_columns(schema: Schema, grouped: Mapping[str, list[Seat]]) -> dict[int, TeamColumn]:
-    """The columns of an unbatched schema that lie in a group."""
-    found = {}
-    for i, (key, leaf, members) in enumerate(schema.columns):
-        if (seats := grouped.get(key[0])) is None:
-            continue
-        if members[0]:
-            found[i] = TeamColumn(key, leaf, [seats[position] for (position,) in members], False)
-        else:
-            found[i] = TeamColumn(key, take(leaf, 0, 0), seats, True)
-    return found
+def finding(schema: Schema, column: int, row: int, problem: str, code: Code) -> Finding:
+    """A finding about the agent in one row of a column."""
+    key, position = schema.columns[column].key, schema.kind_of[column].positions[row]
+    return Finding(key, problem, schema.groups[key[0]][position], (position,), code)
 
 
 def _modern(space: Any) -> spaces.Space[Any]:

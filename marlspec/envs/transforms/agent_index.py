@@ -3,19 +3,17 @@
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 
 from marlspec.data.errors import SpecError, show_key
-from marlspec.envs.transforms.base import RunningTransform
+from marlspec.data.steps import Step, over
+from marlspec.envs.transforms.base import StepTransform
 from marlspec.envs.transforms.env import TransformedEnv
-from marlspec.envs.transforms.leafwise import checked_block
-from marlspec.envs.transforms.writer import Writer
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
 
 
-class AgentIndex(RunningTransform):
+class AgentIndex(StepTransform):
     """Adds `"agent_index"` to each group: a discrete observation with the agent's position.
 
     It holds for unobserved agents too, and leaves the kinds as they are. `Flat` makes it a
@@ -48,23 +46,15 @@ class AgentIndex(RunningTransform):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        layout = self._stage.layout
         whole = CompositeSpec(shape=env.batch_size).zero()
         for name, ids in env.groups.items():
             shape = (*env.batch_size, len(ids))
-            group = CompositeSpec(shape=shape).zero()
-            whole.set(name, group.set("agent_index", torch.arange(len(ids)).expand(shape)))
-        self._indices = {
-            i: checked_block(values, layout.columns[i])
-            .to(layout.columns[i].leaf.device)
-            .contiguous()
-            for i, values in layout.split(whole).items()
-        }
-        self._writer = Writer(layout, self._indices)
+            indices = torch.arange(len(ids), device=env._home).expand(shape)
+            whole.set(name, CompositeSpec(shape=shape).zero().set("agent_index", indices))
+        self._indices = self._stage.form.split(whole)
 
-    def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> Any:
-        copies = {i: block.clone() for i, block in self._indices.items()}
-        return self._writer.write(next_tensordict, copies)
+    def _on_reset(self, now: Step, fresh: Step) -> Step:
+        return over(fresh, self._indices)
 
-    def _reset(self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase) -> Any:
-        return self._step(tensordict, tensordict_reset)
+    def _on_step(self, now: Step, after: Step) -> Step:
+        return over(after, self._indices)

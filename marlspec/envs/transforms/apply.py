@@ -1,16 +1,16 @@
 """The transform that puts leaves through a function."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key, show_dtype
-from marlspec.data.layout import Found
+from marlspec.data.steps import Step, widened
 from marlspec.data.values import describe
-from marlspec.envs.lives import widened
 from marlspec.envs.transforms.env import TransformedEnv
-from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, Leafwise, Rows
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import nearest
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
@@ -69,32 +69,27 @@ class Apply(Leafwise):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        columns = (pair for kind in self._kinds for pair in kind.columns.items())
-        self._stand_ins = {i: _legal_zeros(column.leaf) for i, column in columns}
+        columns = (i for own in self._parts.values() for i in own)
+        self._stand_ins = {i: _legal_zeros(self._before.columns[i].leaf) for i in columns}
 
-    def _changed(
-        self, kind: KindLeaves, found: Found, real: Tensor | None, restarted: Tensor | None
-    ) -> Blocks:
-        count = kind.envs.numel()
-        changed: Blocks = {}
-        for i, block in kind.blocks(found):
-            key, leaf, _ = kind.columns[i]
-            # `fn` gets a copy, with values of the spec in the rows that don't count.
-            own = (
-                block.clone()
-                if real is None
-                else block.where(widened(real, block), self._stand_ins[i])
-            )
-            shape = kind.shape_of(i)
-            result = self.fn(own.reshape(count, *shape))
-            self._require_like(key, self._forms[key, shape, leaf.dtype], result, count)
-            result = result.reshape(*kind.envs.shape, *result.shape[1:]).contiguous()
-            changed[i] = (
-                result
-                if real is None
-                else result.where(widened(real, result), result.new_zeros(()))
-            )
-        return changed
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
+        return {i: self._applied(rows, i) for rows in parts for i in rows.blocks}
+
+    def _applied(self, rows: Rows, column: int) -> Tensor:
+        kind, block, real = rows.part.kind, rows.blocks[column], rows.real
+        key, leaf, _ = self._before.columns[column]
+        count, shape = math.prod(kind.rows), self._row_shape(kind, column)
+        # `fn` gets a copy, with values of the spec in the rows that don't count.
+        if real is None:
+            block = block.clone()
+        else:
+            block = block.where(widened(real, block), self._stand_ins[column])
+        result = self.fn(block.reshape(count, *shape))
+        self._require_like(key, self._forms[key, shape, leaf.dtype], result, count)
+        result = result.reshape(*kind.rows, *result.shape[1:])
+        if real is None:
+            return result.clone(memory_format=torch.contiguous_format)  # `fn` may reuse it.
+        return result.where(widened(real, result), result.new_zeros(()))
 
     def _require_like(self, key: Key, row: Tensor, result: Tensor, count: int = 3) -> None:
         shape = (count, *row.shape)

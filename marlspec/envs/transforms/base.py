@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from marlspec.data.errors import SpecError, show_some
+from marlspec.data.overlay import merge
+from marlspec.data.steps import Step
 from marlspec.envs.base import overrides
 from marlspec.envs.checkpoints import State
 from marlspec.envs.schema import ROLES, Schema
+from marlspec.envs.stepping import built_in, is_built_in
 from marlspec.envs.transforms.states import loader
 
 if TYPE_CHECKING:
@@ -38,6 +41,8 @@ class Transform:
     """
 
     parent: Any = None
+    _before: Schema
+    """The env's specs as this transform finds them."""
     _stage: Schema
     """The env's specs as they are once this transform has changed them, before any later one."""
     _borrowed: Sequence[object] = ()
@@ -104,7 +109,7 @@ class Transform:
         """Detaches the tensors that are kept from step to step."""
 
     def _attach(self, env: "TransformedEnv") -> None:
-        self.parent = env
+        self.parent, self._before = env, env._schema
         self._change_specs(env, {role: env._specs[role] for role in _SPEC_METHODS})
 
     def _change_specs(self, env: "TransformedEnv", specs: dict[str, Any]) -> None:
@@ -116,30 +121,53 @@ class Transform:
             setattr(env, f"full_{role}_spec", spec)
         env._spread_laziness()
         self._stage = env._schema
-        env._stages.append(self._stage)
-
-    @property
-    def _changes_input(self) -> bool:
-        # Not `overrides`, which is too slow for what each step asks of each transform.
-        return getattr(self._inv_call, "__func__", None) is not Transform._inv_call
-
-    @property
-    def _writes_in_place(self) -> bool:
-        """Whether `_inv_call` may change the tensors that it gets, and so needs copies of them."""
-        return self._changes_input
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
 
 
-class RunningTransform(Transform):
-    """A transform that has no meaning for data apart from the env that gives it."""
+class StepTransform(Transform):
+    """A transform of this package. It is written on steps, and has its other methods from here."""
+
+    def _on_reset(self, now: Step, fresh: Step) -> Step:
+        """`_reset`. In a partial one, the rows of the other envs are thrown away afterwards."""
+        return fresh
+
+    def _on_step(self, now: Step, after: Step) -> Step:
+        """`_step`."""
+        return after
+
+    def _on_input(self, now: Step) -> Step:
+        """`_inv_call`."""
+        return now
+
+    @built_in
+    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        result = self._on_reset(Step.of(tensordict), Step.of(tensordict_reset))
+        return _written_into(tensordict_reset, result)
+
+    @built_in
+    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
+        result = self._on_step(Step.of(tensordict), Step.of(next_tensordict))
+        return _written_into(next_tensordict, result)
+
+    @built_in
+    def _inv_call(self, tensordict: Any) -> Any:
+        return _written_into(tensordict, self._on_input(Step.of(tensordict)))
 
     def forward(self, tensordict: Any) -> Any:
         raise RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
 
 
-class Compose(Transform):
+def _written_into(given: Any, result: Step) -> Any:
+    """A result as a tensordict: the given one, which a subclass may go on with, if it can be."""
+    data = result.tensordict()
+    if result.form is not None:
+        merge(given, data.copy())
+    return data if result.form is None or set(data.keys()) != set(given.keys()) else given
+
+
+class Compose(StepTransform):
     """Several transforms, applied in order to results and in reverse to actions."""
 
     _changes: dict[str, tuple[Any, Any]] | None = None
@@ -169,19 +197,17 @@ class Compose(Transform):
     def transform_done_spec(self, spec: Any) -> Any:
         return self._changed_spec("done", spec)
 
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._chain("_reset", tensordict_reset, tensordict)
-
-    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        return self._chain("_step", next_tensordict, tensordict)
-
     def forward(self, tensordict: Any) -> Any:
         return self._chain("forward", tensordict)
 
-    def _inv_call(self, tensordict: Any) -> Any:
-        for transform in reversed(self.transforms):
-            tensordict = applied(transform, "_inv_call", tensordict)
-        return tensordict
+    def _on_reset(self, now: Step, fresh: Step) -> Step:
+        return changed_result(self.transforms, "_reset", now, fresh)
+
+    def _on_step(self, now: Step, after: Step) -> Step:
+        return changed_result(self.transforms, "_step", now, after)
+
+    def _on_input(self, now: Step) -> Step:
+        return changed_input(self.transforms, now)
 
     def state_dict(self) -> State:
         """Each transform's state, by its position and the name of its class."""
@@ -205,9 +231,9 @@ class Compose(Transform):
     def _by_name(self) -> dict[str, Transform]:
         return {f"{i}: {type(each).__name__}": each for i, each in enumerate(self.transforms)}
 
-    def _chain(self, method: str, value: Any, *given: Any) -> Any:
+    def _chain(self, method: str, value: Any) -> Any:
         for transform in self.transforms:
-            value = applied(transform, method, *given, value)
+            value = applied(transform, method, value)
         return value
 
     def _attach(self, env: "TransformedEnv") -> None:
@@ -233,18 +259,6 @@ class Compose(Transform):
             )
         return after.clone() if spec == before else spec
 
-    @property
-    def _changes_input(self) -> bool:
-        for transform in self.transforms:
-            if transform._changes_input:
-                return True
-        return getattr(self._inv_call, "__func__", None) is not Compose._inv_call
-
-    @property
-    def _writes_in_place(self) -> bool:
-        inner = any(transform._writes_in_place for transform in self.transforms)
-        return inner or overrides(self, Compose, "_inv_call")
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.transforms))})"
 
@@ -267,6 +281,29 @@ def attached(transform: Transform, env: "TransformedEnv") -> Transform:
         transform = deepcopy(transform, shared | {id(transform.parent): env})
     transform._attach(env)
     return transform
+
+
+def changed_result(transforms: Sequence[Any], method: str, now: Step, result: Step) -> Step:
+    """The result of a `"_reset"` or a `"_step"`, after that method of each transform."""
+    given = None
+    for transform in transforms:
+        if is_built_in(transform, method):
+            on_steps = transform._on_step if method == "_step" else transform._on_reset
+            result = on_steps(now, result)
+        elif overrides(transform, Transform, method):
+            given = now.tensordict() if given is None else given
+            result = Step.of(applied(transform, method, given, result.tensordict()))
+    return result
+
+
+def changed_input(transforms: Sequence[Any], now: Step) -> Step:
+    """The input of a step on its way in, after `_inv_call` of each transform from the last."""
+    for transform in reversed(transforms):
+        if is_built_in(transform, "_inv_call"):
+            now = transform._on_input(now)
+        elif overrides(transform, Transform, "_inv_call"):
+            now = Step.of(applied(transform, "_inv_call", now.tensordict()))
+    return now
 
 
 def applied(transform: Transform, method: str, *arguments: Any) -> Any:

@@ -4,19 +4,21 @@ import warnings
 
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key
 from marlspec.envs.schema import Schema
+from marlspec.envs.transforms.base import Transform
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.interface import keys_of
 
 
-def report_clashes(name: str, before: Schema, after: Schema, added: TensorSpec) -> None:
-    """Warns where the transform `name` puts an entry in place of one with another form.
+def report_clashes(transform: Transform, added: TensorSpec) -> None:
+    """Warns where a transform, once attached, has put an entry in place of one with another form.
 
     One of the same form is taken over in silence, as when a transform is used twice.
 
     Raises:
         SpecError: If an added key lies under a leaf.
     """
-    old, new = _forms(before), _forms(after)
+    name = type(transform).__name__
+    old, new = _forms(transform._before), _forms(transform._stage)
     for key in keys_of(added):
         leaf = next((key[:n] for n in range(1, len(key)) if key[:n] in old), None)
         if leaf is not None:

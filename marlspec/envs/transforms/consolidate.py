@@ -5,12 +5,13 @@ from typing import Any
 from marlspec.consolidation import consolidate_data, consolidate_spec, fill_placeholders
 from marlspec.data.blocks import Block
 from marlspec.data.kinds import kinds_of, overlap
+from marlspec.data.steps import Step
 from marlspec.data.values import MISSING, is_lazy, is_node
-from marlspec.envs.transforms.base import Transform
+from marlspec.envs.transforms.base import StepTransform
 from marlspec.specs.interface import merged
 
 
-class Consolidate(Transform):
+class Consolidate(StepTransform):
     """Gives every agent every key, as `consolidate_spec` does.
 
     Placeholder actions are dropped before they reach the inner env.
@@ -47,22 +48,21 @@ class Consolidate(Transform):
         self._results.append(consolidate_spec(spec))
         return self._results[-1]
 
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        return self._step(tensordict, tensordict_reset)
+    def _on_reset(self, now: Step, fresh: Step) -> Step:
+        return self._on_step(now, fresh)
 
-    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
+    def _on_step(self, now: Step, after: Step) -> Step:
+        # Placeholders can make kinds alike, so there are no columns to keep.
         if self._all_results is None:
             self._all_results = merged(self._results)
-        return fill_placeholders(next_tensordict, self._all_results, ())
+        return Step.of(fill_placeholders(after.tensordict(), self._all_results, ()))
 
-    def _inv_call(self, tensordict: Any) -> Any:
-        if self._actions is not None:
-            _drop_placeholders(tensordict, *self._actions)
-        return tensordict
-
-    @property
-    def _changes_input(self) -> bool:
-        return self._actions is not None
+    def _on_input(self, now: Step) -> Step:
+        if self._actions is None:
+            return now
+        data = now.tensordict()
+        _drop_placeholders(data, *self._actions)
+        return Step.of(data)
 
 
 def _drop_placeholders(data: Any, real: Any, full: Any) -> None:

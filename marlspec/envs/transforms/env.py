@@ -1,25 +1,31 @@
 """The env that applies a transform to another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tensordict import TensorDictBase
 
 from marlspec.data.errors import Key, SpecError, show_some
-from marlspec.data.layout import Found, Layout
-from marlspec.data.overlay import merge, overlay, where
-from marlspec.data.recorder import copied
-from marlspec.data.teams import in_kinds
-from marlspec.data.values import describe, is_lazy
-from marlspec.envs.base import EnvBase, overrides
+from marlspec.data.layout import Layout
+from marlspec.data.overlay import copied, merge
+from marlspec.data.steps import Step, over, where
+from marlspec.data.values import describe
+from marlspec.envs import stepping
+from marlspec.envs.base import EnvBase, StepEnv
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.checkpoints import State, another_envs, deferred_load
 from marlspec.envs.edits import declared, left_out, require_served
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import ROLES
-from marlspec.envs.transforms.base import Transform, applied, attached, checked
-from marlspec.envs.transforms.stages import finer_kinds, lazy_dim
+from marlspec.envs.stepping import built_in, is_built_in
+from marlspec.envs.transforms.base import (
+    Transform,
+    attached,
+    changed_input,
+    changed_result,
+    checked,
+)
 from marlspec.envs.transforms.states import loader, snapshot
 from marlspec.envs.vector.base import VectorEnv
 from marlspec.specs.composite import CompositeSpec
@@ -27,7 +33,7 @@ from marlspec.specs.interface import as_stack, fitted, is_composite
 from marlspec.specs.leaves.base import Leaf
 
 
-class TransformedEnv(EnvBase):
+class TransformedEnv(StepEnv):
     """An env seen through a transform. The inner env's specs stay as they are.
 
     Attributes:
@@ -48,6 +54,7 @@ class TransformedEnv(EnvBase):
         self.base_env, self.generator = env, env.generator
         self._specs, self._samplers = env._specs.clone(), env._samplers
         self.groups = env.groups
+        self.kinds = env.kinds if env._schema.names else None
         self._carried: list[Layout[Leaf]] = list(getattr(env, "_carried", ()))
         """The entries that primers carry from step to step."""
         self._lazy_groups: dict[str, int] = {}
@@ -55,15 +62,13 @@ class TransformedEnv(EnvBase):
         """The keys that transforms read from a step's input, which later ones must not change."""
         self._rewritten: set[Key] = set()
         """The observations that the inner env gets back as it gave them, whatever is shown."""
-        self._stages = [env._schema]
         self.transform = attached(checked(transform), self)
-        self._inner_layout = env._schema.layout
-        self._inner_columns = set(self._inner_layout.under(self._rewritten))
-        self._inner_values: Found = {}
+        self._inner_schema = env._schema
         self._inner_reads = _may_read_observations(env)
-        self._finer_kinds = finer_kinds(self._stages)
+        self._inner_result: Step | None = None
+        """The inner env's latest result, if that env may need any of it back."""
         if any(name not in self.full_action_spec for name in env.groups):
-            self._groups = None
+            self._groups = self.kinds = None
         self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
         self._served = self._built = self._schema
         self._leaves_out = False
@@ -107,6 +112,7 @@ class TransformedEnv(EnvBase):
 
         return load
 
+    @built_in
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
         current = super().step_mdp(tensordict)
         # A loop may change its own entries in place, which must not reach the step before.
@@ -117,69 +123,67 @@ class TransformedEnv(EnvBase):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.base_env!r}, {self.transform!r})"
 
-    def _reset(self, tensordict: Any = None) -> Any:
-        chosen = reset_mask(tensordict, self.batch_size)
-        is_edited = self._schema is not self._served and not overrides(
-            self, TransformedEnv, "_reset", "reset"
-        )
+    def _on_reset(self, now: Step | None) -> Step:
+        is_own = is_built_in(self, "reset") and is_built_in(self, "_reset")
+        is_edited = is_own and self._schema is not self._served
         if is_edited:
             gone = left_out(self._built, self._schema, self._read_back)
-            self._inner_columns |= set(self._inner_layout.under(gone))
+            self._rewritten |= gone
             self._leaves_out = bool(gone)
-        inner = tensordict if chosen is None else self._restored(tensordict)
-        fresh = self.base_env.reset(inner, options=self.reset_options)
-        if tensordict is None:
-            tensordict = CompositeSpec(shape=self.batch_size).zero()
-        fresh = self._transformed("_reset", tensordict, fresh)
+        inner = None if now is None else self._inner_reset_input(now)
+        fresh = stepping.start(self.base_env, inner, self.reset_options)
+        fresh = self._transformed("_reset", now or Step({}, None, self._schema.form), fresh)
         if is_edited:
-            require_served(self._served, self._schema, fresh)
+            require_served(self._served, self._schema, fresh.tensordict())
             self._served = self._schema
-        if chosen is not None and self._latest_data is not None and not chosen.all():
-            # For an input that holds nothing but "_reset", the other envs' data comes from here.
-            fresh = where(chosen, fresh, self._current())
         return fresh
 
-    def _step(self, tensordict: Any) -> Any:
-        if self._latest_data is not None and not self._schema.shown.issubset(tensordict.keys()):
-            # An input of just actions goes on from the latest step, as an adapted env does.
-            tensordict = overlay(self._current(), tensordict)
-        if self.transform._changes_input:
-            inner = tensordict.clone(recurse=self.transform._writes_in_place)
-            inner = applied(self.transform, "_inv_call", inner)
-        else:
-            # A root of its own, so that the transform doesn't find the inner "next" in its input.
-            inner = tensordict.exclude("_reset")
-        if self._inner_values and self._inner_reads:
-            inner = self._restored(inner)
-        moving = step_mask(tensordict, self.batch_size)
-        result = self._transformed("_step", tensordict, self.base_env.step(inner).get("next"))
-        return result if moving is None else where(moving, result, self._held())
+    def _on_step(self, now: Step) -> Step:
+        now = self._whole_input(self._schema.form.read(now))
+        inner = self._restored(changed_input([self.transform], now), self._rewritten)
+        result = self._transformed("_step", now, stepping.advance(self.base_env, inner))
+        moving = step_mask(now, self.batch_size)
+        return result if moving is None else where(moving, result, stepping.held(self))
 
-    def _restored(self, data: TensorDictBase) -> TensorDictBase:
-        """`data` with the inner env's own latest values under the rewritten keys."""
-        if not self._inner_values:
-            return data
-        restored: TensorDictBase = overlay(data, self._inner_layout.join(self._inner_values))
-        return restored
+    def _whole_input(self, now: Step) -> Step:
+        """An input of just actions goes on from the latest step, as an adapted env does."""
+        return now if self._latest_data is None else over(stepping.current(self), now)
 
-    def _transformed(self, method: str, tensordict: TensorDictBase, result: TensorDictBase) -> Any:
-        if self._inner_columns:
-            self._inner_values = self._inner_layout.split(result, wanted=self._inner_columns)
-        if not self._finer_kinds:
-            result = applied(self.transform, method, tensordict, self._in_kinds(result))
-        else:
-            for name, (kinds, dim) in self._finer_kinds.items():
-                if not is_lazy(result):
-                    result.set(name, in_kinds(result.get(name), kinds, dim))
-            result = self._in_kinds(applied(self.transform, method, tensordict, result))
-        return declared(self._schema, result) if self._leaves_out else result
+    def _inner_reset_input(self, now: Step) -> Step:
+        """In a partial reset, the envs that go on show the transform their own observations."""
+        chosen = reset_mask(now, self.batch_size)
+        if chosen is None:
+            return now
+        if chosen.all():
+            return self._restored(now, self._rewritten)
+        keys = self._inner_schema.keys
+        shown = frozenset(keys["observation"]).difference(keys["state"])
+        return self._restored(now, shown) if self._inner_reads else now.without(shown)
+
+    def _restored(self, now: Step, keys: Collection[Key]) -> Step:
+        """An input with the inner env's own latest values under these keys."""
+        if self._inner_result is None or not keys:
+            return now
+        schema = self._inner_schema
+        return schema.write(now, schema.values(self._inner_result, schema.layout.under(keys)))
+
+    def _transformed(self, method: str, now: Step, result: Step) -> Step:
+        if self._inner_reads and (self._rewritten or self.batch_size):
+            self._inner_result = self._inner_schema.form.read(result)
+        result = changed_result([self.transform], method, now, result)
+        if not self._gives_all_flags:
+            result = Step.of(self._completed(result.tensordict(), method))
+        schema = self._schema
+        return declared(schema, result) if self._leaves_out else schema.form.read(result)
 
     def _spread_laziness(self) -> None:
         """Makes a group that is lazy in one spec lazy in all."""
         for role in ROLES:
             spec = self._specs[role]
-            for name, entry in spec.items() if isinstance(spec, CompositeSpec) else ():
-                if is_composite(entry) and (dim := lazy_dim(entry)) is not None:
+            if not isinstance(spec, CompositeSpec):
+                continue
+            for name, entry in spec.items():
+                if is_composite(entry) and (dim := _lazy_dim(entry)) is not None:
                     self._lazy_groups[name] = dim
         for role in ROLES:
             for name, dim in self._lazy_groups.items():
@@ -195,7 +199,12 @@ class TransformedEnv(EnvBase):
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.groups if self._groups is None else self.base_env._occupants_of(env)
 
+    def _innermost(self) -> EnvBase:
+        return self.base_env._innermost()
+
     def _cut_graph(self) -> None:
+        super()._cut_graph()
+        self._inner_result = self._inner_result and self._inner_result.detached()
         self.base_env._cut_graph()
         self.transform._cut_graph()
 
@@ -208,3 +217,11 @@ def _may_read_observations(env: EnvBase) -> bool:
     if not isinstance(env, BufferEnv) or env._steps_its_own_way():
         return True
     return isinstance(env, VectorEnv) and not env._adapted
+
+
+def _lazy_dim(spec: Any) -> int | None:
+    """The batch dim along which a group is a stack, or holds one."""
+    if not isinstance(spec, CompositeSpec):
+        return getattr(spec, "stack_dim", None)
+    dims = (_lazy_dim(entry) for entry in spec.values())
+    return next((dim for dim in dims if dim is not None and dim < spec.ndim), None)

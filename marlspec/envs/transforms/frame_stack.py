@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key
-from marlspec.data.layout import Found
-from marlspec.envs.lives import Presence, widened
+from marlspec.data.steps import Step, widened
+from marlspec.envs.kinds import Presence
 from marlspec.envs.transforms.env import TransformedEnv
-from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, Leafwise, Rows
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import NestedKey
 
 
 @dataclass
 class _History:
-    """What is kept of one kind. No tensor here is handed out, or changed in place."""
+    """What is kept of one kind. No tensor here is changed in place."""
 
     frames: dict[int, Tensor]
     presence: Presence
@@ -59,22 +59,28 @@ class FrameStack(Leafwise):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        self._histories = {
-            kind: _History({}, Presence(), torch.ones_like(kind.envs, dtype=torch.bool))
-            for kind in self._kinds
-        }
+        self._histories = {}
+        for part in self._parts:
+            everyone = torch.ones(part.kind.rows, dtype=torch.bool, device=part.kind.device)
+            self._histories[part] = _History({}, Presence(), everyone)
 
-    def _changed(
-        self, kind: KindLeaves, found: Found, real: Tensor | None, restarted: Tensor | None
-    ) -> Blocks:
-        past, now, dim = self._histories[kind], kind.lives.presence(found), kind.envs.ndim
-        born = kind.lives.arrivals(past.presence, found) if restarted is None else restarted
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
+        shown: Blocks = {}
+        for rows in parts:
+            own = None if restarted is None else rows.part.kind.rows_of(restarted)
+            shown |= self._stacked(step, rows, own)
+        return shown
+
+    def _stacked(self, step: Step, rows: Rows, restarted: Tensor | None) -> Blocks:
+        kind, real, past = rows.part.kind, rows.real, self._histories[rows.part]
+        now, dim = kind.presence(step), len(kind.rows)
+        born = past.presence.arrivals(now) if restarted is None else restarted
         if past.waiting is not None:
             born = past.waiting if born is None else born | past.waiting
         # After a reset of all envs nothing is kept of the past, not even its autograd graph.
         whole = restarted is not None and bool(restarted.all())
         shown: Blocks = {}
-        for i, block in kind.blocks(found):
+        for i, block in rows.blocks.items():
             new, old = block.unsqueeze(dim), None if whole else past.frames.get(i)
             if old is None:
                 old = new.expand(*block.shape[:dim], self.k, *block.shape[dim:])
@@ -82,11 +88,11 @@ class FrameStack(Leafwise):
             if born is not None:
                 frames = new.where(widened(born, new), frames)
             if real is None:
-                past.frames[i], shown[i] = frames, frames.clone()
+                past.frames[i] = shown[i] = frames
             else:
-                rows = widened(real, frames)
-                past.frames[i] = frames.where(rows, old)
-                shown[i] = frames.where(rows, frames.new_zeros(()))
+                is_real = widened(real, frames)
+                past.frames[i] = frames.where(is_real, old)
+                shown[i] = frames.where(is_real, frames.new_zeros(()))
         waiting = None if born is None or real is None else born & ~real
         past.waiting = waiting if waiting is not None and waiting.any() else None
         past.presence = Presence(*(_kept(*pair, restarted) for pair in zip(now, past.presence)))
@@ -101,7 +107,7 @@ class FrameStack(Leafwise):
 
 
 def _kept(new: Tensor | None, old: Tensor | None, restarted: Tensor | None) -> Tensor | None:
-    """A copy of `new`. In a reset, the envs that go on keep `old`."""
-    if new is None:
-        return None
-    return new.clone() if old is None or restarted is None else new.where(restarted, old)
+    """`new`, except that in a reset the envs that go on keep `old`."""
+    if new is None or old is None or restarted is None:
+        return new
+    return new.where(restarted, old)

@@ -1,16 +1,18 @@
 """The transform that standardises observations."""
 
+import math
 import warnings
 
 import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key, SpecError
-from marlspec.data.layout import Found
+from marlspec.data.steps import Step
 from marlspec.data.values import describe
 from marlspec.envs.checkpoints import State
+from marlspec.envs.kinds import Kind
 from marlspec.envs.transforms.env import TransformedEnv
-from marlspec.envs.transforms.leafwise import Blocks, KindLeaves, Leafwise
+from marlspec.envs.transforms.leafwise import Blocks, Leafwise, Rows
 from marlspec.envs.transforms.statistics import Moments, Statistics
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import (
@@ -39,7 +41,8 @@ class Normalize(Leafwise):
 
     Attributes:
         stats: A mapping from a leaf's key, followed by its kind's name, to its `count`, `mean`
-            and `var`.
+            and `var`. Those of named kinds load into, or are followed by, any team whose kinds
+            are among them and have the same shapes.
 
     Raises:
         SpecError: When attached, if there is no such key, if a leaf to standardise has a dynamic
@@ -88,7 +91,7 @@ class Normalize(Leafwise):
                 stacklevel=2,
             )
 
-    def _takes(self, leaf: Leaf) -> bool:
+    def _takes(self, key: Key, leaf: Leaf) -> bool:
         return isinstance(leaf, _RANGES)
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
@@ -98,44 +101,62 @@ class Normalize(Leafwise):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        fresh, self._names = Statistics(), {}
-        stacks = dict(self._layout.stacks())
-        for kind in self._kinds:
-            for i, (key, leaf, members) in kind.columns.items():
-                form = stacks.get((), stacks.get(key[:1]))
-                agents = [index[0] for index in members if index]
-                number = 0 if form is None else form.kinds.members.index(tuple(agents))
-                self._names[i] = (*key, f"kind_{number}")
-                fresh.add(self._names[i], agents, kind.shape_of(i), leaf.device)
-        self.stats.serve(fresh)
+        fresh, keys = Statistics(), {}
+        for part, columns in self._parts.items():
+            for i in columns:
+                key, leaf, _ = self._before.columns[i]
+                name, agents = self._owner(part.kind)
+                keys[i] = (*key, name)
+                fresh.add(keys[i], agents, self._row_shape(part.kind, i), leaf.device)
+        shared = self.stats.serve(fresh)
+        self._keys = {i: shared[key] for i, key in keys.items()}
 
-    def _changed(
-        self, kind: KindLeaves, found: Found, real: Tensor | None, restarted: Tensor | None
-    ) -> Blocks:
-        count = kind.envs.numel()
-        changed: Blocks = {}
-        for i, block in kind.blocks(found):
-            shape, moments = kind.shape_of(i), self.stats.moments[self._names[i]]
-            if moments.mean.device != block.device:
-                moments = Moments(*(value.to(block.device) for value in moments))
-            rows = block.reshape(count, *shape).double()
-            own = _earned(kind, found, rows, real) if kind.is_reward else real
-            own = None if own is None else own.reshape(count, *[1] * len(shape))
+    def _owner(self, kind: Kind) -> tuple[str, list[int] | None]:
+        """The name of a kind's statistics, and its agents if only their positions tell it apart."""
+        if kind.name is not None:
+            return kind.name, None
+        group = self._before.form.groups.get(kind.path[0]) if kind.path else None
+        if group is not None and not group.is_lazy:
+            return "kind_0", []  # One for the group, even if its agents differ in their bounds.
+        return f"kind_{kind.number}", kind.positions
+
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
+        found = {i: self._flat(step, rows, i) for rows in parts for i in rows.blocks}
+        moments = self.stats.moments
+        for i, (values, real) in found.items():
+            key = self._keys[i]
+            if moments[key].mean.device != values.device:
+                moments[key] = Moments(*(value.to(values.device) for value in moments[key]))
             if not self.frozen:
-                moments = self.stats.moments[self._names[i]] = moments.updated(rows.detach(), own)
-            rows = ((rows - moments.mean) * (moments.var + _EPSILON).rsqrt_()).float()
-            if self.clip is not None:
-                rows = rows.clamp(-self.clip, self.clip)
-            changed[i] = (rows if own is None else rows.where(own, 0)).reshape(block.shape)
-        return changed
+                moments[key] = moments[key].updated(values.detach(), real)
+        return {
+            i: self._standardised(*found[i], moments[self._keys[i]]).reshape(block.shape)
+            for rows in parts
+            for i, block in rows.blocks.items()
+        }
+
+    def _flat(self, step: Step, rows: Rows, column: int) -> tuple[Tensor, Tensor | None]:
+        """A block as float64 rows, and which of them count."""
+        kind, real = rows.part.kind, rows.real
+        count, shape = math.prod(kind.rows), self._row_shape(kind, column)
+        values = rows.blocks[column].reshape(count, *shape).double()
+        if rows.part.is_reward:
+            real = _earned(kind, step, values, real)
+        return values, None if real is None else real.reshape(count, *[1] * len(shape))
+
+    def _standardised(self, values: Tensor, real: Tensor | None, moments: Moments) -> Tensor:
+        values = ((values - moments.mean) * (moments.var + _EPSILON).rsqrt_()).float()
+        if self.clip is not None:
+            values = values.clamp(-self.clip, self.clip)
+        return values if real is None else values.where(real, 0)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.key!r}, clip={self.clip}, frozen={self.frozen})"
 
 
-def _earned(kind: KindLeaves, found: Found, rewards: Tensor, real: Tensor | None) -> Tensor | None:
+def _earned(kind: Kind, step: Step, rewards: Tensor, real: Tensor | None) -> Tensor | None:
     """`real`, less the rows of absent agents, whose reward of 0 only fills their place."""
-    present, observed = kind.lives.present(found), kind.lives.observed(found)
+    present, observed = kind.present(step), kind.observed(step)
     if present is None or observed is None:
         return real
     paid = rewards.reshape(*present.shape, -1).any(-1)

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,14 @@ from marlspec.data.arrays import as_numbers
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Key, SpecError, show_key
-from marlspec.data.layout import Found, holders
-from marlspec.data.overlay import merge, where
-from marlspec.data.recorder import copied
+from marlspec.data.layout import holders
+from marlspec.data.overlay import merge
 from marlspec.data.shapes import concrete
-from marlspec.data.values import MISSING, describe, payload
-from marlspec.envs.transforms.base import Transform
+from marlspec.data.steps import Step, over, where, widened
+from marlspec.data.values import describe, payload
+from marlspec.envs.transforms.base import StepTransform
 from marlspec.envs.transforms.clashes import report_clashes
 from marlspec.envs.transforms.env import TransformedEnv
-from marlspec.envs.transforms.flag_guard import FlagGuard
-from marlspec.envs.transforms.newcomers import Newcomers
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
@@ -30,10 +29,12 @@ from marlspec.specs.leaves.interface import drawn, encoded, nearest_zero
 from marlspec.specs.mapping import NestedKey, as_key
 
 
-class TensorDictPrimer(Transform):
+class TensorDictPrimer(StepTransform):
     """Adds entries to the observations, fills them at each reset, and carries them over steps.
 
     A value that the env or the policy writes under `"next"` takes the place of the carried one.
+    If `"next"` is left over from the step before, as after `td.update(env.step_mdp(td))`, only the
+    values that have changed since count as written.
 
     Args:
         primers: The specs to add: a composite, a dict, or a stack with a member for each agent of
@@ -83,8 +84,7 @@ class TensorDictPrimer(Transform):
                     )
                 self._defaults[key] = value
         self._layout, self._ndim, self._prefix = layout_of(self.primers), self.primers.ndim, 0
-        self._given: Found = {}
-        self._copies: Found = {}
+        self._latest: Step | None = None
 
     def transform_observation_spec(self, spec: Any) -> Any:
         primers = self.primers
@@ -102,13 +102,10 @@ class TensorDictPrimer(Transform):
         return result
 
     def _attach(self, env: TransformedEnv) -> None:
-        before = env._schema
         super()._attach(env)
-        report_clashes(type(self).__name__, before, self._stage, self._added)
-        self._newcomers = Newcomers(self._stage, keys_of(self._added))
+        report_clashes(self, self._added)
+        self._columns = self._stage.layout.under(keys_of(self._added))
         self._ignores_births = self.each_life is False
-        flags = () if self._ignores_births else self._newcomers.flags
-        self._guard = FlagGuard(env.base_env, self._stage.layout, flags)
         env._carried.append(self._layout)
         env._read_back.update(column.key for column in self._layout.columns)
 
@@ -116,68 +113,74 @@ class TensorDictPrimer(Transform):
         lead = tuple(tensordict.batch_size[: max(tensordict.ndim - self._ndim, 0)])
         return merge(tensordict, self._fresh(lead))
 
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        fresh = self._fresh(())
+    def _on_reset(self, now: Step, fresh: Step) -> Step:
+        filled = self._filled()
         # The env itself keeps the data of those that "_reset" leaves out.
-        mask = None if self.reset_key == ("_reset",) else tensordict.get(self.reset_key, None)
+        mask = None if self.reset_key == ("_reset",) else now.tensordict().get(self.reset_key, None)
         if mask is not None:
-            chosen = mask.squeeze(-1) if mask.ndim > tensordict.ndim else mask
-            fresh = where(chosen.bool(), fresh, tensordict)
-        return self._guard(merge(tensordict_reset, fresh))
+            chosen = mask.squeeze(-1) if mask.ndim > self._ndim else mask
+            filled = where(chosen.bool(), filled, now)
+        return over(fresh, filled)
 
-    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        layout, written = self._layout, tensordict.get("next", None)
-        carried = layout.split(tensordict)
-        for i, column in enumerate(layout.columns):
-            own = carried.get(i, [MISSING] * len(column.members))
-            if len(holders(own)) < len(own):
-                pairs = zip(members_of(own), members_of(self._fill(i, ())))
-                carried[i] = [new if old is MISSING else old for old, new in pairs]
-        if self._stage.is_a_step(written):
-            left = self._left_over(layout.split(written), layout.split(next_tensordict), carried)
-            next_tensordict = merge(next_tensordict, copied(layout.join(left)))
-        result = merge(next_tensordict, copied(layout.join(carried)), overwrite=False)
-        result = self._guard(self._after_births(tensordict, result))
-        self._given = layout.split(result)
-        self._copies = layout.split(copied(layout.join(self._given)))
-        return result
+    def _on_step(self, now: Step, after: Step) -> Step:
+        schema = self._stage
+        now, after = schema.form.read(now), schema.form.read(after)
+        found = schema.values(now, self._columns)
+        carried = schema.step(found)
+        if len(found) < len(self._columns) or any(len(holders(x)) < len(x) for x in found.values()):
+            carried = over(self._filled(), carried)
+        if self._latest is not None and schema.is_a_result(now.next):
+            unwritten = self._unchanged(self._latest, after)
+            after = schema.write(after, schema.values(carried, unwritten))
+        self._latest = self._after_births(now, over(carried, after))
+        return self._latest
 
-    def _after_births(self, before: Any, after: Any) -> Any:
-        born = {} if self._ignores_births else self._newcomers.born(before, after)
+    def _unchanged(self, old: Step, new: Step) -> list[int]:
+        before, after = (self._stage.values(step, self._columns) for step in (old, new))
+        return [i for i in before if i in after and _equal(before[i], after[i])]
+
+    def _after_births(self, now: Step, after: Step) -> Step:
+        born = {} if self._ignores_births else self._newcomers(now, after)
         if not born:
             return after
+        schema = self._stage
         if self.each_life:
-            return self._newcomers.filled(after, born, self._fresh(()))
+            return schema.write(after, self._refilled(after, born))
         # Drawing values just to compare them would change all later draws.
-        is_drawn = self.random or any(map(callable, self._defaults.values()))
-        keys = [self._stage.columns[i].key for i in born]
-        if keys := keys if is_drawn else self._newcomers.inherited(after, born, self._fresh(())):
-            self._ignores_births = True
+        if not (self.random or any(map(callable, self._defaults.values()))):
+            unchanged = self._unchanged(after, schema.step(self._refilled(after, born)))
+            born = {i: rows for i, rows in born.items() if i not in unchanged}
+        if born:
+            self._ignores_births, key = True, schema.columns[min(born)].key
             warnings.warn(
-                f"an agent arrived and inherited what its place held under {show_key(keys[0])}: "
+                f"an agent arrived and inherited what its place held under {show_key(key)}: "
                 "give the primer each_life=True to fill that afresh, or False if this is meant",
                 stacklevel=2,
             )
         return after
 
-    def _left_over(self, written: Found, following: Found, carried: Found) -> Found:
-        """The carried values of those columns for which `"next"` is just that of the step before.
+    def _newcomers(self, now: Step, after: Step) -> dict[int, Tensor]:
+        """For each column of tensors of a fixed shape, the rows of any agents who arrive."""
+        born = {}
+        for i in self._columns:
+            leaf, rows = self._stage.columns[i].leaf, self._stage.kind_of[i].arrivals(now, after)
+            if rows is not None and leaf.dtype is not None and not leaf.is_dynamic and rows.any():
+                born[i] = rows
+        return born
 
-        `td.update(env.step_mdp(td))` leaves it there, and it must not pass for a policy's writing.
-        """
-        found: Found = {}
-        for i, copy in self._copies.items():
-            if i not in written or not _equal(following[i], copy) or _equal(carried[i], copy):
-                continue
-            if _address(written[i]) == _address(self._given[i]):
-                found[i] = carried[i]
-            else:
-                warnings.warn(
-                    f"key {show_key(self._layout.columns[i].key)} changed, but 'next' holds its "
-                    "value of the step before, and that goes on: pass what step_mdp returns",
-                    stacklevel=2,
-                )
-        return found
+    def _refilled(self, after: Step, born: dict[int, Tensor]) -> dict[int, Tensor]:
+        filled, blocks = self._filled(), {}
+        for i, rows in born.items():
+            old, new = self._stage.get(after, i), self._stage.get(filled, i)
+            if old is not None and new is not None:
+                blocks[i] = new.where(widened(rows, old), old)
+        return blocks
+
+    def _filled(self) -> Step:
+        return self._stage.form.split(self._fresh(()))
+
+    def _cut_graph(self) -> None:
+        self._latest = self._latest and self._latest.detached()
 
     def _group_for(self, stack: LazyStackedCompositeSpec) -> str:
         groups = self.parent.groups if self.parent is not None else {"agents": range(len(stack))}
@@ -222,19 +225,14 @@ def _equal(a: Values, b: Values) -> bool:
     first, second = stacked(a), stacked(b)
     if first is not None and second is not None:
         return first.dtype is second.dtype and torch.equal(first, second)
-    pairs = list(zip(members_of(a), members_of(b)))
-    if len(pairs) > 1:
-        return all(_equal([x], [y]) for x, y in pairs)
-    return (
-        first is None
-        and second is None
-        and repr(payload(pairs[0][0])) == repr(payload(pairs[0][1]))
-    )
-
-
-def _address(values: Values) -> int:
-    first = members_of(values)[0]
-    return first.data_ptr() if isinstance(first, Tensor) else id(first)
+    pairs = zip(members_of(a), members_of(b))
+    # Objects that hold arrays don't say whether they are equal.
+    with suppress(ValueError, RuntimeError):
+        return all(
+            torch.equal(x, y) if isinstance(x, Tensor) else np.array_equal(payload(x), payload(y))
+            for x, y in pairs
+        )
+    return False
 
 
 def _by_key(values: Mapping[Any, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:

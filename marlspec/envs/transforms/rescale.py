@@ -4,23 +4,22 @@ import math
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key
-from marlspec.data.layout import Found, holders
-from marlspec.data.overlay import merge
-from marlspec.envs.base import overrides
-from marlspec.envs.transforms.base import RunningTransform
+from marlspec.data.layout import holders
+from marlspec.data.steps import Step
+from marlspec.envs.schema import checked_block
+from marlspec.envs.transforms.base import StepTransform
 from marlspec.envs.transforms.env import TransformedEnv
-from marlspec.envs.transforms.leafwise import checked_block, map_leaves
+from marlspec.envs.transforms.leafwise import map_leaves
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
 
 
-class RescaleActions(RunningTransform):
+class RescaleActions(StepTransform):
     """Gives float actions with finite bounds these bounds, and maps them back on their way in.
 
     Other actions stay. The map is linear, so an action outside the new bounds reaches the env
@@ -69,7 +68,6 @@ class RescaleActions(RunningTransform):
         env._spread_laziness()
         # The kinds as they are before, since agents that differ only in their bounds become alike.
         schema = env._schema
-        self._layout = schema.layout
         self._maps: dict[int, tuple[list[float], Tensor, Tensor]] = {}
         for i in schema.actions:
             key, leaf, _ = schema.columns[i]
@@ -77,13 +75,16 @@ class RescaleActions(RunningTransform):
                 self._maps[i] = self._ends(leaf.dtype), leaf.low.double(), leaf.high.double()
         super()._attach(env)
 
-    def _inv_call(self, tensordict: TensorDictBase) -> Any:
-        found = self._layout.split(tensordict, wanted=self._maps)
-        actions: Found = {i: self._mapped_back(i, values) for i, values in found.items()}
-        return merge(tensordict, self._layout.join(actions))
+    def _on_input(self, now: Step) -> Step:
+        if not self._maps:
+            return now
+        schema = self._before
+        now = schema.form.read(now)
+        found = schema.values(now, self._maps)
+        return schema.write(now, {i: self._mapped_back(i, values) for i, values in found.items()})
 
     def _mapped_back(self, i: int, values: Values) -> Values:
-        column, given = self._layout.columns[i], holders(values)
+        column, given = self._before.columns[i], holders(values)
         if len(given) < len(values):
             # Agents who don't act need no action, and the env says so if another has none.
             each = list(members_of(values))
@@ -98,11 +99,7 @@ class RescaleActions(RunningTransform):
     def _scaled(self, i: int, block: Tensor) -> Tensor:
         (start, end), low, high = self._maps[i]
         share = (block.to(low) - start) / (end - start)
-        return low.lerp(high, share).to(self._layout.columns[i].leaf.dtype)
-
-    @property
-    def _writes_in_place(self) -> bool:
-        return overrides(self, RescaleActions, "_inv_call")
+        return low.lerp(high, share).to(self._before.columns[i].leaf.dtype)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(low={self.low}, high={self.high})"

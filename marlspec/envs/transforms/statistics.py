@@ -43,7 +43,7 @@ class Statistics(Mapping[Key, Moments]):
 
     def __init__(self) -> None:
         self.moments: dict[Key, Moments] = {}
-        self._agents: dict[Key, list[int]] = {}
+        self._agents: dict[Key, list[int] | None] = {}
 
     def __getitem__(self, key: Key) -> Moments:
         return self.moments[key]
@@ -57,42 +57,79 @@ class Statistics(Mapping[Key, Moments]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({show_some(list(self))})"
 
-    def add(self, key: Key, agents: list[int], shape: torch.Size, device: torch.device) -> None:
-        """Starts the statistics of a leaf. `agents` are the kind's positions in a lazy group."""
+    def add(
+        self, key: Key, agents: list[int] | None, shape: torch.Size, device: torch.device
+    ) -> None:
+        """Starts the statistics of a leaf.
+
+        `agents` are the positions of a numbered kind in a lazy group, and `None` for a named kind.
+        """
         zeros = torch.zeros(shape, dtype=torch.float64, device=device)
         self.moments[key], self._agents[key] = Moments(zeros, zeros.clone(), zeros + 1), agents
 
-    def serve(self, fresh: "Statistics") -> None:
-        """Takes on the leaves of `fresh`, or, if it has some already, requires the same."""
+    def serve(self, fresh: "Statistics") -> dict[Key, Key]:
+        """Takes on the leaves of `fresh`, or, if it has some already, requires that they fit.
+
+        Returns:
+            For each key of `fresh`, the one here.
+        """
         if not self.moments:
             self.moments, self._agents = fresh.moments, fresh._agents
-        fresh.read(self.state())
+        state, keys = self.state(), {show_key(key): key for key in self}
+        fresh.read(state)
+        return {key: keys[name] for key, name in fresh._sources(state).items()}
 
     def state(self) -> dict[str, Any]:
         return {
-            show_key(key): {"agents": list(self._agents[key])}
+            show_key(key): self._label(key)
             | {name: value.clone() for name, value in moments._asdict().items()}
             for key, moments in self.moments.items()
         }
 
     def read(self, state: Mapping[str, Any]) -> dict[Key, Moments]:
-        """The moments in a `state`, which must be about the same leaves of the same kinds."""
-        names = {show_key(key): key for key in self}
-        if names.keys() != state.keys():
-            expected, found = (", ".join(keys) or "nothing" for keys in (names, map(str, state)))
+        """The moments in a `state`, which must be about these leaves of these kinds.
+
+        It may have further named kinds.
+        """
+        return {key: self._read_one(key, state[name]) for key, name in self._sources(state).items()}
+
+    def _label(self, key: Key) -> dict[str, Any]:
+        """Whom a leaf's statistics are about. A named kind may be in any group."""
+        agents = self._agents[key]
+        return {"kind": list(key[1:])} if agents is None else {"agents": list(agents)}
+
+    def _sources(self, state: Mapping[str, Any]) -> dict[Key, str]:
+        """The entry of `state` for each key."""
+        named = {
+            tuple(entry["kind"]): name
+            for name, entry in state.items()
+            if isinstance(entry, Mapping) and "kind" in entry
+        }
+        sources = {
+            key: named.get(key[1:], show_key(key)) if agents is None else show_key(key)
+            for key, agents in self._agents.items()
+        }
+        needed = set(sources.values())
+        if not state.keys() - named.values() <= needed <= state.keys():
+            expected = ", ".join(map(show_key, self)) or "nothing"
+            found = ", ".join(map(str, state)) or "nothing"
             raise SpecError(f"expected statistics of {expected}, found those of {found}")
-        return {key: self._read_one(key, state[name]) for name, key in names.items()}
+        return sources
 
     def _read_one(self, key: Key, state: Any) -> Moments:
         own, where = self.moments[key].mean, f"statistics of {show_key(key)}"
-        if not isinstance(state, Mapping) or state.keys() != {"agents", *Moments._fields}:
-            raise SpecError(f"{where}: expected agents, count, mean and var, found {state!r}")
+        ((label, ours),) = self._label(key).items()
+        if not isinstance(state, Mapping) or state.keys() != {label, *Moments._fields}:
+            raise SpecError(f"{where}: expected {label}, count, mean and var, found {state!r}")
         values = [state[name] for name in Moments._fields]
         for value in values:
             if not isinstance(value, Tensor) or value.shape != own.shape:
                 expected = f"expected shape {tuple(own.shape)}"
                 raise SpecError(f"{where}: {expected}, found {describe(value)}")
-        if state["agents"] != self._agents[key]:
-            ours, theirs = (each or "all" for each in (self._agents[key], state["agents"]))
-            raise SpecError(f"{where}: expected them for agents {ours}, found {theirs}")
+        if state[label] != ours:
+            expected, found = ours or "all", state[label] or "all"
+            raise SpecError(
+                f"{where}: expected them for agents {expected}, found {found}: "
+                "to move statistics between teams, name their kinds"
+            )
         return Moments(*(value.detach().to(own, copy=True) for value in values))

@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
 
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError, show_lines
+from marlspec.data.steps import Step
+from marlspec.envs.agents import kind_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.checkpoints import State
@@ -50,10 +51,10 @@ class VectorEnv(BufferEnv):
         count = sum(map(len, descriptions))
         EnvBase.__init__(self, count, first.specs.device)  # The envs have chosen the device.
         self._specs, self._samplers = first.specs.expand(count), first.samplers
-        self.groups = first.groups
+        self.groups, self.kinds = first.groups, getattr(first, "kinds", None)
         self._follow_leaves()
         self._adapted = all(d.is_adapted for shard in descriptions for d in shard if d)
-        served = Schema(first.specs)
+        served = Schema(first.specs, first.groups, kind_names(self.kinds, first.groups))
         buffer, self._written = self._allocate(served, self._adapted)
         self._use(served, buffer)
 
@@ -142,12 +143,11 @@ class VectorEnv(BufferEnv):
         if not self._closed:
             self._call("listen", findings is not None)
 
-    def _take_step(
-        self, tensordict: TensorDictBase, edits: Edits | None, which: np.ndarray | None
-    ) -> None:
+    def _take_step(self, now: Step, edits: Edits | None, which: np.ndarray | None) -> None:
         if self._adapted:
-            super()._take_step(tensordict, edits, which)
+            super()._take_step(now, edits, which)
             return
+        tensordict = now.tensordict()
         schema, following = self._served, tensordict.get("next", None)
         # An outer transform may have given an observation another form. The env then keeps its own.
         given = self._buffer.write(tensordict, schema.actions + schema.states, schema.at_reset)

@@ -84,7 +84,8 @@ class RemoteEnv(VectorEnv):
         buffers = self._make_buffers(schema)
         self._views = [[f.view(slice(s.start, s.stop)) for f in buffers] for s in self._spans]
         self._has_payload = bool(buffers[0].objects) or not self._shares_memory
-        request = worker.dumps(("attach", (schema.specs, self.batch_size[0], adapted), []))
+        plan = schema.specs, schema.groups, schema.names
+        request = worker.dumps(("attach", (plan, self.batch_size[0], adapted), []))
         self._ask([request] * len(self._spans), self._timeout and self._timeout + STARTUP_ALLOWANCE)
         return buffers
 

@@ -10,10 +10,11 @@ from marlspec.data.buffer import Buffer
 from marlspec.data.errors import Code, SpecError
 from marlspec.data.overlay import merge, overlay
 from marlspec.data.values import MISSING_ENTRY
-from marlspec.envs.base import EnvBase, own_options
+from marlspec.envs.base import EnvBase
 from marlspec.envs.expectation import Expectation
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES, Schema
+from marlspec.envs.stepping import own_options
 from marlspec.specs.interface import merged
 
 

@@ -136,8 +136,8 @@ class Worker:
     def _search_path(self, parents: list[str]) -> list[str]:
         return [*parents, *sys.path]
 
-    def _attach(self, specs: Any, n: int, adapted: bool) -> None:
-        schema, envs = Schema(specs), self._envs
+    def _attach(self, plan: Any, n: int, adapted: bool) -> None:
+        schema, envs = Schema(*plan), self._envs
         if self._memory is None:
             buffers = [Buffer(schema.layout, (len(envs),)) for _ in range(2)]
         else:
