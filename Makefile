@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
+BENCH ?= benchmarks
+PUFFERLIB := .venv/pufferlib
 SEEDS := 0 1 2
 SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist loadgroup
 CORE_TESTS := tests/*/ tests/test_consolidation.py --ignore tests/envs/test_ray.py
@@ -31,8 +33,9 @@ lint: .venv/installed-dev
 docs: .venv/installed-dev
 	$(BIN)/mkdocs build --strict
 
-bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks
+# BENCH=benchmarks.collection runs one table.
+bench: .venv/installed-dev $(PUFFERLIB)/installed
+	PYTHONPATH=$(PUFFERLIB) $(BIN)/python -m $(BENCH)
 
 train: .venv/installed-dev
 	for seed in $(SEEDS); do \
@@ -51,6 +54,11 @@ $(BIN)/python:
 .venv/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP_INSTALL) -e ".[$*]"
 	touch $@
+
+# In a folder of its own and without its requirements, so that it changes none of ours.
+# If it can't be installed, the benchmarks run without it.
+$(PUFFERLIB)/installed: | $(BIN)/python
+	-$(PIP_INSTALL) --no-deps --upgrade --target $(PUFFERLIB) pufferlib-core==3.0.23 psutil==7.2.2 && touch $@
 
 .venv-floors/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-floors

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import (
     batches,
+    collection,
     envs,
     policies,
     scaling,
@@ -45,6 +46,7 @@ def draw(spec_rows: list[specs.Row], policy_rows: list[policies.Row]) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    collection.main()
     policy_rows = policies.main()
     step_profile.main()
     draw(specs.main(), policy_rows)
