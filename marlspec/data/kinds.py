@@ -1,5 +1,6 @@
 """How the members of a stack are sorted into kinds."""
 
+from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import chain
@@ -39,7 +40,7 @@ class Kinds:
     def __init__(self, members: Partition) -> None:
         self.members = members
         self.count = sum(map(len, members))
-        self.as_one: Kinds = self if len(members) == 1 else kinds_of((tuple(range(self.count)),))
+        self.as_one: Kinds = self if len(members) == 1 else one_kind(self.count)
         """The same members as a single kind, which is what a dense group is."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,6 +54,16 @@ class Kinds:
     def numbers(self) -> list[int]:
         """For each member, the number of its kind."""
         return self.by_member([i] * len(kind) for i, kind in enumerate(self.members))
+
+    @cached_property
+    def signature(self) -> bytes:
+        """Equal exactly for equal kinds. Unlike a tuple, it is hashed only once."""
+        return array("q", self.numbers).tobytes()
+
+    @cached_property
+    def paths(self) -> list[list[tuple[int]]]:
+        """`members`, with each position as an index of its own."""
+        return [[(i,) for i in kind] for kind in self.members]
 
     @cached_property
     def _order(self) -> list[int]:
@@ -94,6 +105,29 @@ def sorted_by(labels: Iterable[Hashable]) -> Kinds:
     for position, label in enumerate(labels):
         found.setdefault(label, []).append(position)
     return kinds_of(tuple(map(tuple, found.values())))
+
+
+@lru_cache(maxsize=1024)
+def one_kind(count: int) -> Kinds:
+    """So many members that are all alike."""
+    return kinds_of((tuple(range(count)),))
+
+
+def joined_by(kinds: Kinds, labels: Iterable[Hashable]) -> Kinds:
+    """The result of joining those of `kinds` that have equal labels."""
+    numbers: dict[Hashable, int] = {}
+    return _renumbered(kinds, tuple(numbers.setdefault(label, len(numbers)) for label in labels))
+
+
+@lru_cache(maxsize=1024)
+def _renumbered(kinds: Kinds, numbers: tuple[int, ...]) -> Kinds:
+    return sorted_by(numbers[old] for old in kinds.numbers)
+
+
+@lru_cache(maxsize=1024)
+def crossed(first: Kinds, second: Kinds) -> Kinds:
+    """The kinds of members that are alike in both."""
+    return sorted_by(zip(first.numbers, second.numbers))
 
 
 @constant

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor, is_tensor_collection
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values, stacked
-from marlspec.data.errors import Code, Index, Place
+from marlspec.data.errors import Code, Place
 from marlspec.data.kinds import Kinds
 from marlspec.data.teams import Needed, entries_of, join_team, split_team
 from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain
@@ -33,14 +32,10 @@ class StackForm:
     holds: Literal["tensordicts", "tensors", "ragged", "objects"]
     names: Collection[str] = ()
 
-    @cached_property
-    def _positions(self) -> list[list[Index]]:
-        return [[(i,) for i in kind] for kind in self.kinds.members]
-
     def places(self, at: Place) -> list[Place]:
         """For each kind, the place of its members."""
         if at.members == ((),):
-            return [Place(at.key, at.lead, members) for members in self._positions]
+            return [Place(at.key, at.lead, members) for members in self.kinds.paths]
         return [at.inside(kind) for kind in self.kinds.members]
 
     def split(self, value: Any, lead_ndim: int, names: Needed | None = None) -> Split:

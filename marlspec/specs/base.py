@@ -12,6 +12,7 @@ from marlspec.data import shapes
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values
 from marlspec.data.errors import Place, SpecError, Violation, show_some
+from marlspec.data.kinds import Kinds
 from marlspec.data.layout import Column, Found, Layout, Node, holders
 from marlspec.data.shapes import Shape, ShapeLike
 from marlspec.data.values import has_tensors
@@ -208,9 +209,7 @@ class TensorSpec(ABC):
     def unbind(self, dim: int = 0) -> tuple[Any, ...]:
         """One spec for each position along `dim`."""
         dim = shapes.as_dim(dim, self.ndim)
-        if self.shape[dim] == -1:
-            raise SpecError(f"can't unbind dim {dim} of shape {tuple(self.shape)}: its size varies")
-        return tuple(self._take(dim, i) for i in range(self.shape[dim]))
+        return tuple(self._take(dim, i) for i in range(self._fixed_size(dim)))
 
     def __getitem__(self, index: Any) -> Any:
         items = indexing.index_items(index, self.ndim)
@@ -260,6 +259,12 @@ class TensorSpec(ABC):
         if "_cached_columns" not in self.__dict__:
             self._cached_columns: Cached[Layout[Leaf]] = Cached()
         return self._cached_columns.get(lay_out)
+
+    def _fixed_size(self, dim: int) -> int:
+        """The size of a dim that is to be taken apart."""
+        if self.shape[dim] == -1:
+            raise SpecError(f"can't unbind dim {dim} of shape {tuple(self.shape)}: its size varies")
+        return self.shape[dim]
 
     def _filled(self, lead: Shape, value: float) -> Any:
         layout = self._columns()
@@ -324,6 +329,14 @@ class TensorSpec(ABC):
         """`stack_dim` if values are lists of tensors."""
         return None
 
+    def _key_order(self) -> Hashable:
+        """What may differ between equal specs, and must survive a copy."""
+        return None
+
+    def _replica(self) -> Self:
+        """A `_fork` that is locked where this spec is."""
+        return self
+
     @abstractmethod
     def _signature(self) -> Hashable:
         """A snapshot that is equal exactly for equal specs."""
@@ -345,7 +358,11 @@ class TensorSpec(ABC):
 
     @abstractmethod
     def _take(self, dim: int, selection: Selection) -> Any:
-        """Indexes one dim."""
+        """Indexes one dim. The result shares only what can't be changed."""
+
+    @abstractmethod
+    def _alike_along(self, dim: int) -> Kinds:
+        """The positions of a dim, sorted such that `_take` gives the same for all of a kind."""
 
     @abstractmethod
     def _lead(self, x: Any) -> Shape | None:

@@ -1,6 +1,7 @@
 """The spec of a tensordict."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableSet, Sequence
+from functools import reduce
 from textwrap import indent
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ import torch
 from marlspec.data import shapes
 from marlspec.data.blocks import Values
 from marlspec.data.errors import Key, Place, SpecError, Violation, error_for
+from marlspec.data.kinds import Kinds, crossed, one_kind
 from marlspec.data.layout import Node, Record
 from marlspec.data.shapes import Shape, ShapeLike
 from marlspec.specs import records
@@ -109,6 +111,9 @@ class CompositeSpec(SpecMapping):
             entry = entry._entries[name]
         return entry
 
+    def _items_to_read(self) -> list[tuple[str, Any]]:
+        return list(self._entries.items())
+
     def _fill(self, mapping: Any, above: Key) -> None:
         """Adds entries to a composite that is being built."""
         if not isinstance(mapping, Mapping | SpecMapping):
@@ -173,7 +178,8 @@ class CompositeSpec(SpecMapping):
                 raise SpecError("a dense composite can't take the exclusive keys of a stack")
         elif not isinstance(other, Mapping):
             raise TypeError(f"expected a composite or a dict, found {type(other).__name__}")
-        for given, new in list(other.items()):
+        items = other._items_to_read() if isinstance(other, SpecMapping) else list(other.items())
+        for given, new in items:
             name, *rest = as_key(given)
             key, old = (*above, name), self._entries.get(name)
             new = {tuple(rest): new} if rest else new
@@ -230,12 +236,6 @@ class CompositeSpec(SpecMapping):
     def _each(self, change: Callable[[Any], Any], shape: Shape | None = None) -> Self:
         return self._like({name: change(entry) for name, entry in self._entries.items()}, shape)
 
-    def _as_stack(self, dim: int) -> Any:
-        """The same positions as the members of a lazy stack."""
-        from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-
-        return LazyStackedCompositeSpec(*self.unbind(dim), dim=dim)
-
     def _stacked_like(self, stack: Any, key: Key) -> Any:
         """This composite as a stack that can be merged with `stack`."""
         self._require_unlocked()
@@ -245,8 +245,16 @@ class CompositeSpec(SpecMapping):
         entries = frozenset([(name, entry._signature()) for name, entry in self._entries.items()])
         return self._shape, self._device, entries
 
+    def _key_order(self) -> Hashable:
+        return type(self), *[(name, entry._key_order()) for name, entry in self._entries.items()]
+
     def _fork(self) -> Self:
         return self._like({name: entry._fork() for name, entry in self._entries.items()})
+
+    def _replica(self) -> Self:
+        spec = self._like({name: entry._replica() for name, entry in self._entries.items()})
+        spec._locked = self._locked
+        return spec
 
     def _to(self, dest: torch.device | torch.dtype) -> Self:
         spec = self._each(lambda entry: entry._to(dest))
@@ -267,7 +275,11 @@ class CompositeSpec(SpecMapping):
     def _take(self, dim: int, selection: Selection) -> Self:
         kept = () if isinstance(selection, int) else (len(selection),)
         shape = shapes.spliced(self._shape, dim, dim + 1, kept)
-        return self._each(lambda entry: entry._take(dim, selection)._fork(), shape)
+        return self._each(lambda entry: entry._take(dim, selection), shape)
+
+    def _alike_along(self, dim: int) -> Kinds:
+        sortings = [entry._alike_along(dim) for entry in self._entries.values()]
+        return reduce(crossed, sortings, one_kind(self._shape[dim]))
 
     # Values
 

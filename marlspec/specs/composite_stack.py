@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from marlspec.data.errors import Key, SpecError, error_for, show_key, show_some
+from marlspec.data.kinds import crossed
 from marlspec.data.stacks import Split, StackForm, by_position
 from marlspec.data.values import is_node
 from marlspec.specs.base import TensorSpec
@@ -30,11 +31,7 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
     """
 
     def __init__(self, *specs: TensorSpec, dim: int = 0) -> None:
-        devices = {spec.device for spec in specs if isinstance(spec, SpecMapping)}
-        if None in devices and len(devices) == 2:
-            (device,) = devices - {None}
-            specs = tuple(_on(spec, device) for spec in specs)
-        super().__init__(*specs, dim=dim)
+        super().__init__(*_on_one_device(specs), dim=dim)
 
     def __getitem__(self, key: Any) -> Any:
         if is_key(key):
@@ -53,63 +50,90 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
 
     def _own_nodes(self) -> Iterator[SpecMapping]:
         yield self
-        for member in self._members:
+        for member in self._held:
             yield from member._own_nodes()
 
     def _nodes(self) -> Iterator[SpecMapping]:
         yield self
-        for member in self._members:
+        for member in self._held:
             yield from member._nodes()
 
     def _state(self) -> dict[str, Any]:
-        return {"_members": list(self._members)}
+        return {"_held": list(self._held), "_alike": self._alike}
 
     def _unshare(self, seen: MutableSet[int]) -> None:
-        self._members = [member._unshared(seen) for member in self._members]
+        self._held = [member._unshared(seen) for member in self._held]
+
+    def _replica(self) -> Self:
+        held = [member._replica() for member in self._held]
+        stack = self._of(held, self._alike, self._dim, self._plan())
+        stack._locked = self._locked
+        return stack
 
     def _entry(self, path: Key) -> Any:
-        from marlspec.specs.stacking import stack_specs
-
         if not any(self._holders(path)):
             raise self._unknown(path)
         if path not in self:
-            owners = [i for i, member in enumerate(self._members) if any(member._holders(path))]
+            owners = [i for i in range(self._count) if any(self._model(i)._holders(path))]
             raise KeyError(
                 f"key {show_key(path)} is exclusive to members {show_some(owners)}: "
                 "index a member first, or call consolidate_spec to give it to all"
             )
-        entries = [member._entry(path) for member in self._members]
+        entry = self._copy_of(path)
+        if entry._leaves_only:
+            return entry
+        # The members' own composites, so that a change to the result reaches them.
+        nested = LazyStackedCompositeSpec(*[m._entry(path) for m in self._members()], dim=self._dim)
+        nested._borrowed = True
+        return nested
+
+    def _items_to_read(self) -> list[tuple[str, Any]]:
+        return [(name, self._copy_of((name,))) for name in self.keys()]
+
+    def _copy_of(self, path: Key) -> Any:
+        """An entry that all members have, stacked. Only equal leaves become a dense spec."""
+        variants = self._variants()
+        models = [self._model(kind[0])._entry(path)._fork() for kind in variants.members]
         try:
-            if entries[0]._leaves_only:
-                return stack_specs(entries, self._dim)
-            # Always lazy, so that a change to the result reaches the members.
-            nested = LazyStackedCompositeSpec(*entries, dim=self._dim)
+            if models[0]._leaves_only:
+                return LazyStackedTensorSpec._of(models, variants, self._dim)._dense_if_alike()
+            return LazyStackedCompositeSpec._of(_on_one_device(models), variants, self._dim)
         except SpecError as error:
             raise SpecError(
                 f"key {show_key(path)} can't be stacked ({error}): index a member first"
             ) from None
-        nested._borrowed = True
-        return nested
 
     def _holder(self) -> CompositeSpec:
         """An empty dense composite with this stack's shape."""
         return CompositeSpec(shape=self.shape)
 
-    def _hand_out(self, spec: Any, key: Key, give: Callable[[Any, Any], None]) -> None:
-        """Calls `give` with each member and its part of `spec`."""
-        parts = self._holder()._fitted(spec, key).unbind(self._dim)
+    def _shares(self, entry: TensorSpec) -> dict[int, Any]:
+        """For each spec that is held, its first position and a copy of its part of `entry`.
+
+        A model whose members would get different parts is first split into several.
+        """
+        firsts: Sequence[int] = range(self._count)
+        if self._alike is not None:
+            alike = crossed(self._alike, entry._alike_along(self._dim))
+            firsts = [kind[0] for kind in alike.members]
+            if alike is not self._alike:
+                self._held, self._alike = [self._model(i)._replica() for i in firsts], alike
+        return {i: entry._take(self._dim, i) for i in firsts}
+
+    def _hand_out(self, parts: dict[int, Any], give: Callable[[Any, Any], None]) -> None:
+        """Calls `give` with what is held for each position, and its part."""
         # One object in two positions can't take two different parts.
         nodes = [id(node) for node in self._nodes()]
-        if len(set(nodes)) < len(nodes) and any(part != parts[0] for part in parts):
+        if len(set(nodes)) < len(nodes) and any(part != parts[0] for part in parts.values()):
             if self._borrowed:
                 raise SpecError(
                     "some members share one composite, so they can't differ: "
                     "set the entry on the whole stack, by its full key"
                 )
             self._unshare(set())
-        for i, (member, part) in enumerate(zip(self._members, parts)):
+        for i, part in parts.items():
             try:
-                give(member, part)
+                give(self._model(i), part)
             except SpecError as error:
                 if not error.violations:
                     raise
@@ -120,18 +144,26 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
     def _set(self, path: Key, spec: Any, above: Key) -> None:
         if len(path) == 1:
             self._require_unlocked()
-        self._hand_out(spec, above + path, lambda member, part: member._set(path, part, above))
+        entry = self._holder()._fitted(spec, above + path)
+        if isinstance(entry, LazyStackedCompositeSpec) and entry._dim == self._dim:
+            # Like a dense composite, each member holds the very composite that it is given.
+            self._members()
+            parts = dict(enumerate(entry._members()))
+        else:
+            parts = self._shares(entry)
+        self._hand_out(parts, lambda member, part: member._set(path, part, above))
 
     def _update(self, other: Any, above: Key) -> None:
         if isinstance(other, TensorSpec) and other._leaves_only:
             raise TypeError(f"expected a composite or a dict, found {type(other).__name__}")
         self._require_unlocked()
-        self._hand_out(other, above, lambda member, part: member._update(part, above))
+        parts = self._shares(self._holder()._fitted(other, above))
+        self._hand_out(parts, lambda member, part: member._update(part, above))
 
     def _delete(self, path: Key) -> None:
         if len(path) == 1:
             self._require_unlocked()
-        for member in self._members:
+        for member in self._held:
             member._delete(path)
 
     def _selected(self, paths: list[Key]) -> Self:
@@ -147,7 +179,7 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
         return StackForm(self._plan().kinds, self._dim, "tensordicts", names)
 
     def _split_raw(self, raw: Any) -> Split:
-        form, count = self._form(), len(self._members)
+        form, count = self._form(), self._count
         if isinstance(raw, dict) and self._dim == 0:
             if (members := _transposed(raw, count)) is None:
                 return f"expected {count} members, or a dict with {count} items per key"
@@ -156,6 +188,15 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
 
     def _join_raw(self, members: list[Any], lead_ndim: int) -> Any:
         return members
+
+
+def _on_one_device(specs: Sequence[Any]) -> list[Any]:
+    """If some composites name one device and the others none, those name it too where they can."""
+    devices = {spec.device for spec in specs if isinstance(spec, SpecMapping)}
+    if None not in devices or len(devices) != 2:
+        return list(specs)
+    (device,) = devices - {None}
+    return [_on(spec, device) for spec in specs]
 
 
 def _on(spec: Any, device: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from marlspec.data.errors import Key, Place, Violation
-from marlspec.data.kinds import Partition
+from marlspec.data.kinds import Kinds, Partition, kinds_of
 from marlspec.data.layout import Layout
 from marlspec.data.shapes import Shape
 from marlspec.specs.audit import Audit
@@ -35,8 +35,13 @@ def entries_in(spec: CompositeSpec) -> Mapping[str, Any]:
 
 
 def representatives_of(stack: LazyStackedTensorSpec) -> list[Any]:
-    """The first member of each kind."""
+    """A spec for each kind, equal to its members. Don't change them: they may stand for many."""
     return stack._representatives()
+
+
+def variants_of(stack: LazyStackedTensorSpec) -> Kinds:
+    """The kinds, split further where equal members list their keys in different orders."""
+    return stack._variants()
 
 
 def composites_in(spec: SpecMapping) -> Sequence[CompositeSpec]:
@@ -75,7 +80,7 @@ def keys_of(spec: TensorSpec) -> list[Key]:
 
 
 def take(spec: TensorSpec, dim: int, position: int) -> Any:
-    """One position of any dim, also of a stack's."""
+    """A copy of one position of any dim, also of a stack's."""
     return spec._take(dim, position)
 
 
@@ -98,12 +103,11 @@ def stack_of_kinds(representatives: Sequence[Any], kinds: Partition, dim: int) -
     """A lazy stack with a copy of each representative at the positions of its kind."""
     first = representatives[0]
     cls = LazyStackedCompositeSpec if is_composite(first) else LazyStackedTensorSpec
-    members = {i: spec._fork() for spec, kind in zip(representatives, kinds) for i in kind}
-    return cls(first)._of([members[i] for i in range(len(members))], dim, kinds)
+    return cls._of([spec._fork() for spec in representatives], kinds_of(kinds), dim)
 
 
-def as_stack(spec: CompositeSpec, dim: int) -> Any:
-    """The same positions as the members of a lazy stack."""
+def as_stack(spec: SpecMapping, dim: int) -> Any:
+    """A new lazy stack whose members are the positions of a dim, of a composite or of a stack."""
     return spec._as_stack(dim)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator, KeysView, Mapping, MutableSet, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-from marlspec.data.errors import Key, Place, show_key, show_some
+from marlspec.data import shapes
+from marlspec.data.errors import Key, Place, SpecError, show_key, show_some
 from marlspec.data.teams import entries_of
 from marlspec.specs.audit import FormAudit
 from marlspec.specs.base import TensorSpec
@@ -170,6 +171,17 @@ class SpecMapping(TensorSpec):
             else:
                 yield entry is not None and len(path) == 1
 
+    def _as_stack(self, dim: int) -> Any:
+        """A new lazy stack whose members are the positions of a dim."""
+        from marlspec.specs.composite_stack import LazyStackedCompositeSpec
+
+        dim = shapes.as_dim(dim, self.ndim)
+        if self._fixed_size(dim) == 0:
+            raise SpecError("expected at least one spec to stack, found none")
+        alike = self._alike_along(dim)
+        models = [self._take(dim, kind[0]) for kind in alike.members]
+        return LazyStackedCompositeSpec._of(models, alike, dim)
+
     def _unknown(self, path: Key) -> KeyError:
         known = list(self.keys(include_nested=len(path) > 1))
         return KeyError(f"no key {show_key(path)}; the keys are: {show_some(known, 20) or 'none'}")
@@ -184,16 +196,13 @@ class SpecMapping(TensorSpec):
         return self
 
     def _own_nodes(self) -> Iterator["SpecMapping"]:
-        """This spec and, for a stack, its members."""
+        """This spec and, for a stack, what it holds."""
         yield self
 
     def _unshared(self, seen: MutableSet[int]) -> Self:
         """This spec, or a copy if it was `seen`, such that no composite comes twice."""
         if id(self) in seen:
-            copy = self._fork()
-            for node, original in zip(copy._nodes(), self._nodes()):
-                node._locked = original._locked
-            return copy
+            return self._replica()
         seen.add(id(self))
         self._unshare(seen)
         return self
@@ -232,6 +241,10 @@ class SpecMapping(TensorSpec):
 
     @abstractmethod
     def _entry(self, path: Key) -> Any: ...
+
+    @abstractmethod
+    def _items_to_read(self) -> list[tuple[str, Any]]:
+        """`items()` for a caller that changes none of them, so they may be copies."""
 
     @abstractmethod
     def _set(self, path: Key, spec: Any, above: Key) -> None: ...

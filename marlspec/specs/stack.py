@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from textwrap import indent
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ from marlspec.data.arrays import is_object_array
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values
 from marlspec.data.errors import Code, Place, SpecError, show_dtype, show_some
-from marlspec.data.kinds import Kinds, Partition, kinds_of
+from marlspec.data.kinds import Kinds, Partition, crossed, joined_by, sorted_by
 from marlspec.data.layout import Node, Stack
 from marlspec.data.shapes import Shape
 from marlspec.data.stacks import Split, StackForm, pooled
@@ -31,6 +32,7 @@ class _Arrangement:
     kinds: Kinds
     shape: torch.Size
     form: StackForm | None = None
+    variants: Kinds | None = None
 
 
 class LazyStackedTensorSpec(TensorSpec):
@@ -49,19 +51,26 @@ class LazyStackedTensorSpec(TensorSpec):
     _borrowed = False
     """Whether the members are another spec's, as in a slice."""
 
+    _held: list[Any]
+    """The members, or until someone asks for those, *models* that each stand for several."""
+    _alike: Kinds | None = None
+    """The positions that each model stands for; `None` once the members are held."""
+
     def __init__(self, *specs: TensorSpec, dim: int = 0) -> None:
         if not specs:
             raise SpecError("expected at least one spec to stack, found none")
         for i, spec in enumerate(specs):
             if not isinstance(spec, TensorSpec):
                 raise TypeError(f"member {i}: expected a spec, found {type(spec).__name__}")
-            if spec._leaves_only != self._leaves_only:
-                expected = "a leaf" if self._leaves_only else "a composite"
-                raise SpecError(f"member {i}: expected {expected}, found {type(spec).__name__}")
-        self._members: list[Any] = list(specs)
+        self._held = list(specs)
         self._dim = shapes.as_dim(dim, specs[0].ndim + 1)
         self._cache: Cached[_Arrangement] = Cached()
-        self._cache.put(self._make_plan())
+        self._plan()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_members" in state:  # As older versions pickled them.
+            self._held = self.__dict__.pop("_members")
 
     @property
     def stack_dim(self) -> int:
@@ -85,15 +94,15 @@ class LazyStackedTensorSpec(TensorSpec):
     @property
     def ndim(self) -> int:
         # Without the plan, so that a loop that changes each member doesn't plan anew each time.
-        return self._members[0].ndim + 1  # type: ignore[no-any-return]
+        return self._held[0].ndim + 1  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> Any:
-        return self._members[0].dtype
+        return self._held[0].dtype
 
     @property
     def device(self) -> torch.device | None:
-        return self._members[0].device  # type: ignore[no-any-return]
+        return self._held[0].device  # type: ignore[no-any-return]
 
     @property
     def is_dynamic(self) -> bool:
@@ -101,18 +110,18 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def unbind(self, dim: int = 0) -> tuple[Any, ...]:
         if shapes.as_dim(dim, self.ndim) == self._dim:
-            return tuple(self._members)
+            return tuple(self._members())
         return super().unbind(dim)
 
     def __getitem__(self, index: Any) -> Any:
         items = indexing.index_items(index, self.ndim)
         used = [item for item in items if item is not None]
         if all(getattr(item, "ndim", 1) == 1 for item in used):
-            selection = indexing.select(used.pop(self._dim), len(self._members))
+            selection = indexing.select(used.pop(self._dim), self._count)
             if all(map(indexing.is_everything, used)):
-                return _with_new_dims(self._take(self._dim, selection), items)
-            if isinstance(selection, int) and self._members[selection]._is_stack:
-                return _with_new_dims(self._members[selection][tuple(used)], items)
+                return _with_new_dims(self._chosen(selection), items)
+            if isinstance(selection, int) and self._model(selection)._is_stack:
+                return _with_new_dims(self._members()[selection][tuple(used)], items)
         raise IndexError(
             f"a lazy stack can be indexed only along its stack dim {self._dim}, "
             f"as in stack[{':, ' * self._dim}i]; found {index!r}"
@@ -121,37 +130,87 @@ class LazyStackedTensorSpec(TensorSpec):
     def __repr__(self) -> str:
         lines = [f"shape={tuple(self.shape)}, stack_dim={self._dim},"]
         for kind, representative in zip(self.kinds, self._representatives()):
-            lines.append(f"member{'s' * (len(kind) > 1)} {show_some(kind, 4)}: {representative!r},")
-        return f"{type(self).__name__}(\n{indent(chr(10).join(lines), '    ')}\n)"
+            noun = "members" if len(kind) > 1 else "member"
+            lines.append(f"{noun} {show_some(kind, 4)}: {representative!r},")
+        body = indent("\n".join(lines), "    ")
+        return f"{type(self).__name__}(\n{body}\n)"
+
+    # Members and models
+
+    @classmethod
+    def _of(
+        cls, held: list[Any], alike: Kinds | None, dim: int, plan: _Arrangement | None = None
+    ) -> Self:
+        """A stack that holds these specs. Nobody else may hold a model that can be changed."""
+        stack = object.__new__(cls)
+        stack._held, stack._alike, stack._dim, stack._cache = held, alike, dim, Cached()
+        stack._cache.put(plan or stack._make_plan())
+        return stack
+
+    @property
+    def _count(self) -> int:
+        return len(self._held) if self._alike is None else self._alike.count
+
+    def _model(self, position: int) -> Any:
+        """What is held for a position: a spec to read, which may stand for other members too."""
+        return self._held[position if self._alike is None else self._alike.numbers[position]]
+
+    def _members(self) -> list[Any]:
+        """The members themselves. They are held from now on, since the caller may change them."""
+        if self._alike is not None:
+            self._held = [self._held[number]._replica() for number in self._alike.numbers]
+            self._alike = None
+        return self._held
+
+    def _chosen(self, selection: Selection) -> Any:
+        """One member itself, or a stack of some."""
+        if isinstance(selection, int):
+            return self._members()[selection]
+        if not selection:
+            return self._take(self._dim, selection)
+        members = self._members()
+        part = type(self)(*[members[i] for i in selection], dim=self._dim)
+        part._borrowed = True
+        return part
 
     # Kinds
 
     def _representatives(self) -> list[Any]:
-        """The first member of each kind, which does the work for all of them."""
-        return [self._members[kind[0]] for kind in self.kinds]
+        """A spec for each kind, which does the work for all of its members."""
+        return [self._model(kind[0]) for kind in self.kinds]
+
+    def _sorted_by(self, label: Callable[[Any], Hashable]) -> Kinds:
+        labels = map(label, self._held)
+        return sorted_by(labels) if self._alike is None else joined_by(self._alike, labels)
+
+    def _variants(self) -> Kinds:
+        """The kinds, split further where equal members list their keys in different orders."""
+        plan = self._plan()
+        if plan.variants is None:
+            plan.variants = crossed(plan.kinds, self._sorted_by(lambda spec: spec._key_order()))
+        return plan.variants
 
     def _plan(self) -> _Arrangement:
         return self._cache.get(self._make_plan)
 
-    def _make_plan(self, alike: Iterable[Sequence[int]] | None = None) -> _Arrangement:
-        """Sorts the members into kinds, starting from sets that are known to be equal."""
-        found: dict[Hashable, list[int]] = {}
-        for positions in alike or ((i,) for i in range(len(self._members))):
-            found.setdefault(self._members[positions[0]]._signature(), []).extend(positions)
-        kinds = tuple(tuple(sorted(positions)) for positions in found.values())
-        expected = self._traits(self._members[0])
-        for kind in kinds[1:]:
-            for name, value in self._traits(self._members[kind[0]]).items():
+    def _make_plan(self) -> _Arrangement:
+        """Sorts the members into kinds, and checks that these can stand side by side."""
+        kinds = self._sorted_by(lambda spec: spec._signature())
+        firsts = {kind[0]: self._model(kind[0]) for kind in kinds.members}
+        for i, spec in firsts.items():
+            if spec._leaves_only != self._leaves_only:
+                sort = "a leaf" if self._leaves_only else "a composite"
+                raise SpecError(f"member {i}: expected {sort}, found {type(spec).__name__}")
+        expected = self._traits(firsts[0])
+        for i, spec in firsts.items():
+            for name, value in self._traits(spec).items():
                 if value != expected[name]:
                     raise SpecError(
-                        f"member {kind[0]}: expected {name} {expected[name]} like member 0, "
-                        f"found {value}"
+                        f"member {i}: expected {name} {expected[name]} like member 0, found {value}"
                     )
-        shape = shapes.common((self._members[kind[0]].shape for kind in kinds), -1)
-        size = (len(self._members),)
-        return _Arrangement(
-            kinds_of(kinds), torch.Size(shapes.spliced(shape, self._dim, self._dim, size))
-        )
+        shape = shapes.common((spec.shape for spec in firsts.values()), -1)
+        shape = shapes.spliced(shape, self._dim, self._dim, (kinds.count,))
+        return _Arrangement(kinds, torch.Size(shape))
 
     def _traits(self, member: Any) -> dict[str, Any]:
         """What all members must share."""
@@ -164,44 +223,41 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def _of_kinds(self, representatives: Sequence[Any], dim: int) -> Self:
         """A stack with these members in place of each kind's."""
-        members: list[Any] = [None] * len(self._members)
-        for kind, representative in zip(self.kinds, representatives):
-            for i in kind:
-                members[i] = representative._fork()
-        return self._of(members, dim, self.kinds)
-
-    def _of(self, members: list[Any], dim: int, alike: Partition) -> Self:
-        stack = object.__new__(type(self))
-        stack._members, stack._dim, stack._cache = members, dim, Cached()
-        stack._cache.put(stack._make_plan(alike))
-        return stack
+        return self._of([spec._fork() for spec in representatives], self._plan().kinds, dim)
 
     def _each(self, change: Callable[[Any], Any], dim: int | None = None) -> Self:
         representatives = [change(representative) for representative in self._representatives()]
         return self._of_kinds(representatives, self._dim if dim is None else dim)
 
+    def _dense_if_alike(self) -> Any:
+        """One dense spec if all members are equal, and otherwise this stack."""
+        first, dim = self._model(0), self._dim
+        if len(self.kinds) > 1 or dim > first._free_ndim:
+            return self
+        return first.unsqueeze(dim).expand(shapes.spliced(first.shape, dim, dim, (self._count,)))
+
     # Copies and shapes
 
     def _signature(self) -> Hashable:
-        return (
-            self._dim,
-            self.kinds,
-            tuple(representative._signature() for representative in self._representatives()),
-        )
+        signatures = [representative._signature() for representative in self._representatives()]
+        return self._dim, self._plan().kinds.signature, tuple(signatures)
+
+    def _key_order(self) -> Hashable:
+        variants = self._variants()
+        orders = [self._model(kind[0])._key_order() for kind in variants.members]
+        return type(self), variants.signature, *orders
 
     def _fork(self) -> Self:
-        stack = object.__new__(type(self))
-        stack._members = [member._fork() for member in self._members]
-        stack._dim, stack._cache = self._dim, Cached()
-        stack._cache.put(self._plan())
-        return stack
+        variants = self._variants()
+        models = [self._model(kind[0])._fork() for kind in variants.members]
+        return self._of(models, variants, self._dim, self._plan())
 
     def _to(self, dest: torch.device | torch.dtype) -> Self:
         return self._each(lambda member: member._to(dest))
 
     @property
     def _free_ndim(self) -> int:
-        free: int = self._members[0]._free_ndim
+        free: int = self._held[0]._free_ndim
         return free + 1 if self._dim <= free else free
 
     def _expand(self, ndim: int, sizes: Shape) -> Self:
@@ -211,9 +267,9 @@ class LazyStackedTensorSpec(TensorSpec):
             return self._each(lambda member: member._expand(ndim, sizes), dim)
         inner = shapes.spliced(sizes, dim, dim + 1)
         stack = self._each(lambda member: member._expand(ndim - 1, inner), dim)
-        if new[dim] == len(self._members):
+        if new[dim] == self._count:
             return stack
-        return stack._take(dim, [0] * new[dim])._fork()  # type: ignore[no-any-return]
+        return stack._take(dim, [0] * new[dim])  # type: ignore[no-any-return]
 
     def _regroup(self, start: int, stop: int, sizes: Shape) -> Any:
         dim = self._dim
@@ -226,17 +282,17 @@ class LazyStackedTensorSpec(TensorSpec):
         sizes = shapes.regrouped(old, sizes)
         before = math.prod(old[: dim - start])
         for i, size in enumerate(sizes):
-            if size == len(self._members) and math.prod(sizes[:i]) == before:
+            if size == self._count and math.prod(sizes[:i]) == before:
                 inner = shapes.spliced(sizes, i, i + 1)
                 return self._each(lambda m: m._regroup(start, stop - 1, inner), start + i)  # noqa: B023
         if 0 in old:
-            return self._members[0].unsqueeze(dim)._regroup(start, stop, sizes)
+            return self._model(0).unsqueeze(dim)._regroup(start, stop, sizes)
         if -1 in old:
             raise SpecError(f"can't join the stack dim with a dim of varying size in {tuple(old)}")
         # The stack dim is split, or joined with another: each position becomes a member.
         cells: list[Any] = [self]
-        for _ in old:
-            cells = [part._fork() for cell in cells for part in cell.unbind(start)]
+        for size in old:
+            cells = [cell._take(start, i) for cell in cells for i in range(size)]
         for size in reversed(sizes):
             cells = [
                 type(self)(*cells[i : i + size], dim=start) for i in range(0, len(cells), size)
@@ -245,16 +301,24 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def _take(self, dim: int, selection: Selection) -> Any:
         if dim != self._dim:
-            inner = dim - (dim > self._dim)
-            new_dim = self._dim - (dim < self._dim and isinstance(selection, int))
+            inner = dim - 1 if dim > self._dim else dim
+            drops_earlier_dim = dim < self._dim and isinstance(selection, int)
+            new_dim = self._dim - 1 if drops_earlier_dim else self._dim
             return self._each(lambda member: member._take(inner, selection), new_dim)
         if isinstance(selection, int):
-            return self._members[selection]
+            return self._model(selection)._fork()
         if not selection:
-            return self._members[0].unsqueeze(dim)._take(dim, [])
-        part = type(self)(*[self._members[i] for i in selection], dim=dim)
-        part._borrowed = True
-        return part
+            return self._model(0).unsqueeze(dim)._take(dim, [])
+        numbers = self._variants().numbers
+        alike = sorted_by(numbers[i] for i in selection)
+        models = [self._model(selection[kind[0]])._fork() for kind in alike.members]
+        return self._of(models, alike, dim)
+
+    def _alike_along(self, dim: int) -> Kinds:
+        if dim == self._dim:
+            return self._variants()
+        inner = dim - 1 if dim > self._dim else dim
+        return reduce(crossed, [spec._alike_along(inner) for spec in self._representatives()])
 
     # Values, taken apart into those of the members and put together again
 
@@ -283,9 +347,9 @@ class LazyStackedTensorSpec(TensorSpec):
         if isinstance(raw, np.ndarray | Tensor) and self.dtype is not None:
             leaf = first_leaf(self)
             axis = raw.ndim - self.ndim + leaf.ndim - len(leaf._raw_shape) + self._dim
-            if 0 <= axis < raw.ndim and raw.shape[axis] == len(self._members):
+            if 0 <= axis < raw.ndim and raw.shape[axis] == self._count:
                 front: Any = (slice(None),) * axis
-                return form.kinds.by_kind([raw[(*front, i)] for i in range(len(self._members))])
+                return form.kinds.by_kind([raw[(*front, i)] for i in range(self._count)])
             return f"expected shape {tuple(self.shape)}, found {tuple(raw.shape)}"
         return form.split(raw, len(self._lead(raw) or ()))
 
@@ -298,7 +362,7 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def _lead(self, x: Any) -> Shape | None:
         if isinstance(x, list | tuple):
-            return self._members[0]._lead(x[0]) if x else None
+            return self._model(0)._lead(x[0]) if x else None
         shape = None if isinstance(x, Tensor) and x.is_nested else getattr(x, "shape", None)
         return shapes.leading(shape, self.ndim) if isinstance(shape, tuple) else None
 
@@ -344,7 +408,7 @@ class LazyStackedTensorSpec(TensorSpec):
         raws = [list(raw) if is_object_array(raw) else raw for raw in members_of(values)]
         for outer, parts in enumerate(self._converted("_encode", raws, at, self._split_raw)):
             members = form.kinds.by_member(map(members_of, parts))
-            leads = [spec._encoded_lead(member) for spec, member in zip(self._members, members)]
+            leads = [self._model(i)._encoded_lead(member) for i, member in enumerate(members)]
             agreed = min((lead for lead in leads if lead is not None), key=len, default=())
             for i, lead in enumerate(leads):
                 if lead is None and agreed and not self._leaves_only:
@@ -366,4 +430,4 @@ def _with_new_dims(spec: Any, items: list[Any]) -> Any:
 
 def first_leaf(spec: Any) -> Any:
     """A leaf itself, or the first one in a stack of leaves."""
-    return first_leaf(spec._members[0]) if isinstance(spec, LazyStackedTensorSpec) else spec
+    return first_leaf(spec._model(0)) if isinstance(spec, LazyStackedTensorSpec) else spec

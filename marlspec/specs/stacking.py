@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from marlspec.data import shapes
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 from marlspec.specs.stack import LazyStackedTensorSpec
@@ -14,7 +13,4 @@ def stack_specs(tensors: Sequence[TensorSpec], dim: int = 0) -> Any:
     first = tensors[0]
     composite = isinstance(first, TensorSpec) and not first._leaves_only
     stack = (LazyStackedCompositeSpec if composite else LazyStackedTensorSpec)(*tensors, dim=dim)
-    dim = stack.stack_dim
-    if len(stack.kinds) > 1 or dim > first._free_ndim:
-        return stack
-    return first.unsqueeze(dim).expand(shapes.spliced(first.shape, dim, dim, (len(tensors),)))
+    return stack._dense_if_alike()

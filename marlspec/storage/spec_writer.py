@@ -1,14 +1,13 @@
 """A spec as a tree of JSON values, and that tree as readable text."""
 
 import json
-from collections.abc import Hashable
 from itertools import groupby
 from typing import Any
 
 from marlspec.data.errors import Index, Key, SpecError, Violation, error_for
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import entries_in, is_composite
+from marlspec.specs.interface import entries_in, take, variants_of
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.storage import limits
@@ -18,7 +17,8 @@ from marlspec.storage.leaf_json import TYPE_NAMES, write_leaf
 def write_tree(spec: TensorSpec, key: Key = (), index: Index = ()) -> dict[str, Any]:
     if isinstance(spec, Leaf) and type(spec) in TYPE_NAMES:
         return write_leaf(spec)
-    _require_depth(len(key) + len(index) + 1)
+    if len(key) + len(index) >= limits.DEPTH:
+        raise SpecError(f"the spec is nested deeper than the limit of {limits.DEPTH} levels")
     if isinstance(spec, CompositeSpec):
         return {
             "type": "composite",
@@ -44,31 +44,10 @@ def as_text(value: Any, margin: str = "") -> str:
 
 
 def _write_stack(stack: LazyStackedTensorSpec, key: Key, index: Index) -> dict[str, Any]:
-    kind_of = {i: number for number, kind in enumerate(stack.kinds) for i in kind}
-    numbers: dict[Hashable, int] = {}
-    kinds: list[dict[str, Any]] = []
-    order = []
-    for i, member in enumerate(stack.unbind(stack.stack_dim)):
-        # Equal members may list their keys in different orders, and each must get its own back.
-        variant = kind_of[i], _key_order(member, len(key) + len(index) + 2)
-        if variant not in numbers:
-            numbers[variant] = len(kinds)
-            kinds.append(write_tree(member, key, (*index, i)))
-        order.append(numbers[variant])
-    runs = [(number, len(list(run))) for number, run in groupby(order)]
+    # Equal members may list their keys in different orders, and each must get its own back.
+    variants = variants_of(stack)
+    firsts = [positions[0] for positions in variants.members]
+    kinds = [write_tree(take(stack, stack.stack_dim, i), key, (*index, i)) for i in firsts]
+    runs = [(number, len(list(run))) for number, run in groupby(variants.numbers)]
     members = [number if count == 1 else [number, count] for number, count in runs]
     return {"type": "stack", "dim": stack.stack_dim, "members": members, "kinds": kinds}
-
-
-def _key_order(spec: Any, depth: int) -> Hashable:
-    if not is_composite(spec):
-        return None
-    _require_depth(depth)
-    if hasattr(spec, "_members"):
-        return tuple([_key_order(member, depth + 1) for member in spec.unbind(spec.stack_dim)])
-    return tuple([(name, _key_order(entry, depth + 1)) for name, entry in entries_in(spec).items()])
-
-
-def _require_depth(depth: int) -> None:
-    if depth > limits.DEPTH:
-        raise SpecError(f"the spec is nested deeper than the limit of {limits.DEPTH} levels")

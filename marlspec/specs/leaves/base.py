@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from inspect import signature
 from types import SimpleNamespace
 from typing import Any, Self
@@ -16,6 +16,7 @@ from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, Place, SpecError, Violation, show_dtype
+from marlspec.data.kinds import Kinds, crossed, one_kind, sorted_by
 from marlspec.data.layout import Column, Node
 from marlspec.data.shapes import Shape, ShapeLike
 from marlspec.data.values import MISSING, describe, form_problem, is_plain
@@ -234,6 +235,20 @@ class Leaf(TensorSpec):
             return parameter[(*[slice(None)] * axis, selection)]
 
         return self._moved(shapes.spliced(self._shape, dim, dim + 1, kept), move)
+
+    def _alike_along(self, dim: int) -> Kinds:
+        sortings = []
+
+        def look_at(parameter: Tensor) -> Tensor:
+            axis = dim - self.ndim + parameter.ndim
+            if axis >= 0 and parameter.shape[axis] > 1:
+                rows = np.moveaxis(to_array(parameter), axis, 0)
+                sortings.append(sorted_by(row.tobytes() for row in rows))
+            return parameter
+
+        # Only the parameters that move with the shape can differ by position.
+        self._moved(self._shape, look_at)
+        return reduce(crossed, sortings, one_kind(self._shape[dim]))
 
     def _options_error(self) -> SpecError:
         return SpecError(f"the last dim of {self!r} holds its options, so it must stay last")
