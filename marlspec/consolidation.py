@@ -128,7 +128,9 @@ def contains_lazy_spec(spec: TensorSpec) -> bool:
 def _have_same_keys(parts: Sequence[CompositeSpec], recurse: bool) -> bool:
     if len({frozenset(entries_in(part)) for part in parts}) > 1:
         return False
-    for name in entries_in(parts[0]) if recurse else ():
+    if not recurse:
+        return True
+    for name in entries_in(parts[0]):
         nodes = [entry for part in parts if is_composite(entry := entries_in(part)[name])]
         inner = [part for node in nodes for part in composites_in(node)]
         if nodes and (len(nodes) < len(parts) or not _have_same_keys(inner, recurse)):

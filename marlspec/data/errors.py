@@ -119,6 +119,11 @@ def show_some(items: Sequence[object], most: int = 6) -> str:
     return shown if len(items) <= most else f"{shown}, ... ({len(items)} in all)"
 
 
+def plural(noun: str, count: int) -> str:
+    """A regular noun as it goes with so many things."""
+    return f"{noun}s" if count > 1 else noun
+
+
 def show_dtype(dtype: object) -> str:
     """A dtype without its library's prefix."""
     return str(dtype).removeprefix("torch.")

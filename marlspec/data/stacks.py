@@ -1,6 +1,6 @@
 """The values of a stack, taken apart per kind and put together again, in every form they have."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,8 +14,9 @@ from marlspec.data.kinds import Kinds
 from marlspec.data.teams import Needed, entries_of, join_team, split_team
 from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain
 
-Split = Sequence[Values] | str
-"""The values of each kind, or what keeps a value from being split."""
+
+class SplitError(Exception):
+    """A value isn't one of this stack. Whoever knows its place makes a violation of this."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,8 @@ class StackForm:
             return [Place(at.key, at.lead, members) for members in self.kinds.paths]
         return [at.inside(kind) for kind in self.kinds.members]
 
-    def split(self, value: Any, lead_ndim: int, names: Needed | None = None) -> Split:
-        """Takes one value apart. `names` is as for `split_team`."""
+    def split(self, value: Any, lead_ndim: int, names: Needed | None = None) -> Sequence[Values]:
+        """Takes one value apart. `names` is as for `split_team`. May raise `SplitError`."""
         kinds, count, axis = self.kinds, self.kinds.count, lead_ndim + self.dim
         members: Sequence[Any] | None = None
         if self.holds == "tensordicts":
@@ -61,7 +62,7 @@ class StackForm:
         elif members is None and (value is MISSING or self.holds == "objects"):
             members = [value] * count
         if members is None or len(members) != count:
-            return f"expected {count} members along dim {axis}, found {describe(value)}"
+            raise SplitError(f"expected {count} members along dim {axis}, found {describe(value)}")
         return kinds.by_kind(members)
 
     def _split_entries(self, value: Any, axis: int) -> list[Any] | None:
@@ -79,7 +80,7 @@ class StackForm:
         self, values: Values, at: Place, lead_ndim: int, names: Needed | None = None
     ) -> Sequence[Values]:
         """Takes apart the stacks that several members hold, and pools their parts by kind."""
-        return pooled([self.split(value, lead_ndim, names) for value in members_of(values)], at)
+        return split_all(values, at, self.split, lead_ndim, names)
 
     def unpooled(self, parts: Sequence[Values]) -> Iterable[Sequence[Values]]:
         """The inverse of `pooled`."""
@@ -108,15 +109,24 @@ class StackForm:
         return members
 
 
-def pooled(splits: Sequence[Split], at: Place) -> Sequence[Values]:
-    """For each kind, its parts of the stacks of the members `at` a place, one after another."""
-    for i, parts in enumerate(splits):
-        if isinstance(parts, str):
-            raise at.error(i, parts, Code.SHAPE)
-    whole: Sequence[Any] = splits
-    if len(whole) == 1:
-        return whole[0]  # type: ignore[no-any-return]
-    return [[value for part in parts for value in members_of(part)] for parts in zip(*whole)]
+def split_all(
+    values: Values, at: Place, split: Callable[..., Sequence[Values]], *arguments: Any
+) -> Sequence[Values]:
+    """`split(value, *arguments)` for the value of each member `at` a place, pooled by kind."""
+    splits = []
+    for i, value in enumerate(members_of(values)):
+        try:
+            splits.append(split(value, *arguments))
+        except SplitError as error:
+            raise at.error(i, str(error), Code.SHAPE) from None
+    return pooled(splits)
+
+
+def pooled(splits: Sequence[Sequence[Values]]) -> Sequence[Values]:
+    """For each kind, its parts of several stacks, one after another."""
+    if len(splits) == 1:
+        return splits[0]
+    return [[value for part in parts for value in members_of(part)] for parts in zip(*splits)]
 
 
 def as_entries(stacks: list[Any]) -> list[Any]:

@@ -222,7 +222,8 @@ class TensorSpec(ABC):
                 spec = spec.unsqueeze(dim)
             elif not indexing.is_everything(item):
                 spec = spec._take(dim, indexing.select(item, spec.shape[dim]))
-            dim += not isinstance(item, int)
+            if not isinstance(item, int):
+                dim += 1
         return spec
 
     def __len__(self) -> int:
@@ -282,8 +283,10 @@ class TensorSpec(ABC):
             layout.columns[i].leaf._masks_have_lead(masks, layout.columns[i].at(lead))
             for i, masks in found.items()
         ):
-            found = layout.split(mask, strays=(strays := []))
-        for at in strays:
+            strays = []
+            found = layout.split(mask, strays=strays)
+        if strays:
+            at = strays[0]
             depth = len(at.key) - 1
             beside = [c.key[depth] for c in layout.columns if c.key[:depth] == at.key[:-1]]
             raise unknown_key(at, 0, list(dict.fromkeys(beside)))

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+from marlspec.data.blocks import Values
 from marlspec.data.errors import Key, SpecError, error_for, show_key, show_some
 from marlspec.data.kinds import crossed
-from marlspec.data.stacks import Split, StackForm, by_position
+from marlspec.data.stacks import SplitError, StackForm, by_position
 from marlspec.data.values import is_node
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.cache import Cached
@@ -178,11 +179,11 @@ class LazyStackedCompositeSpec(SpecMapping, LazyStackedTensorSpec):
         names = frozenset(name for part in self._parts() for name in part._entries)
         return StackForm(self._plan().kinds, self._dim, "tensordicts", names)
 
-    def _split_raw(self, raw: Any) -> Split:
+    def _split_raw(self, raw: Any) -> Sequence[Values]:
         form, count = self._form(), self._count
         if isinstance(raw, dict) and self._dim == 0:
             if (members := _transposed(raw, count)) is None:
-                return f"expected {count} members, or a dict with {count} items per key"
+                raise SplitError(f"expected {count} members, or a dict with {count} items per key")
             return form.kinds.by_kind(members)
         return form.split(raw, len(self._lead(raw) or ()) if is_node(raw) else 0)
 

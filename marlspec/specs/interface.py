@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from marlspec.data.errors import Key, Place, Violation
-from marlspec.data.kinds import Kinds, Partition, kinds_of
+from marlspec.data.kinds import Kinds, Partition, joined_by, kinds_of
 from marlspec.data.layout import Layout
 from marlspec.data.shapes import Shape
 from marlspec.specs.audit import Audit
@@ -42,6 +42,12 @@ def representatives_of(stack: LazyStackedTensorSpec) -> list[Any]:
 def variants_of(stack: LazyStackedTensorSpec) -> Kinds:
     """The kinds, split further where equal members list their keys in different orders."""
     return stack._variants()
+
+
+def kinds_along(spec: TensorSpec, dim: int) -> Kinds:
+    """The positions of a dim that isn't empty, sorted by their specs. `spec` may be dense."""
+    alike = spec._alike_along(dim)
+    return joined_by(alike, [spec._take(dim, kind[0])._signature() for kind in alike.members])
 
 
 def composites_in(spec: SpecMapping) -> Sequence[CompositeSpec]:

@@ -31,7 +31,9 @@ def lead(spec: "CompositeSpec", x: Any) -> Shape | None:
         return None
     leads = {entry._lead(table[name]) for name, entry in spec._entries.items() if name in table}
     leads.discard(None)
-    return leads.pop() if len(leads) == 1 else () if leads else None
+    if not leads:
+        return None
+    return leads.pop() if len(leads) == 1 else ()
 
 
 def check(spec: "CompositeSpec", values: Values, at: Place, audit: Audit) -> None:
@@ -117,8 +119,9 @@ def encode(spec: "CompositeSpec", values: Values, at: Place) -> Values:
     if (stack := ragged_form(spec)) is not None:
         return stack._encode(values, at)
     given = by_name(values, at)
-    for name in (name for name in given if name not in spec._entries):
-        raise unknown_key(at.child(name), holders(given[name])[0], list(spec._entries))
+    for name in given:
+        if name not in spec._entries:
+            raise unknown_key(at.child(name), holders(given[name])[0], list(spec._entries))
     encoded = {
         name: on_present(entry._encode, given[name], at.child(name))
         for name, entry in spec._entries.items()
@@ -162,7 +165,9 @@ def _lazy_to_numpy(spec: "CompositeSpec", value: Any, at: Place) -> Any:
 
 def ragged_form(spec: "CompositeSpec") -> TensorSpec | None:
     """The composite as a stack, if it has a ragged leaf that no dense tensordict could hold."""
-    for entry in spec._entries.values() if spec._shape else ():
+    if not spec._shape:
+        return None
+    for entry in spec._entries.values():
         dim = entry._ragged_dim
         if dim is not None and dim < len(spec._shape):
             stack: TensorSpec = spec._as_stack(dim)

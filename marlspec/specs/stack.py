@@ -15,11 +15,11 @@ from marlspec.data import shapes
 from marlspec.data.arrays import is_object_array
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values
-from marlspec.data.errors import Code, Place, SpecError, show_dtype, show_some
+from marlspec.data.errors import Code, Place, SpecError, plural, show_dtype, show_some
 from marlspec.data.kinds import Kinds, Partition, crossed, joined_by, sorted_by
 from marlspec.data.layout import Node, Stack
 from marlspec.data.shapes import Shape
-from marlspec.data.stacks import Split, StackForm, pooled
+from marlspec.data.stacks import SplitError, StackForm, pooled, split_all
 from marlspec.specs import indexing
 from marlspec.specs.audit import Audit
 from marlspec.specs.base import Columns, TensorSpec
@@ -130,7 +130,7 @@ class LazyStackedTensorSpec(TensorSpec):
     def __repr__(self) -> str:
         lines = [f"shape={tuple(self.shape)}, stack_dim={self._dim},"]
         for kind, representative in zip(self.kinds, self._representatives()):
-            noun = "members" if len(kind) > 1 else "member"
+            noun = plural("member", len(kind))
             lines.append(f"{noun} {show_some(kind, 4)}: {representative!r},")
         body = indent("\n".join(lines), "    ")
         return f"{type(self).__name__}(\n{body}\n)"
@@ -318,7 +318,8 @@ class LazyStackedTensorSpec(TensorSpec):
         if dim == self._dim:
             return self._variants()
         inner = dim - 1 if dim > self._dim else dim
-        return reduce(crossed, [spec._alike_along(inner) for spec in self._representatives()])
+        sortings: list[Kinds] = [spec._alike_along(inner) for spec in self._representatives()]
+        return reduce(crossed, sortings)
 
     # Values, taken apart into those of the members and put together again
 
@@ -342,7 +343,7 @@ class LazyStackedTensorSpec(TensorSpec):
             return StackForm(kinds, self._dim, "objects")
         return StackForm(kinds, self._dim, "tensors" if self._ragged_dim is None else "ragged")
 
-    def _split_raw(self, raw: Any) -> Split:
+    def _split_raw(self, raw: Any) -> Sequence[Values]:
         form = self._form()
         if isinstance(raw, np.ndarray | Tensor) and self.dtype is not None:
             leaf = first_leaf(self)
@@ -350,7 +351,7 @@ class LazyStackedTensorSpec(TensorSpec):
             if 0 <= axis < raw.ndim and raw.shape[axis] == self._count:
                 front: Any = (slice(None),) * axis
                 return form.kinds.by_kind([raw[(*front, i)] for i in range(self._count)])
-            return f"expected shape {tuple(self.shape)}, found {tuple(raw.shape)}"
+            raise SplitError(f"expected shape {tuple(self.shape)}, found {tuple(raw.shape)}")
         return form.split(raw, len(self._lead(raw) or ()))
 
     def _join_raw(self, members: list[Any], lead_ndim: int) -> Any:
@@ -373,40 +374,40 @@ class LazyStackedTensorSpec(TensorSpec):
     def _audit(self, values: Values, at: Place, audit: Audit) -> None:
         form, splits, kept = self._form(), [], []
         for i, value in enumerate(members_of(values)):
-            parts = form.split(value, len(at.lead))
-            if isinstance(parts, str):
-                audit.add(at.violation(i, parts, Code.SHAPE))
+            try:
+                splits.append(form.split(value, len(at.lead)))
+            except SplitError as error:
+                audit.add(at.violation(i, str(error), Code.SHAPE))
             else:
-                splits.append(parts)
                 kept.append(i)
         places = form.places(at if len(kept) == len(values) else at.only(kept))
-        for spec, part, place in zip(self._representatives(), pooled(splits, at), places):
+        for spec, part, place in zip(self._representatives(), pooled(splits), places):
             spec._audit(part, place, audit)
 
     def _converted(
-        self, step: str, values: Values, at: Place, split: Callable[[Any], Split] | None = None
+        self, step: str, parts: Sequence[Values], at: Place
     ) -> Iterable[Sequence[Values]]:
-        """For each value, what a step makes of each kind's part of it."""
+        """For each value that was split into `parts`, what a step makes of each kind's part."""
         form = self._form()
-        if split is None:
-            parts = form.split_each(values, at, len(at.lead))
-        else:
-            parts = pooled(list(map(split, members_of(values))), at)
         kinds = zip(self._representatives(), parts, form.places(at))
         return form.unpooled([getattr(spec, step)(part, place) for spec, part, place in kinds])
 
     def _project(self, values: Values, at: Place) -> Values:
-        results = self._converted("_project", values, at)
-        return [self._form().join(parts, len(at.lead)) for parts in results]
+        form, lead_ndim = self._form(), len(at.lead)
+        results = self._converted("_project", form.split_each(values, at, lead_ndim), at)
+        return [form.join(parts, lead_ndim) for parts in results]
 
     def _to_numpy(self, values: Values, at: Place) -> list[Any]:
-        results, kinds = self._converted("_to_numpy", values, at), self._plan().kinds
-        return [self._join_raw(kinds.by_member(map(members_of, p)), len(at.lead)) for p in results]
+        form, lead_ndim = self._form(), len(at.lead)
+        results = self._converted("_to_numpy", form.split_each(values, at, lead_ndim), at)
+        by_member = [form.kinds.by_member(map(members_of, parts)) for parts in results]
+        return [self._join_raw(members, lead_ndim) for members in by_member]
 
     def _encode(self, values: Values, at: Place) -> Values:
         form, results = self._form(), []
         raws = [list(raw) if is_object_array(raw) else raw for raw in members_of(values)]
-        for outer, parts in enumerate(self._converted("_encode", raws, at, self._split_raw)):
+        encoded = self._converted("_encode", split_all(raws, at, self._split_raw), at)
+        for outer, parts in enumerate(encoded):
             members = form.kinds.by_member(map(members_of, parts))
             leads = [self._model(i)._encoded_lead(member) for i, member in enumerate(members)]
             agreed = min((lead for lead in leads if lead is not None), key=len, default=())

@@ -8,17 +8,11 @@ import numpy as np
 from torch import Tensor
 
 from marlspec.data.arrays import to_array
-from marlspec.data.errors import Key, locate, show_dtype, show_id, show_some
+from marlspec.data.errors import Key, locate, plural, show_dtype, show_id, show_some
+from marlspec.data.kinds import sorted_by
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import (
-    entries_in,
-    free_ndim,
-    is_composite,
-    representatives_of,
-    signature_of,
-    take,
-)
+from marlspec.specs.interface import entries_in, free_ndim, is_composite, kinds_along, take
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import arguments_of
 from marlspec.specs.stack import LazyStackedTensorSpec
@@ -80,7 +74,7 @@ _GROUP_DEPTH = 3
 
 class _Spot(NamedTuple):
     key: Key = ()
-    members: tuple[list[int], ...] = ()
+    members: tuple[Sequence[int], ...] = ()
     """The positions in each stack on the way."""
 
     names: Mapping[str, list[str]] = {}
@@ -91,10 +85,10 @@ class _Spot(NamedTuple):
         names = self.names.get(self.key[_GROUP_DEPTH - 1], []) if self.is_in_group else []
         if not positions or max(positions) >= len(names):
             return ""
-        more = f", ... ({len(positions)} in all)" * (len(positions) > 6)
-        return (
-            f"agent{'s' * (len(positions) > 1)} {', '.join(names[i] for i in positions[:6])}{more}"
-        )
+        shown = ", ".join(names[i] for i in positions[:6])
+        if len(positions) > 6:
+            shown += f", ... ({len(positions)} in all)"
+        return f"{plural('agent', len(positions))} {shown}"
 
     @property
     def is_in_group(self) -> bool:
@@ -106,7 +100,7 @@ class _Spot(NamedTuple):
         elif all(len(positions) == 1 for positions in self.members):
             where = locate(self.key, tuple(positions[0] for positions in self.members))
         else:
-            levels = [f"member{'s' * (len(p) > 1)} {show_some(p)}" for p in reversed(self.members)]
+            levels = [f"{plural('member', len(p))} {show_some(p)}" for p in reversed(self.members)]
             where = " of ".join(levels) + (f", {locate(self.key)}" if self.key else "")
         return f"{where}: {text}" if where else text
 
@@ -158,26 +152,12 @@ def _members_in_turn(a: Any, b: Any, dim: int, at: _Spot) -> Iterator[str]:
         side = "first" if a.shape[dim] == most else "second"
         only = f"; only the {side} has the place of {extra}" if extra else ""
         yield at.line(f"number of members {a.shape[dim]} != {b.shape[dim]}{only}")
-    first, second = (_members(spec, dim, count) for spec in (a, b))
-    pairs: dict[tuple[int, int], list[int]] = {}
-    for i in range(count):
-        pairs.setdefault((id(first[i]), id(second[i])), []).append(i)
-    for positions in pairs.values():
-        i = positions[0]
-        yield from _compare(first[i], second[i], at._replace(members=(*at.members, positions)))
-
-
-def _members(spec: Any, dim: int, count: int) -> dict[int, Any]:
-    """The members by position, with one object for all that are equal."""
-    if _is_stack(spec):
-        return {
-            i: representative
-            for kind, representative in zip(spec.kinds, representatives_of(spec))
-            for i in kind
-        }
-    seen: dict[Any, Any] = {}
-    parts = (take(spec, dim, i) for i in range(count))
-    return {i: seen.setdefault(signature_of(part), part) for i, part in enumerate(parts)}
+    if count == 0:
+        return
+    pairs = zip(kinds_along(a, dim).numbers, kinds_along(b, dim).numbers)
+    for positions in sorted_by(pairs).members:
+        first, second = take(a, dim, positions[0]), take(b, dim, positions[0])
+        yield from _compare(first, second, at._replace(members=(*at.members, positions)))
 
 
 def _common_fields(a: TensorSpec, b: TensorSpec) -> Iterator[str]:

@@ -111,7 +111,12 @@ def _read_array(node: Node, dtype: Any) -> np.ndarray:
     if len(items) != math.prod(shape):
         raise node.unexpected(f"{math.prod(shape)} values for shape {tuple(shape)}")
     values = list(map(_read_float if dtype.is_floating_point else _read_integer, items))
-    wide = "float64" if dtype.is_floating_point else "uint64" if dtype is torch.uint64 else "int64"
+    if dtype.is_floating_point:
+        wide = "float64"
+    elif dtype is torch.uint64:
+        wide = "uint64"
+    else:
+        wide = "int64"
     with node.blamed():
         try:
             return np.array(values, dtype=wide).reshape(shape)

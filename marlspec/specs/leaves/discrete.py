@@ -26,7 +26,12 @@ class IndexLeaf(RangeLeaf):
         dtype = self._dtype
         floating = dtype.is_floating_point
         most = int(2 / torch.finfo(dtype).eps) if floating else limits(dtype)[1]
-        largest = counts if isinstance(counts, int) else int(counts.max()) if counts.numel() else 1
+        if isinstance(counts, int):
+            largest = counts
+        elif counts.numel():
+            largest = int(counts.max())
+        else:
+            largest = 1
         if largest > most + 1:
             raise SpecError(
                 f"expected at most {most + 1} options for {show_dtype(dtype)}, found {largest}"

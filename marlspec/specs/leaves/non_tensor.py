@@ -44,7 +44,9 @@ class NonTensorSpec(Leaf):
         return shapes.leading(x.batch_size, self.ndim) or None if is_non_tensor(x) else None
 
     def _audit(self, values: Values, at: Place, audit: Audit) -> None:
-        for i, value in enumerate(members_of(values)) if self._overrides("is_in", at) else ():
+        if not self._overrides("is_in", at):
+            return
+        for i, value in enumerate(members_of(values)):
             if not self.is_in(payload(value)):
                 problem = (
                     f"expected a value that {type(self).__name__}.is_in accepts, found another"
