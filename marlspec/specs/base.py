@@ -12,6 +12,7 @@ from marlspec.data import shapes
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Values
 from marlspec.data.errors import Place, SpecError, Violation, show_some
+from marlspec.data.kinds import Kinds
 from marlspec.data.layout import Column, Found, Layout, Node, holders
 from marlspec.data.shapes import Shape, ShapeLike
 from marlspec.data.values import has_tensors
@@ -208,9 +209,7 @@ class TensorSpec(ABC):
     def unbind(self, dim: int = 0) -> tuple[Any, ...]:
         """One spec for each position along `dim`."""
         dim = shapes.as_dim(dim, self.ndim)
-        if self.shape[dim] == -1:
-            raise SpecError(f"can't unbind dim {dim} of shape {tuple(self.shape)}: its size varies")
-        return tuple(self._take(dim, i) for i in range(self.shape[dim]))
+        return tuple(self._take(dim, i) for i in range(self._fixed_size(dim)))
 
     def __getitem__(self, index: Any) -> Any:
         items = indexing.index_items(index, self.ndim)
@@ -223,7 +222,8 @@ class TensorSpec(ABC):
                 spec = spec.unsqueeze(dim)
             elif not indexing.is_everything(item):
                 spec = spec._take(dim, indexing.select(item, spec.shape[dim]))
-            dim += not isinstance(item, int)
+            if not isinstance(item, int):
+                dim += 1
         return spec
 
     def __len__(self) -> int:
@@ -261,6 +261,12 @@ class TensorSpec(ABC):
             self._cached_columns: Cached[Layout[Leaf]] = Cached()
         return self._cached_columns.get(lay_out)
 
+    def _fixed_size(self, dim: int) -> int:
+        """The size of a dim that is to be taken apart."""
+        if self.shape[dim] == -1:
+            raise SpecError(f"can't unbind dim {dim} of shape {tuple(self.shape)}: its size varies")
+        return self.shape[dim]
+
     def _filled(self, lead: Shape, value: float) -> Any:
         layout = self._columns()
         filled = {i: c.leaf._full(c.at(lead), value) for i, c in enumerate(layout.columns)}
@@ -277,8 +283,10 @@ class TensorSpec(ABC):
             layout.columns[i].leaf._masks_have_lead(masks, layout.columns[i].at(lead))
             for i, masks in found.items()
         ):
-            found = layout.split(mask, strays=(strays := []))
-        for at in strays:
+            strays = []
+            found = layout.split(mask, strays=strays)
+        if strays:
+            at = strays[0]
             depth = len(at.key) - 1
             beside = [c.key[depth] for c in layout.columns if c.key[:depth] == at.key[:-1]]
             raise unknown_key(at, 0, list(dict.fromkeys(beside)))
@@ -324,6 +332,14 @@ class TensorSpec(ABC):
         """`stack_dim` if values are lists of tensors."""
         return None
 
+    def _key_order(self) -> Hashable:
+        """What may differ between equal specs, and must survive a copy."""
+        return None
+
+    def _replica(self) -> Self:
+        """A `_fork` that is locked where this spec is."""
+        return self
+
     @abstractmethod
     def _signature(self) -> Hashable:
         """A snapshot that is equal exactly for equal specs."""
@@ -345,7 +361,11 @@ class TensorSpec(ABC):
 
     @abstractmethod
     def _take(self, dim: int, selection: Selection) -> Any:
-        """Indexes one dim."""
+        """Indexes one dim. The result shares only what can't be changed."""
+
+    @abstractmethod
+    def _alike_along(self, dim: int) -> Kinds:
+        """The positions of a dim, sorted such that `_take` gives the same for all of a kind."""
 
     @abstractmethod
     def _lead(self, x: Any) -> Shape | None:
