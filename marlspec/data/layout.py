@@ -1,13 +1,13 @@
 """Data as a flat list of columns, each of which holds one key for all members of a kind."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 
 from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Block, Values
+from marlspec.data.blocks import Block, Names, Values
 from marlspec.data.errors import Index, Key, Place
 from marlspec.data.shapes import Shape, concrete
 from marlspec.data.stacks import StackForm, as_entries
@@ -45,6 +45,25 @@ class Column(NamedTuple, Generic[L]):
 
 Node: TypeAlias = "int | Record | Stack"
 """A part of a layout. A leaf is the number of its column."""
+
+
+Change: TypeAlias = "Callable[[Record, str, Any], Values | Mapping[str, Any] | None]"
+"""Given a record, a name and the values under it: new values, entries to go on with, or nothing."""
+_VALUES = (torch.Tensor, Block, list)
+
+
+class Leading(NamedTuple):
+    """The dims that data has in front of its spec's, with their names, and its device."""
+
+    shape: Shape
+    names: Names = None
+    device: torch.device | None = None
+
+    def names_for(self, ndim: int) -> Names:
+        """The names of a batch of `ndim` dims that starts with these."""
+        if self.names is None:
+            return None
+        return [*self.names, *[None] * (ndim - len(self.names))]
 
 
 class _Splitting:
@@ -99,6 +118,31 @@ class Record:
             return None
         shape = torch.Size((*lead, *self.shape)) if lead else self.shape
         return Block(entries, len(self.at.members), shape, self.device)
+
+    def map(self, table: Mapping[str, Any], change: Change, lead: Leading, dim: int) -> Block:
+        """A block of the members along `dim`, with what `change` makes of each entry of `table`.
+
+        Unlike `split` and `join`, it keeps the table's order and the entries that the layout lacks.
+        A nested block that is left without entries is dropped, unless it is declared empty.
+        """
+        entries: dict[str, Values] = {}
+        for name, given in table.items():
+            values = change(self, name, given)
+            if isinstance(values, _VALUES):
+                entries[name] = values
+            elif values is not None:
+                inner = self.entries.get(name)
+                is_declared_empty = isinstance(inner, Record) and not inner.entries
+                if not isinstance(inner, Record):
+                    inner = Record({}, self.at.child(name), self.shape, self.device)
+                block = inner.map(values, change, lead, dim)
+                if block.entries or is_declared_empty:
+                    entries[name] = block
+        sizes = list(self.shape)
+        count = sizes.pop(dim)
+        shape = (*lead.shape, *sizes)
+        names = lead.names and lead.names_for(len(shape))
+        return Block(entries, count, shape, lead.device, names)
 
 
 class Stack:

@@ -10,12 +10,12 @@ from torch import Tensor
 from marlspec.data.block_stack import tensordict_of
 from marlspec.data.errors import Code, SpecError, show_some
 from marlspec.data.teams import dense_form, entries_of
-from marlspec.data.values import describe, is_node
+from marlspec.data.values import describe
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
-from marlspec.views.team import Team
-from marlspec.views.template import Leading, as_nested, fault, lead_of
+from marlspec.views.kind import fault
+from marlspec.views.team import Team, as_nested, leading_of, leading_of_dense
 
 
 class ByKind:
@@ -72,25 +72,24 @@ class ByKind:
         given = entries_of(dense)
         if given is None:
             raise SpecError(f"expected a tensordict or a dict of kinds, found {describe(dense)}")
-        for name in given.keys() - self._kinds.keys():
-            problem = f"expected only the kinds {show_some(list(self._kinds))}"
-            raise fault((str(name),), problem, code=Code.UNDECLARED)
+        for name in given:
+            if name not in self._kinds:
+                problem = f"expected only the kinds {show_some(list(self._kinds))}"
+                raise fault((str(name),), problem, code=Code.UNDECLARED)
         parts = {name: as_nested(part) for name, part in given.items()}
-        lead = self._leading(dense, parts)
+        filled = [(self._kinds[name], part) for name, part in parts.items() if list(part.keys())]
+        if filled:
+            lead = leading_of_dense(filled)
+        else:
+            batch = tuple(getattr(dense, "batch_size", ()))
+            lead = leading_of(dense, batch[: len(batch) - len(self._shape)])
         blocks = [
-            k.template.read(parts.get(name), lead, (name,)) for name, k in self._kinds.items()
+            kind.read(parts.get(name, {}), lead, (name,)) for name, kind in self._kinds.items()
         ]
         return self._team.join(blocks, lead)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._team!r})"
-
-    def _leading(self, dense: Any, parts: dict[str, Any]) -> Leading:
-        filled = [(self._kinds[n].template, part) for n, part in parts.items() if list(part.keys())]
-        if filled:
-            return Leading.of(filled[0][1], lead_of(filled))
-        batch = tuple(dense.batch_size) if is_node(dense) else ()
-        return Leading.of(dense, batch[: len(batch) - len(self._shape)])
 
 
 def _copy(tensor: Tensor) -> Tensor:

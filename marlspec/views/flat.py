@@ -31,8 +31,8 @@ from marlspec.specs.leaves.interface import (
 from marlspec.specs.leaves.interval import Interval
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.specs.mapping import leaves_of
-from marlspec.views.team import Positions, simplified, stacks_in
-from marlspec.views.template import fault
+from marlspec.views.kind import Positions, fault
+from marlspec.views.team import simplified, stacks_in
 
 
 class Flat:

@@ -1,5 +1,8 @@
 """The view with every key at its largest size."""
 
+# Or the annotations of the nested functions would be worked out in every call.
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,14 +14,18 @@ from torch import Tensor
 from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Key, SpecError, show_dtype
+from marlspec.data.layout import Leading, Record
 from marlspec.data.shapes import Shape, spliced
 from marlspec.data.teams import dense_form
 from marlspec.data.values import MISSING_ENTRY
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
+from marlspec.views.kind import Kind, fault
 from marlspec.views.padding import WAY_OUT, Padding
-from marlspec.views.team import Kind, Team
-from marlspec.views.template import Leading, Template, as_nested, fault, lead_of
+from marlspec.views.team import Team, as_nested, leading_of_dense
+
+Parts = Sequence[Any]
+"""What each kind has under one key; `None` for a kind that has nothing there."""
 
 
 class Padded:
@@ -61,7 +68,7 @@ class Padded:
         self._paddings = {key: Padding(team, key, value) for key in keys}
         for key, padding in self._paddings.items():
             self.spec[key] = padding.spec
-        self._template = Template(self.spec, team.dim)
+        self._everyone = Kind(range(team.shape[team.dim]), self.spec, team.dim)
         self.mask = _holding(self.spec, {key: p.mask for key, p in self._paddings.items()})
         options = {key: padding.options() for key, padding in self._paddings.items()}
         # Options may run across batch dims, so these nest without the composites' own.
@@ -75,16 +82,24 @@ class Padded:
     def __call__(self, data: TensorDictBase) -> TensorDict:
         """The dense form of `data`, with which it may share memory."""
         blocks, lead = self._team.split(data)
-        padded = self._padded(blocks, self._template, lead, ())
+
+        def pad(record: Record, name: str, parts: Parts) -> Values | Mapping[str, Parts] | None:
+            key = (*record.at.key, name)
+            if key in self._paddings:
+                return self._pad(key, parts, lead.shape)
+            if Block in map(type, parts):
+                return _side_by_side(parts)
+            return self._team.joined(parts)
+
+        padded = self._everyone.map(_side_by_side(blocks), pad, lead)
         return dense_form(padded, len(lead.shape) + self._team.dim)
 
     def inverse(self, dense: TensorDictBase | Mapping[Any, Any]) -> TensorDictBase:
         """The team's data without the padding: lazy unless there is one kind."""
         dense = as_nested(dense)
-        lead = Leading.of(dense, lead_of([(self._template, dense)]))
-        whole = self._template.read(dense, lead)
-        blocks = [self._cropped(whole, kind, kind.template, lead, ()) for kind in self._team.kinds]
-        return self._team.join(blocks, lead)
+        lead = leading_of_dense([(self._everyone, dense)])
+        whole = self._everyone.read(dense, lead)
+        return self._team.join([self._cropped(whole, k, lead) for k in self._team.kinds], lead)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._team!r})"
@@ -107,28 +122,7 @@ class Padded:
                 nodes[key[:-1]][key[-1]] = nodes[key]
         return nodes[()]
 
-    def _padded(
-        self, blocks: Sequence[Any], template: Template, lead: Leading, above: Key
-    ) -> Block:
-        """All kinds' blocks as one. A kind that has nothing here has `None`."""
-        entries: dict[str, Any] = {}
-        for name in dict.fromkeys(name for block in blocks if block for name in block.entries):
-            key, parts = (*above, name), [block and block.get(name) for block in blocks]
-            if key in self._paddings:
-                entries[name] = self._pad(key, parts, lead.shape)
-            elif Block in map(type, parts):
-                inner, nested = (
-                    template.inside(name),
-                    [p if type(p) is Block else None for p in parts],
-                )
-                block = self._padded(nested, inner, lead, key)
-                entries[name] = block if block.entries or inner.is_empty else None
-            else:
-                entries[name] = self._team.joined(parts)
-        kept = {name: values for name, values in entries.items() if values is not None}
-        return lead.block(kept, template.count, template.shape)
-
-    def _pad(self, key: Key, parts: Sequence[Any], lead: Shape) -> Values | None:
+    def _pad(self, key: Key, parts: Parts, lead: Shape) -> Values | None:
         padding, axis = self._paddings[key], len(lead) + self._team.dim
         owned = [(kind, part) for kind, part in zip(self._team.kinds, parts) if key in kind.leaves]
         first = next((part for _, part in owned if part is not None), None)
@@ -144,7 +138,7 @@ class Padded:
         if padding.dtype is None:
             held = {i: x for kind, part in owned for i, x in zip(kind.members, members_of(part))}
             nothing = NonTensorData(None, batch_size=members_of(first)[0].shape)
-            return [held[i] if i in held else nothing.clone() for i in range(self._template.count)]
+            return [held[i] if i in held else nothing.clone() for i in self._everyone.members]
         dtype = padding.dtype if padding.widened else first.dtype
         whole = torch.full((*lead, *padding.shape), padding.fill, dtype=dtype, device=first.device)
         whole = whole.movedim(axis, 0)
@@ -152,24 +146,32 @@ class Padded:
             kind.put(whole, 0, part.to(dtype))
         return whole
 
-    def _cropped(self, whole: Block, kind: Kind, own: Template, lead: Leading, above: Key) -> Block:
-        entries: dict[str, Any] = {}
-        for name, values in whole.items():
-            padding = self._paddings.get(key := (*above, name))
-            if type(values) is Block:
-                inner = own.inside(name)
-                block = self._cropped(values, kind, inner, lead, key)
-                entries |= {name: block} if block.entries or inner.is_empty else {}
-            elif padding is not None and name not in own.leaves:
-                continue
-            elif type(values) is list:
-                entries[name] = [values[i] for i in kind.members]
-            elif padding is None or (shape := own.leaves[name]) is None:
-                entries[name] = kind.take(values, 0, values.shape)
-            else:
-                part = kind.take(values, 0, (0, *lead.shape, *shape))
-                entries[name] = part.to(kind.leaves[key].dtype) if padding.widened else part
-        return lead.block(entries, own.count, own.shape)
+    def _cropped(self, whole: Block, kind: Kind, lead: Leading) -> Block:
+        """One kind's part of the padded block, without the padding."""
+
+        def crop(record: Record, name: str, values: Values) -> Values | Mapping[str, Values] | None:
+            if isinstance(values, Block):
+                return values.entries
+            key = (*record.at.key, name)
+            if key in self._paddings and key not in kind.leaves:
+                return None
+            if isinstance(values, list):
+                return [values[i] for i in kind.members]
+            node = record.entries.get(name)
+            shape = kind.shapes.get(node) if isinstance(node, int) else None
+            if shape is None:
+                return kind.take(values, 0, values.shape)
+            part = kind.take(values, 0, (0, *lead.shape, *shape))
+            return part.to(kind.leaves[key].dtype) if self._paddings[key].widened else part
+
+        return kind.map(whole.entries, crop, lead)
+
+
+def _side_by_side(parts: Parts) -> dict[str, Parts]:
+    """The entries of those parts that are blocks."""
+    tables = [part.entries if type(part) is Block else {} for part in parts]
+    names = dict.fromkeys(name for table in tables for name in table)
+    return {name: [table.get(name) for table in tables] for name in names}
 
 
 def _shapes_in(spec: CompositeSpec, key: Key) -> Iterator[tuple[Key, Shape]]:

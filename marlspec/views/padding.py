@@ -20,8 +20,8 @@ from marlspec.specs.leaves.discrete import (
 from marlspec.specs.leaves.interface import choices_ndim, choices_of, interval_of, placeholder
 from marlspec.specs.leaves.interval import limits
 from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedDiscreteTensorSpec
-from marlspec.views.team import Kind, Team
-from marlspec.views.template import fault
+from marlspec.views.kind import Kind, fault
+from marlspec.views.team import Team
 
 WAY_OUT = "use ByKind or Flat, or leave it out with spec.exclude(key)"
 

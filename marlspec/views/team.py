@@ -1,30 +1,32 @@
 """A stack as a few dense blocks, one per kind: the plan that all views start from."""
 
-from collections.abc import Iterator, Sequence
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.blocks import Block, Values
-from marlspec.data.errors import Key, Place, SpecError
-from marlspec.data.kinds import as_index, kinds_of
+from marlspec.data.block_stack import BlockStack
+from marlspec.data.blocks import Block, Values, named
+from marlspec.data.errors import Key, SpecError
+from marlspec.data.kinds import kinds_of
+from marlspec.data.layout import Leading
 from marlspec.data.shapes import Shape, leading
 from marlspec.data.teams import dense_form, join_team, split_team
-from marlspec.data.values import is_node
+from marlspec.data.values import describe, is_lazy, is_node
+from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import as_stack, map_parts, representatives_of
 from marlspec.specs.mapping import SpecMapping, leaves_of
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.specs.stacking import stack_specs
-from marlspec.views.template import Leading, Template, fault
-
-# torch can't scatter these dtypes, so their bits travel as signed integers.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+from marlspec.views.kind import Dense, Kind, fault
 
 
-def simplified(spec: Any) -> Any:
+def simplified(spec: TensorSpec) -> Any:
     """A copy of a view's spec that is lazy only where members differ, and then at the top."""
     if not isinstance(spec, SpecMapping):
         raise SpecError(
@@ -52,7 +54,7 @@ def _densest(spec: Any) -> Any:
     return _densest(as_stack(spec, dims[0])) if dims else spec
 
 
-def stacks_in(spec: Any, key: Key = ()) -> Iterator[tuple[Key, LazyStackedTensorSpec]]:
+def stacks_in(spec: TensorSpec, key: Key = ()) -> Iterator[tuple[Key, LazyStackedTensorSpec]]:
     """The outermost lazy stacks in a spec."""
     if isinstance(spec, LazyStackedTensorSpec):
         yield key, spec
@@ -61,44 +63,10 @@ def stacks_in(spec: Any, key: Key = ()) -> Iterator[tuple[Key, LazyStackedTensor
             yield from stacks_in(entry, (*key, name))
 
 
-class Positions:
-    """Where the members of one kind lie along the agent dim of a padded tensor."""
-
-    def __init__(self, members: Sequence[int]) -> None:
-        self.members, self._index = tuple(members), as_index(members)
-
-    def take(self, whole: Tensor, axis: int, shape: Shape) -> Tensor:
-        """This kind's part of the given shape, from the start of every other dim."""
-        return whole[self._corner(axis, shape)]
-
-    def put(self, whole: Tensor, axis: int, part: Tensor) -> None:
-        """Writes `part` where `take` reads it."""
-        signed = _SIGNED.get(whole.dtype)
-        if signed is not None:
-            whole, part = whole.view(signed), part.view(signed)
-        whole[self._corner(axis, part.shape)] = part
-
-    def _corner(self, axis: int, shape: Shape) -> tuple[Any, ...]:
-        return tuple(self._index if i == axis else slice(size) for i, size in enumerate(shape))
-
-
-class Kind(Positions):
-    """The members of one kind, with the `spec` that has them side by side along the agent dim."""
-
-    def __init__(self, members: Sequence[int], spec: Any, dim: int) -> None:
-        for key, _ in stacks_in(spec):
-            problem = "expected a dense spec, found a stack of unlike members inside the stack"
-            raise fault(key, f"{problem}: build a view of the inner stack", (members[0],))
-        super().__init__(members)
-        self.spec: CompositeSpec = spec
-        self.leaves, self.template = dict(leaves_of(spec)), Template(spec, dim)
-        self.at = Place(members=[(member,) for member in members])
-
-
 class Team:
     """The kinds of a stack, or of a dense composite as one kind along its last dim."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: TensorSpec) -> None:
         spec = simplified(given)
         if not spec.ndim or 0 in spec.shape[-1:]:
             raise SpecError(
@@ -109,32 +77,33 @@ class Team:
         self.device: torch.device | None = spec.device
         self.dim: int = getattr(spec, "dim", getattr(given, "dim", spec.ndim - 1))
         if isinstance(spec, CompositeSpec):
+            _require_dense(spec, 0)
             self.kinds = [Kind(range(self.shape[self.dim]), spec, self.dim)]
         else:
             self.kinds = [
-                Kind(kind, stack_specs([model] * len(kind), self.dim), self.dim)
-                for kind, model in zip(spec.kinds, representatives_of(spec))
+                self._kind(members, model)
+                for members, model in zip(spec.kinds, representatives_of(spec))
             ]
         self._kinds = kinds_of(tuple(kind.members for kind in self.kinds))
 
     def split(self, data: TensorDictBase) -> tuple[list[Block], Leading]:
         """A checked block for each kind, of data that has this team's shape behind any dims."""
-        batch = tuple(data.batch_size) if is_node(data) else None
-        shape = leading(batch or (), len(self.shape))
-        if batch is None or batch[len(shape) :] != self.shape:
-            found = type(data).__name__ if batch is None else batch
-            hint = ": for a batched env, build the view of agent_spec()" * (len(self.shape) > 1)
-            raise SpecError(
-                f"expected a tensordict whose batch size ends in {self.shape}, found {found}{hint}"
-            )
-        lead, parts = Leading.of(data, shape), split_team(data, self._kinds, len(shape) + self.dim)
-        return [k.template.checked(part, lead, k.at) for k, part in zip(self.kinds, parts)], lead
+        if not is_node(data):
+            raise self._misfit(type(data).__name__)
+        batch = tuple(data.batch_size)
+        shape = leading(batch, len(self.shape))
+        if batch[len(shape) :] != self.shape:
+            raise self._misfit(batch)
+        lead = leading_of(data, shape)
+        parts = split_team(data, self._kinds, len(shape) + self.dim)
+        return [kind.checked(part, lead) for kind, part in zip(self.kinds, parts)], lead
 
-    def holds_as_they_lie(self, data: Any) -> bool:
+    def holds_as_they_lie(self, data: TensorDictBase) -> bool:
         """Whether `data` is in contiguous blocks of just these kinds, which `split` hands on."""
-        blocks = getattr(data, "blocks", None)
-        is_ours = blocks is not None and data.kinds is self._kinds
-        return is_ours and all(map(Block.is_contiguous, blocks or ()))
+        if type(data) is not BlockStack or data.kinds is not self._kinds:
+            return False
+        blocks = data.blocks
+        return blocks is not None and all(map(Block.is_contiguous, blocks))
 
     def join(self, blocks: Sequence[Block], lead: Leading) -> TensorDictBase:
         """The inverse of `split`: dense for one kind, and otherwise lazy."""
@@ -153,12 +122,71 @@ class Team:
         return parts[0] if len(parts) == 1 else self._kinds.join(parts, 0)
 
     def __repr__(self) -> str:
-        return (
-            f"{self.shape[self.dim]} agents of {len(self.kinds)} kind{'s' * (len(self.kinds) > 1)}"
-        )
+        noun = "kind" if len(self.kinds) == 1 else "kinds"
+        return f"{self.shape[self.dim]} agents of {len(self.kinds)} {noun}"
+
+    def _kind(self, members: Sequence[int], model: CompositeSpec) -> Kind:
+        spec = stack_specs([model] * len(members), self.dim)
+        _require_dense(spec, members[0])
+        return Kind(members, spec, self.dim)
+
+    def _misfit(self, found: object) -> SpecError:
+        problem = f"expected a tensordict whose batch size ends in {self.shape}, found {found}"
+        if len(self.shape) > 1:
+            problem += ": for a batched env, build the view of agent_spec()"
+        return SpecError(problem)
 
 
-def _contiguous(values: Any) -> Any:
-    if type(values) is Block:
-        return values.like({name: _contiguous(inner) for name, inner in values.items()})
-    return values if type(values) is list else values.contiguous()
+def _require_dense(spec: TensorSpec, member: int) -> None:
+    for key, _ in stacks_in(spec):
+        problem = "expected a dense spec, found a stack of unlike members inside the stack"
+        raise fault(key, f"{problem}: build a view of the inner stack", (member,))
+
+
+def _contiguous(block: Block) -> Block:
+    """Makes the tensors of a new block contiguous, in place."""
+    for name, values in block.entries.items():
+        if isinstance(values, Tensor):
+            block.entries[name] = values.contiguous()
+        elif type(values) is Block:
+            _contiguous(values)
+    return block
+
+
+def leading_of(data: Any, shape: Shape) -> Leading:
+    """What a view keeps of data that has the dims `shape` in front of the spec's."""
+    if not is_node(data):
+        return Leading(shape)
+    # Asking a lazy stack of members would compare the names of them all.
+    while is_lazy(data) and data.stack_dim >= len(shape) and not getattr(data, "blocks", None):
+        data = data.tensordicts[0]
+    names = named(data.names[: len(shape)]) if shape else None
+    return Leading(shape, names, data.device)
+
+
+def leading_of_dense(parts: Sequence[tuple[Kind, Dense]]) -> Leading:
+    """The same for dense forms, each of which comes with its kind. It warns if it has to guess."""
+    first, dense = parts[0]
+    found = first.leads(dense)
+    if len(found) > 1:
+        others = [kind.leads(other) for kind, other in parts[1:]]
+        found = [lead for lead in found if all(lead in leads for leads in others)] or found
+        if len(set(map(math.prod, found))) > 1:
+            warnings.warn(
+                f"the dims in front of the agents' could be {' or '.join(map(str, found))}, and "
+                f"are taken as {found[0]}: pass tensordicts with their batch size, not dicts",
+                stacklevel=3,
+            )
+    return leading_of(dense, found[0] if found else ())
+
+
+def as_nested(dense: Dense) -> Dense:
+    """A dense form as a tensordict, unless it is a dict of just tensors by name."""
+    if is_node(dense):
+        return dense
+    if not isinstance(dense, Mapping):
+        raise SpecError(f"expected a tensordict, found {describe(dense)}")
+    for name, value in dense.items():
+        if type(name) is not str or type(value) is not Tensor:
+            return TensorDict(dict(dense))
+    return dense
