@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from marlspec.data.errors import Place, SpecError
-from marlspec.data.shapes import Shape, expanded, leading
+from marlspec.data.shapes import Shape, expanded
 from marlspec.data.values import describe, is_plain
 from marlspec.specs.leaves.base import Leaf
 
@@ -38,12 +38,13 @@ class Head(Distribution):
 
     def _batch_of(self, value: Tensor) -> Shape:
         """The dims of `value` in front of one action's, in which it must end."""
-        event = self.event_shape
-        batch = leading(value.shape, len(event)) if is_plain(value) else ()
-        if not is_plain(value) or value.shape[len(batch) :] != event:
-            found = describe(value)
-            raise SpecError(f"expected a shape that ends in {tuple(event)}, found {found}")
-        return batch
+        event = self._event_shape
+        if is_plain(value):
+            shape = tuple(value.shape)
+            ndim = len(shape) - len(event)
+            if ndim >= 0 and shape[ndim:] == event:
+                return shape[:ndim]
+        raise SpecError(f"expected a shape that ends in {tuple(event)}, found {describe(value)}")
 
 
 class Plan(ABC):

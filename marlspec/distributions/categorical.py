@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints, register_kl
 
 from marlspec.data.errors import Place
-from marlspec.data.shapes import Shape
+from marlspec.data.shapes import Shape, leading
 from marlspec.distributions.base import Head, LeafPlan
 from marlspec.specs.interface import free_ndim
 from marlspec.specs.leaves.base import Leaf
@@ -56,38 +56,55 @@ class ChoicePlan(LeafPlan):
             self.options = (*self.event[:rows], choices_of(leaf).total)
 
     def head(self, params: Tensor, mask: Any) -> "MultiCategorical":
-        batch, choices = params.shape[:-1], self.choices
         if self.is_binary:
             logits = torch.stack([torch.zeros_like(params), params], -1)
         else:
-            logits = choices.table(params, -math.inf)
+            logits = self.choices.table(params, -math.inf)
         if self.exists is not None:
             logits = logits.where(self.exists, -math.inf)
         if mask is not None:
-            shape = (*batch, *self.options)
-            options = read_mask(self.leaf, mask, shape, self.at).to(params.device)
-            legal = choices.table(options.expand(shape).reshape(*batch, choices.total), False)
-            legal = legal & (logits != -math.inf)
-            # `>=` of bools: legal, or of a choice with nothing legal.
-            logits = logits.where(legal >= legal.any(-1, keepdim=True), -math.inf)
-        return MultiCategorical(self, logits.log_softmax(-1).clamp(min=_IMPOSSIBLE))
+            logits = self._masked(logits, mask)
+        return MultiCategorical(self, logits.log_softmax(-1).clamp_min(_IMPOSSIBLE))
 
-    def value_of(self, picks: Tensor) -> Tensor:
-        """The values that one index per choice stands for."""
-        values = self.choices.one_hot(picks) if self.is_one_hot else picks
-        values = values.reshape((*picks.shape[:-1], *self.event))
-        return (values if self.low is None else values + self.low).to(self.dtype)
+    def value_of(self, picks: Tensor, batch: Shape) -> Tensor:
+        """The values for one index per choice and position of `batch`, given in any shape."""
+        values = picks
+        if self.is_one_hot:
+            values = self.choices.one_hot(picks.reshape(*batch, len(self.choices.sizes)))
+        # torch parses a shape that is passed by name in half the time.
+        values = values.reshape(shape=(*batch, *self.event))
+        if self.low is not None:
+            values = values + self.low
+        return values if values.dtype is self.dtype else values.to(self.dtype)
 
     def picks_of(self, value: Tensor, batch: Shape) -> Tensor:
-        """The inverse of `value_of`. What is no one-hot, or no whole number, gives -1."""
+        """The inverse of `value_of`, as a table with a row for each choice and a single column.
+
+        What is no one-hot, or no whole number, gives -1.
+        """
         if self.is_one_hot:
             table = self.choices.table(value.reshape(*batch, self.choices.total).float(), 0)
             top, picks = table.max(-1)
-            return picks.where((top == 1) & (table.count_nonzero(-1) == 1), -1)
-        picks = value.long() if self.low is None else value.long() - self.low
+            picks = picks.where((top == 1) & (table.count_nonzero(-1) == 1), -1)
+            return picks.unsqueeze(-1)
+        picks = value.long()
+        if self.low is not None:
+            picks = picks - self.low
+            # Bounds that differ along the batch may have added dims.
+            batch = leading(picks.shape, len(self.event))
         if value.is_floating_point():
             picks = picks.where(value == value.round(), -1)
-        return picks.reshape(*picks.shape[: picks.ndim - len(self.event)], len(self.choices.sizes))
+        return picks.reshape(*batch, len(self.choices.sizes), 1)
+
+    def _masked(self, logits: Tensor, mask: Any) -> Tensor:
+        """The table with `-inf` for illegal options, except in a choice that has no legal one."""
+        batch = logits.shape[:-2]
+        shape = (*batch, *self.options)
+        options = read_mask(self.leaf, mask, shape, self.at).to(logits.device)
+        options = options.expand(shape).reshape(*batch, self.choices.total)
+        legal = self.choices.table(options, False) & (logits != -math.inf)
+        # `>=` of bools: legal, or of a choice with nothing legal.
+        return logits.where(legal >= legal.any(-1, keepdim=True), -math.inf)
 
     def _count_integers(self, leaf: RangeLeaf, device: torch.device) -> None:
         low, high = interval_of(leaf).low.long(), interval_of(leaf).high.long()
@@ -136,7 +153,7 @@ class MultiCategorical(Head):
 
     @property
     def mode(self) -> Tensor:
-        return self.plan.value_of(self.log_probs.argmax(-1))
+        return self.plan.value_of(self.log_probs.argmax(-1), self.batch_shape)
 
     @property
     def mean(self) -> Tensor:
@@ -153,21 +170,23 @@ class MultiCategorical(Head):
         offsets = steps - (probs * steps).sum(-1, keepdim=True)
         return self._per_element((probs * offsets.square()).sum(-1))
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        shape = self.log_probs.shape
-        probs, count = self.log_probs.detach().exp().flatten(0, -2), math.prod(sample_shape)
+    def sample(self, sample_shape: Shape | list[int] = ()) -> Tensor:
+        probs, count = self.log_probs.exp().flatten(0, -2), math.prod(sample_shape)
         picks = torch.multinomial(probs, max(count, 1), replacement=True)
-        picks = picks if count == 1 else picks.T[:count]
-        return self.plan.value_of(picks.reshape(*sample_shape, *shape[:-1]))
+        if count != 1:
+            picks = picks.T[:count]
+        return self.plan.value_of(picks, (*sample_shape, *self._batch_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        picks, table = self.plan.picks_of(value, self._batch_of(value)), self.log_probs
-        if picks.shape != table.shape[:-1]:
-            picks = torch.broadcast_tensors(picks, table[..., 0])[0]
-            table = table.expand(*picks.shape, -1)
+        batch, table = self._batch_of(value), self.log_probs
+        picks = self.plan.picks_of(value, batch)
+        if batch != self._batch_shape:
+            picks = torch.broadcast_tensors(picks, table[..., :1])[0]
+            table = table.expand(*picks.shape[:-1], -1)
         inside = picks.clamp(0, table.shape[-1] - 1)
-        chosen = table.gather(-1, inside.unsqueeze(-1)).squeeze(-1)
-        return chosen.where(inside == picks, _IMPOSSIBLE).sum(-1)
+        # In place, since `gather` needs no result for its gradient.
+        chosen = table.gather(-1, inside).masked_fill_(inside.ne(picks), _IMPOSSIBLE)
+        return chosen.sum((-2, -1))
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
@@ -198,4 +217,4 @@ class _OneHots(constraints.Constraint):
 
     def check(self, value: Tensor) -> Tensor:
         picks = self._plan.picks_of(value, value.shape[: value.ndim - self.event_dim])
-        return (picks >= 0).all(-1)
+        return (picks >= 0).squeeze(-1).all(-1)

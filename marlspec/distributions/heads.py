@@ -1,7 +1,7 @@
 """Which distribution a spec gets, and how a network's output is shared out among its leaves."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -69,18 +69,22 @@ def distribution(spec: TensorSpec, params: Tensor, mask: Any = None) -> Distribu
     >>> distribution(DiscreteTensorSpec(3), torch.tensor([1.0, 9.0, 2.0]), legal).mode
     tensor(2)
     """
-    if not is_plain(params) or not params.is_floating_point() or not params.ndim:
-        found = f"{describe(params)} and dtype {params.dtype}" if is_plain(params) else None
-        raise SpecError(f"expected a vector of floats as params, found {found or describe(params)}")
+    if not is_plain(params):
+        raise SpecError(f"expected a vector of floats as params, found {describe(params)}")
+    if not params.is_floating_point() or not params.ndim:
+        found = f"{describe(params)} and dtype {params.dtype}"
+        raise SpecError(f"expected a vector of floats as params, found {found}")
     if params.dtype not in (torch.float32, torch.float64):
         params = params.float()
     plans = _plans(spec, params.device, params.dtype)
     # A leaf doesn't know which of its dims are agents, but params with a row for each show it.
+    shape = tuple(params.shape)
     for plan in plans:
-        if params.shape[-1 - len(plan.batch) :] == (*plan.batch, plan.width):
+        ending = (*plan.batch, plan.width)
+        if shape[-len(ending) :] == ending:
             return plan.head(params, mask)
     expected = (*plans[0].batch, plans[0].width)
-    raise SpecError(f"expected params whose shape ends in {expected}, found {tuple(params.shape)}")
+    raise SpecError(f"expected params whose shape ends in {expected}, found {shape}")
 
 
 def _plans(spec: TensorSpec, device: torch.device, dtype: torch.dtype) -> list[Plan]:
@@ -91,12 +95,12 @@ def _plans(spec: TensorSpec, device: torch.device, dtype: torch.dtype) -> list[P
     return _kept_plans(spec, device, dtype, *watched)
 
 
-def _leaves(spec: Any) -> list[Leaf]:
+def _leaves(spec: TensorSpec) -> list[Leaf]:
     if isinstance(spec, CompositeSpec):
         return [leaf for entry in entries_in(spec).values() for leaf in _leaves(entry)]
     if isinstance(spec, LazyStackedTensorSpec):
         return [leaf for member in spec.unbind(spec.dim) for leaf in _leaves(member)]
-    return [spec]
+    return [cast(Leaf, spec)]
 
 
 @constant
@@ -105,20 +109,26 @@ def _kept_plans(
 ) -> list[Plan]:
     """Being given the leaves makes compiled code notice when one is replaced."""
     if isinstance(spec, Leaf):
-        return [_leaf_plan(spec, n, (), device, dtype) for n in range(free_ndim(spec) + 1)]
+        return _leaf_plans(spec, device, dtype)
     layout = layout_of(spec)
     known = _BY_LAYOUT.get(layout) or _BY_LAYOUT.setdefault(layout, {})
     if (device, dtype) not in known:
         dense = _dense(spec, ())
-        known[device, dtype] = (
-            _kept_plans(dense, device, dtype)
-            if isinstance(dense, Leaf)
-            else [_plan(dense, dense.ndim, (), device, dtype)]
-        )
+        if isinstance(dense, Leaf):
+            known[device, dtype] = _leaf_plans(dense, device, dtype)
+        else:
+            known[device, dtype] = [_plan(dense, dense.ndim, (), device, dtype)]
     return known[device, dtype]
 
 
-def _plan(spec: Any, batch_ndim: int, key: Key, device: torch.device, dtype: torch.dtype) -> Plan:
+@lru_cache(maxsize=1024)
+def _leaf_plans(leaf: Leaf, device: torch.device, dtype: torch.dtype) -> list[Plan]:
+    return [_leaf_plan(leaf, ndim, (), device, dtype) for ndim in range(free_ndim(leaf) + 1)]
+
+
+def _plan(
+    spec: TensorSpec, batch_ndim: int, key: Key, device: torch.device, dtype: torch.dtype
+) -> Plan:
     spec = _dense(spec, key)
     if isinstance(spec, Leaf):
         return _leaf_plan(spec, batch_ndim, key, device, dtype)
@@ -145,7 +155,7 @@ def _leaf_plan(
     return ChoicePlan(leaf, batch_ndim, at, device)
 
 
-def _dense(spec: Any, key: Key) -> Leaf | CompositeSpec:
+def _dense(spec: TensorSpec, key: Key) -> Leaf | CompositeSpec:
     if isinstance(spec, LazyStackedTensorSpec) and len(spec.kinds) == 1:
         member = _dense(representatives_of(spec)[0], key)
         spec = stack_specs([member] * spec.shape[spec.dim], spec.dim)
