@@ -1,6 +1,6 @@
 """The view with one dense tensordict per kind."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from marlspec.data.block_stack import tensordict_of
 from marlspec.data.errors import Code, SpecError, show_some
 from marlspec.data.teams import dense_form, entries_of
 from marlspec.data.values import describe
+from marlspec.envs.base import EnvBase
+from marlspec.envs.interface import agent_names, is_lazy_group, named_kinds
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
@@ -21,12 +23,16 @@ from marlspec.views.team import Team, as_nested, leading_of, leading_of_dense
 class ByKind:
     """A team's data as one dense entry per kind, without padding.
 
-    The entries are `"kind_0"`, `"kind_1"`, ... in the order of `stack.kinds`. Data may have any
-    leading dims and any subset of the keys. A key that the spec lacks is carried along for each
-    kind whose members all hold it in one shape and dtype.
+    The entries have the kinds' names, or else are `"kind_0"`, `"kind_1"`, ..., in the order of the
+    kinds' first members. Data may have any leading dims and any subset of the keys. A key that the
+    spec lacks is carried along for each kind whose members all hold it in one shape and dtype.
 
     Args:
-        stack: A stack of composites. A dense composite is one kind along its last dim.
+        stack: A stack of composites, or an env, whose `kinds` give the names. A dense composite is
+            one kind along its last dim.
+        group: The env's group.
+        members: The positions of each kind's members, by its name. Named kinds stay apart even
+            where their specs are equal.
 
     Attributes:
         spec: The spec of the dense form.
@@ -34,18 +40,35 @@ class ByKind:
         members: By kind's name, the agents' positions.
 
     Raises:
-        SpecError: If the spec has a dynamic dim, or a stack of unlike members inside a member.
+        SpecError: If the spec has a dynamic dim, or a stack of unlike members inside a member; or
+            unless each member is of one named kind, whose members have equal specs.
 
     >>> from marlspec import UnboundedContinuousTensorSpec as Real
     >>> scout, tank = CompositeSpec(observation=Real(3)), CompositeSpec(observation=Real(5))
     >>> team = torch.stack([scout, tank, scout])
     >>> ByKind(team)(team.rand((10,)))["kind_0", "observation"].shape
     torch.Size([10, 2, 3])
+    >>> ByKind(team, members={"scout": [0, 2], "tank": [1]}).specs["tank"] == tank
+    True
     """
 
-    def __init__(self, stack: TensorSpec) -> None:
-        self._team = team = Team(stack)
-        self._kinds = {f"kind_{i}": kind for i, kind in enumerate(team.kinds)}
+    def __init__(
+        self,
+        stack: TensorSpec | EnvBase,
+        group: str = "agents",
+        *,
+        members: Mapping[str, Iterable[int]] | None = None,
+    ) -> None:
+        if isinstance(stack, EnvBase):
+            spec = stack.agent_spec(group)
+            if members is None:
+                members = named_kinds(stack, group)
+            team = Team(spec, members, is_lazy_group(stack, group), agent_names(stack)[group])
+        elif group == "agents":
+            team = Team(stack, members)
+        else:
+            raise TypeError(f"expected a group only with an env, found {group!r} with a spec")
+        self._team, self._kinds = team, dict(zip(team.names, team.kinds))
         self._shape = team.shape[: team.dim]
         entries = {name: kind.spec.clone() for name, kind in self._kinds.items()}
         self.spec = CompositeSpec(entries, shape=self._shape, device=team.device)
@@ -65,9 +88,14 @@ class ByKind:
         return tensordict_of(dense, batch, lead.device, lead.names_for(len(batch)))
 
     def inverse(self, dense: TensorDictBase | Mapping[str, Any]) -> TensorDictBase:
-        """The team's data from a tensordict or a dict of kinds: lazy unless there is one kind.
+        """The team's data from a tensordict or a dict of kinds.
 
-        The members of a kind that `dense` lacks get no entries.
+        It has the form of the env's group, or of the spec that came with `members`. For a spec
+        alone it is lazy unless there is one kind. The members of a kind that `dense` lacks get no
+        entries.
+
+        Raises:
+            SpecError: If an entry doesn't fit, or the kinds of a dense group differ in theirs.
         """
         given = entries_of(dense)
         if given is None:

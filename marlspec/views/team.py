@@ -1,29 +1,34 @@
 """A stack as a few dense blocks, one per kind: the plan that all views start from."""
 
 import math
+import operator
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.data.block_stack import BlockStack
-from marlspec.data.blocks import Block, Values, named
-from marlspec.data.errors import Key, SpecError
+from marlspec.data.blocks import Block, Values, named, regroup
+from marlspec.data.errors import Key, SpecError, show_dtype
 from marlspec.data.kinds import kinds_of
 from marlspec.data.layout import Leading
 from marlspec.data.shapes import Shape, leading
 from marlspec.data.teams import dense_form, join_team, split_team
 from marlspec.data.values import describe, is_lazy, is_node
+from marlspec.envs.agents import kind_names, require_alike
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import as_stack, map_parts, representatives_of
+from marlspec.specs.interface import as_stack, map_parts, representatives_of, take
 from marlspec.specs.mapping import SpecMapping, leaves_of
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.specs.stacking import stack_specs
 from marlspec.views.kind import Dense, Kind, fault
+
+Form = tuple[Shape, torch.dtype | None, torch.device | None]
+"""What one member has under a key. Non-tensor data has only a shape."""
 
 
 def simplified(spec: TensorSpec) -> Any:
@@ -64,9 +69,23 @@ def stacks_in(spec: TensorSpec, key: Key = ()) -> Iterator[tuple[Key, LazyStacke
 
 
 class Team:
-    """The kinds of a stack, or of a dense composite as one kind along its last dim."""
+    """The kinds of a stack, or of a dense composite as one kind along its last dim.
 
-    def __init__(self, given: TensorSpec) -> None:
+    Args:
+        given: The team's spec.
+        members: The positions of each named kind. By default the specs tell the kinds apart.
+        lazy: Whether `join` gives a lazy stack. By default it does if the specs differ, and for
+            named kinds also if `given` is a lazy stack.
+        ids: What errors call the members, in place of their positions.
+    """
+
+    def __init__(
+        self,
+        given: TensorSpec,
+        members: Mapping[str, Iterable[int]] | None = None,
+        lazy: bool | None = None,
+        ids: Sequence[Hashable] | None = None,
+    ) -> None:
         spec = simplified(given)
         if not spec.ndim or 0 in spec.shape[-1:]:
             raise SpecError(
@@ -76,14 +95,22 @@ class Team:
         self.shape: Shape = tuple(spec.shape)
         self.device: torch.device | None = spec.device
         self.dim: int = getattr(spec, "dim", getattr(given, "dim", spec.ndim - 1))
-        if isinstance(spec, CompositeSpec):
-            _require_dense(spec, 0)
-            self.kinds = [Kind(range(self.shape[self.dim]), spec, self.dim)]
+        is_stack = not isinstance(spec, CompositeSpec)
+        if members is not None:
+            stack = spec if is_stack else as_stack(spec, self.dim)
+            positions = _sorted_out(members, self.shape[self.dim])
+            require_alike(positions, kinds_of(stack.kinds), ids or range(self.shape[self.dim]))
+            self.kinds = [self._kind(stack, own) for own in positions.values()]
+            self.names: list[str] = list(positions)
+            is_stack = is_stack or isinstance(given, LazyStackedTensorSpec)
         else:
-            self.kinds = [
-                self._kind(members, model)
-                for members, model in zip(spec.kinds, representatives_of(spec))
-            ]
+            if is_stack:
+                self.kinds = [self._kind(spec, own) for own in spec.kinds]
+            else:
+                _require_dense(spec, 0)
+                self.kinds = [Kind(range(self.shape[self.dim]), spec, self.dim)]
+            self.names = [f"kind_{i}" for i in range(len(self.kinds))]
+        self._is_lazy = is_stack if lazy is None else lazy
         self._kinds = kinds_of(tuple(kind.members for kind in self.kinds))
 
     def split(self, data: TensorDictBase) -> tuple[list[Block], Leading]:
@@ -106,11 +133,15 @@ class Team:
         return blocks is not None and all(map(Block.is_contiguous, blocks))
 
     def join(self, blocks: Sequence[Block], lead: Leading) -> TensorDictBase:
-        """The inverse of `split`: dense for one kind, and otherwise lazy."""
+        """The inverse of `split`, in the team's own form. It takes the blocks over."""
         axis = len(lead.shape) + self.dim
+        if self._is_lazy:
+            return join_team([_contiguous(block) for block in blocks], self._kinds, axis)
         if len(blocks) == 1:
             return dense_form(blocks[0], axis)
-        return join_team([_contiguous(block) for block in blocks], self._kinds, axis)
+        self._require_same_entries(blocks)
+        (whole,) = regroup(blocks, self._kinds, self._kinds.as_one)
+        return dense_form(cast(Block, whole), axis)
 
     def joined(self, parts: Sequence[Any]) -> Values | None:
         """All members' values from each kind's; `None` unless all have them, and alike."""
@@ -125,16 +156,65 @@ class Team:
         noun = "kind" if len(self.kinds) == 1 else "kinds"
         return f"{self.shape[self.dim]} agents of {len(self.kinds)} {noun}"
 
-    def _kind(self, members: Sequence[int], model: CompositeSpec) -> Kind:
-        spec = stack_specs([model] * len(members), self.dim)
+    def _kind(self, stack: TensorSpec, members: Sequence[int]) -> Kind:
+        spec = stack_specs([take(stack, self.dim, members[0])] * len(members), self.dim)
         _require_dense(spec, members[0])
         return Kind(members, spec, self.dim)
+
+    def _require_same_entries(self, blocks: Sequence[Block]) -> None:
+        """Raises unless the kinds' blocks fit into one dense tensordict."""
+        first, *others = (dict(_forms(block, ())) for block in blocks)
+        for name, kind, own in zip(self.names[1:], self.kinds[1:], others):
+            if own == first:
+                continue
+            key = next(key for key in first | own if first.get(key) != own.get(key))
+            expected, found = _show_form(first.get(key)), _show_form(own.get(key))
+            problem = f"expected {expected} like kind {self.names[0]!r}, found {found}"
+            raise fault((name, *key), f"{problem}: the group is dense", kind.members[:1])
 
     def _misfit(self, found: object) -> SpecError:
         problem = f"expected a tensordict whose batch size ends in {self.shape}, found {found}"
         if len(self.shape) > 1:
             problem += ": for a batched env, build the view of agent_spec()"
         return SpecError(problem)
+
+
+def _sorted_out(members: Mapping[str, Iterable[int]], count: int) -> dict[str, tuple[int, ...]]:
+    """Each kind's positions in rising order, and the kinds in the order of their first ones."""
+    if not isinstance(members, Mapping):
+        raise SpecError(f"expected a dict from names to positions, found {describe(members)}")
+    listed = {}
+    for name, positions in members.items():
+        if not isinstance(name, str):
+            raise SpecError(f"expected a string as a kind's name, found {name!r}")
+        try:
+            listed[name] = [operator.index(position) for position in positions]
+        except TypeError:
+            problem = f"expected a list of positions, found {positions!r}"
+            raise SpecError(f"kind {name!r}: {problem}") from None
+    found = kind_names(listed, {"agents": range(count)})
+    if not found:
+        raise SpecError(f"expected each of the members 0 to {count - 1} in a kind, found {listed}")
+    return found["agents"]
+
+
+def _forms(block: Block, above: Key) -> Iterator[tuple[Key, Form]]:
+    for name, values in block.items():
+        if isinstance(values, Block):
+            yield from _forms(values, (*above, name))
+        elif isinstance(values, Tensor):
+            yield (*above, name), (tuple(values.shape[1:]), values.dtype, values.device)
+        else:
+            yield (*above, name), (tuple(values[0].shape), None, None)
+
+
+def _show_form(form: Form | None) -> str:
+    if form is None:
+        return "no entry"
+    shape, dtype, device = form
+    if dtype is None:
+        return f"non-tensor data of shape {shape}"
+    return f"{show_dtype(dtype)} of shape {shape} on {device}"
 
 
 def _require_dense(spec: TensorSpec, member: int) -> None:

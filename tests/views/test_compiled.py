@@ -80,3 +80,10 @@ def test_a_whole_policy_with_its_gradient():
             (plain(result), torch.autograd.grad(result["log_prob"].sum(), network.weight))
         )
     assert_close(*results)
+
+
+def test_named_kinds_of_a_dense_group_with_nested_keys_that_the_spec_lacks():
+    _, dense = group()
+    view, data = ms.ByKind(dense, members={"a": [0, 2], "b": [1]}), dense.rand((4,))
+    data["stats", "value"] = torch.randn(4, 3)
+    assert_close(plain(compiled(lambda data: view.inverse(view(data)))(data)), plain(data))

@@ -118,3 +118,9 @@ def test_inverse_refuses_a_wrong_width():
     dense = view.spec.zero((2,)).select().set("observation", torch.zeros(2, 6, 5))
     with pytest.raises(ms.SpecError, match=r"expected shape \(2, 6, 4\), found \(2, 6, 5\)"):
         view.inverse(dense)
+
+
+def test_options_may_lie_along_the_agents_dim():
+    spec = ms.CompositeSpec(leader=ms.OneHotDiscreteTensorSpec(3), shape=(3,))
+    view, data = ms.Padded(spec), spec.rand((2,))
+    assert_same(view.inverse(view(data)), data)
