@@ -28,9 +28,9 @@ def selected(block: Block, keys: Sequence[Key], strict: bool) -> Block | None:
         elif strict:
             return None
     for name, rest in inner.items():
-        entries[name] = (
-            selected(entries[name], rest, strict) if type(entries[name]) is Block else None
-        )
+        if type(entries[name]) is not Block:
+            return None
+        entries[name] = selected(entries[name], rest, strict)
         if entries[name] is None:
             return None
     return block.like(entries)
@@ -109,9 +109,11 @@ def assign(targets: Sequence[Any], sources: Sequence[Any], index: tuple[Any, ...
     pairs: list[tuple[Tensor, Tensor]] = []
     if not all(_paired(target, source, pairs) for target, source in zip(targets, sources)):
         return False
+    # An index picks among the batch dims, so only the dims behind those must agree.
+    target_ndim = len(targets[0].shape) + 1 if index else 0
+    source_ndim = len(sources[0].shape) + 1 if index else 0
     for target, source in pairs:
-        ndim = len(targets[0].shape) + 1 if index else 0
-        if target.shape[ndim:] != source.shape[len(sources[0].shape) + 1 if index else 0 :]:
+        if target.shape[target_ndim:] != source.shape[source_ndim:]:
             return False
     written = {target.untyped_storage().data_ptr() for target, _ in pairs}
     copies = [x.clone() if x.untyped_storage().data_ptr() in written else x for _, x in pairs]

@@ -58,7 +58,8 @@ def beside_stack_dim(index: Any, shape: Shape, stack_dim: int) -> MemberIndex | 
             i is None or type(i) is slice for i in between
         ):
             return None
-        new_dim += max(inner[i].ndim for i in tensors) * (tensors[0] < before)
+        if tensors[0] < before:
+            new_dim += max(inner[i].ndim for i in tensors)
     return MemberIndex(tuple(inner), new_dim)
 
 
@@ -112,4 +113,6 @@ def _read(item: Any) -> Any:
         item = torch.from_numpy(item.copy())
     if type(item) is not Tensor or item.dtype not in (torch.bool, torch.int32, torch.int64):
         return NotImplemented
-    return item if item.ndim else NotImplemented if item.dtype is torch.bool else int(item)
+    if item.ndim:
+        return item
+    return NotImplemented if item.dtype is torch.bool else int(item)
