@@ -12,6 +12,7 @@ from traceback import walk_stack
 from typing import Any
 
 import numpy as np
+import tensordict.utils
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from tensordict._lazy import _LazyStackedTensorDictKeysView
@@ -23,6 +24,7 @@ from torch import Tensor
 
 from marlspec.data import editing
 from marlspec.data.blocks import Block, Names, Values, named, regroup, unstacked
+from marlspec.data.errors import show_some
 from marlspec.data.indexing import (
     MemberIndex,
     beside_stack_dim,
@@ -35,7 +37,10 @@ from marlspec.data.shapes import Shape, spliced
 from marlspec.data.values import MISSING
 
 Plain: Any = LazyStackedTensorDict
+td_utils: Any = tensordict.utils
 Blocks = Sequence[Block]
+
+_MEMBERS_SHOWN = 16
 
 # Stacks share nested blocks, and a block doesn't know who holds it. So each making of members
 # renews this mark, which tells every stack to look at its blocks again.
@@ -225,6 +230,15 @@ class BlockStack(Plain):  # type: ignore[misc]
     def _lock_parents_weakrefs(self, blocks: Blocks) -> list[Any]:
         return []
 
+    @_on_blocks
+    def __repr__(self, blocks: Blocks) -> str:
+        header = [f"batch_size=[{','.join(map(str, self.batch_size))}]"]
+        if self.device is not None:
+            header.append(f"device={self.device}")
+        start = f"{type(self).__name__}({', '.join(header)}, stack_dim={self.stack_dim}, fields="
+        fields = td_utils._compact_render(("", _printed_kinds(self, blocks)), "", len(start), 1)
+        return f"{start}{fields})"
+
     # Names
 
     @_on_blocks
@@ -375,9 +389,11 @@ class BlockStack(Plain):  # type: ignore[misc]
         results: list[Any] = [editing.selected(block, paths, strict) for block in blocks]
         if None in results or (inplace and any(len(path) > 1 for path in paths)):
             return NotImplemented
-        for block, result in zip(blocks, results) if inplace else ():
+        if not inplace:
+            return self._with(results)
+        for block, result in zip(blocks, results):
             block.entries = result.entries
-        return self if inplace else self._with(results)
+        return self
 
     @_on_blocks
     def _exclude(self, blocks: Blocks, *keys: Any, inplace: bool = False, **_: Any) -> Any:
@@ -409,8 +425,10 @@ class BlockStack(Plain):  # type: ignore[misc]
         if others or how.get("inplace") or how.get("named") or not (usual and _is_pointwise(fn)):
             return NotImplemented
         results, device = [block.map(fn) for block in blocks], how.get("device", NO_DEFAULT)
-        for block in () if device is NO_DEFAULT else (b for top in results for b in top.walk()):
-            block.device = None if device is None else torch.device(device)
+        if device is not NO_DEFAULT:
+            for result in results:
+                for block in result.walk():
+                    block.device = None if device is None else torch.device(device)
         return self._with(results)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -454,7 +472,11 @@ class BlockStack(Plain):  # type: ignore[misc]
 
     def _inner(self, dim: int) -> tuple[int, int]:
         """A dim as the members count it, and the stack dim if that one were gone."""
-        return dim - (dim > self.stack_dim), self.stack_dim - (dim < self.stack_dim)
+        if dim > self.stack_dim:
+            return dim - 1, self.stack_dim
+        if dim < self.stack_dim:
+            return dim, self.stack_dim - 1
+        return dim, dim
 
     def _member_index(self, index: Any) -> MemberIndex | None:
         return beside_stack_dim(index, self.batch_size, self.stack_dim)
@@ -576,7 +598,8 @@ def _cat(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> BlockStack | 
 def _stack(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> BlockStack | None:
     if any(type(stack) is not BlockStack or stack.blocks is None for stack in tensors):
         return None
-    if len({stack.batch_size for stack in tensors}) > 1 or abs(dim + 0.5) > tensors[0].ndim + 1:
+    ndim = tensors[0].ndim + 1
+    if len({stack.batch_size for stack in tensors}) > 1 or not -ndim <= dim < ndim:
         return None
     return _cat([stack.unsqueeze(dim) for stack in tensors], dim, out)
 
@@ -595,6 +618,33 @@ class _BlockKeys(_LazyStackedTensorDictKeysView):
         if any(block.find(key) is None for block in blocks):
             return False
         return not self.leaves_only or self.is_leaf(self._entry_class(key))
+
+
+def _printed_kinds(stack: BlockStack, blocks: Blocks) -> list[tuple[str, Any]]:
+    """Each kind's members with the entries that one of them has, for tensordict's printer."""
+    printed = []
+    for members, block in zip(stack.kinds.members, blocks):
+        noun = "member" if len(members) == 1 else "members"
+        entries = td_utils._compact_body(_first_member(block))
+        printed.append((f"{noun} {show_some(members, _MEMBERS_SHOWN)}", ("", entries)))
+    return printed
+
+
+def _first_member(block: Block) -> TensorDict:
+    entries = {n: _first_member(v) if type(v) is Block else v[0] for n, v in block.items()}
+    return tensordict_of(entries, block.shape, block.device)
+
+
+def _printed_entry(parent: TensorDictBase, key: str) -> Any:
+    """What a parent prints for an entry: a group in blocks by kind, and all else as ever."""
+    stack = parent._get_str(key, None) if type(parent) is TensorDict else None
+    if type(stack) is not BlockStack or stack.blocks is None:
+        return _plain_printed_entry(parent, key)
+    own_dims = stack.batch_size[parent.batch_dims :]
+    title = type(stack).__name__
+    if own_dims:
+        title += f"[{','.join(map(str, own_dims))}]"
+    return title, _printed_kinds(stack, stack.blocks)
 
 
 def _tried(compute: Callable[[], Any]) -> Any:
@@ -635,3 +685,6 @@ _CHECKED = frozenset({Tensor, TensorDict, BlockStack})
 # tensordict prints this name, and looks a consolidated tensordict's class up by it.
 BlockStack.__name__ = Plain.__name__
 _register_lazy_td_node(BlockStack)
+# A parent's printer calls no hook on a lazy child, and would make its members.
+_plain_printed_entry = td_utils._compact_entry
+td_utils._compact_entry = _printed_entry

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack
+from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack, set_printoptions
 from torch.utils import _pytree
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
@@ -345,3 +345,27 @@ def test_steps_stack_in_time(holder):
     plain = [rebuilt(step) for step in steps]
     assert_same(lazy_stack(steps), lazy_stack(plain))
     assert_same(torch.stack(steps), torch.stack(plain))
+
+
+def test_it_prints_by_kind():
+    scout = TensorDict(x=torch.zeros(5, 2), radio={"on": torch.zeros(5).bool()}, batch_size=[5])
+    tank = TensorDict(x=torch.zeros(5, 3), batch_size=[5])
+    stack = in_kinds(lazy_stack([scout, tank, scout], 1), sorted_by("aba"), 1)
+    assert repr(stack).splitlines() == [
+        "LazyStackedTensorDict(batch_size=[5,3], stack_dim=1, fields={",
+        "    members 0, 2: {radio: {on: bool[]}, x: f32[2]},",
+        "    member 1: {x: f32[3]}})",
+    ]
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_printing_makes_no_members(data, compact):
+    with set_printoptions(compact=compact):
+        text = str(data)
+    assert in_blocks(data)
+    assert "members 0, 2: {" in text
+
+
+def test_with_members_it_prints_as_the_plain_class():
+    stack = team()
+    assert repr(lazy_stack(stack.tensordicts)) == repr(stack)
