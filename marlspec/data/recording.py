@@ -115,7 +115,7 @@ class _Half:
     def _add_extras(self, extras: TensorDictBase | None, elsewhere: "_Half | None") -> None:
         if extras is None:
             extras = tensordict_of({}, self._form.batch_size)
-        self._extras.add(extras, self._count, elsewhere and elsewhere._extras)
+        self._extras.add(extras, self._count, None if elsewhere is None else elsewhere._extras)
 
     def _compact(self) -> None:
         """Joins the pending steps, as a small tensor's bookkeeping outweighs its data."""

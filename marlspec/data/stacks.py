@@ -65,13 +65,14 @@ class StackForm:
             raise SplitError(f"expected {count} members along dim {axis}, found {describe(value)}")
         return kinds.by_kind(members)
 
-    def _split_entries(self, value: Any, axis: int) -> list[Any] | None:
+    def _split_entries(self, value: Any, axis: int) -> list[Any]:
         """Splits a dict, or a tensordict without the stack dim, as `td["a", "b"] = x` makes one."""
         tables: list[dict[str, Any]] = [{} for _ in range(self.kinds.count)]
         for name, entry in value.items():
             shares = _unbound(entry, len(tables), axis)
             if shares is None and name in self.names:
-                return None
+                expected = f"expected {len(tables)} members along dim {axis}"
+                raise SplitError(f"{expected}, found {describe(entry)} under {name!r}")
             for table, share in zip(tables, shares or ()):
                 table[name] = share
         return tables

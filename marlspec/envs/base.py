@@ -27,7 +27,7 @@ from marlspec.specs.base import Device, TensorSpec, as_device
 from marlspec.specs.cache import Cached
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
-from marlspec.specs.interface import fitted, is_composite, merged, take
+from marlspec.specs.interface import as_stack, fitted, is_composite, merged, take
 from marlspec.specs.mapping import NestedKey, SpecMapping, short_key
 
 
@@ -210,7 +210,8 @@ class EnvBase(ABC):
         spec = merged(self._only(role, group) for role in ROLES if role != "state")[group]
         for _ in self.batch_size:
             spec = take(spec, 0, 0)
-        return LazyStackedCompositeSpec(*spec.unbind(0))
+        stack: LazyStackedCompositeSpec = as_stack(spec, 0)
+        return stack
 
     def by_agent(self, data: TensorDictBase) -> dict[Hashable, TensorDictBase]:
         """Each agent's part of a step, of a rollout or of their `"next"`, by id, for reading.

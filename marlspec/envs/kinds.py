@@ -1,7 +1,7 @@
 """A kind of agent in an env: its columns, its rows in them, and the lives of its agents."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -144,8 +144,7 @@ def kinds_in(schema: "Schema", names: Mapping[str, Sequence[str]]) -> list[Kind]
         else:
             if len(node.at.key) == 1 and not kind.path:
                 rows = (len(kind.members), *node.shape)
-                kind = Kind(schema, node.at.key, kind.members, rows, kind.number, None, kind)
-                kind.env_dim = kind.outer and kind.outer.env_dim
+                kind = replace(kind, path=node.at.key, rows=rows, outer=kind, columns={})
                 kinds.append(kind)
             for inner in node.entries.values():
                 visit(inner, kind)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import torch
@@ -103,9 +104,9 @@ class Schema:
 
     def batched(self, batch_size: Shape) -> "Schema":
         """That of a batch of such envs, in which the columns have the same numbers."""
-        return (
-            Schema(self.specs.expand(batch_size), self.groups, self.names) if batch_size else self
-        )
+        if not batch_size:
+            return self
+        return Schema(self.specs.expand(batch_size), self.groups, self.names)
 
     # Columns
 
@@ -187,14 +188,11 @@ class Schema:
                 if column is not None and (present := self.get(step, column)) is not None:
                     ending = ending & present.reshape(done.shape)
             changes[i], changes[reason] = done | ending, given | ending
-        for kind in self.kinds:
-            for column in kind.flag_column("present"), kind.flag_column("mask"):
-                if (
-                    kind.group
-                    and column is not None
-                    and (old := self.get(step, column)) is not None
-                ):
-                    changes[column] = old.masked_fill(widened(kind.rows_of(envs), old), False)
+        grouped = [kind for kind in self.kinds if kind.group]
+        for kind, name in product(grouped, ("present", "mask")):
+            column = kind.flag_column(name)
+            if column is not None and (old := self.get(step, column)) is not None:
+                changes[column] = old.masked_fill(widened(kind.rows_of(envs), old), False)
         return self.write(step, changes)
 
     def is_a_result(self, written: Step | None) -> bool:

@@ -26,7 +26,7 @@ _NOT_KEPT = _RESET | {("_step",), NEXT}
 
 
 def built_in(method: Method) -> Method:
-    """Marks a method on tensordicts that only wraps one on steps, which the package calls itself."""
+    """Marks a method on tensordicts that only wraps one on steps."""
     _BUILT_IN.add(method)
     return method
 

@@ -251,7 +251,9 @@ class _Turn:
     def _column(self, key: Key, form: RowForm, drawn: Side | None) -> Tensor:
         """The callables' rows in their places, among random ones, kept ones or zeros."""
         device = self._device or form.device
-        new = [(index, own[key]) for index, own, _ in self._outputs if key in own and len(index)]
+        new: list[tuple[Tensor, Tensor]] = [
+            (index, own[key]) for index, own, _ in self._outputs if key in own and len(index)
+        ]
         if new and len(new[0][0]) == self._count:
             agents, *envs = self._shape
             if agents == 1 or not envs:
@@ -267,7 +269,7 @@ class _Turn:
             values = torch.zeros(self._count, *form.shape, dtype=form.dtype, device=device)
         for index, own in new:
             values = values.index_put((index.to(values.device),), own.to(values))
-        return values.unflatten(0, self._shape)
+        return values.reshape(*self._shape, *values.shape[1:])
 
     def _objects(self, key: Key, shape: torch.Size, drawn: Side | None) -> list[Any]:
         """Each agent's non-tensor actions."""

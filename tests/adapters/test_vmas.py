@@ -273,7 +273,7 @@ def test_each_batch_and_each_episode_has_a_graph_of_its_own(wrapped):
         ({}, [[0, 0], [0, 1.5]], r"env 1, WHO: expected a value in \[-1, 1\], found 1.5 at \[1\]"),
         ({}, [[torch.nan, 0], [0, 0]], "env 0, WHO: expected a number, found nan"),
         ({"clamp_actions": True}, [[9, 0], [torch.nan, 0]], "env 1, WHO: expected a number"),
-        ({}, [[0.0] * 3] * 2, r"WHO: expected shape \(2, (1, )?2\).*found \(2, (1, )?3\)"),
+        ({}, [[0.0] * 3] * 2, r"WHO: expected shape \(2,\), found \(3,\)"),
         ({}, None, "WHO: expected an action, found it missing"),
         (DISCRETE, [0, 9], r"env 1, WHO: expected an integer in \[0, 8\], found 9"),
         (DISCRETE, [0.5, 0], r"env 0, WHO: expected an integer in \[0, 8\], found 0.5"),

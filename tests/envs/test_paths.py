@@ -121,6 +121,77 @@ def test_the_data_is_the_same_in_every_way(arguments, seed):
         assert_same(play(alone, replaying(alone, random)), random)
 
 
+class Untouched(ms.Transform):
+    """User code that changes nothing, and then spoils the tensors that it was given."""
+
+    def _step(self, tensordict, result):
+        copy = result.clone()
+        result.zero_(), tensordict.zero_()
+        return copy
+
+    def _reset(self, tensordict, result):
+        return result
+
+    def _inv_call(self, tensordict):
+        return tensordict
+
+
+def memories(count, alike):
+    floats = ms.UnboundedContinuousTensorSpec
+    return [ms.CompositeSpec(hidden=floats(2 if alike else 2 + i)) for i in range(count)]
+
+
+BUILT_IN = {
+    "sum": lambda _: ms.RewardSum(),
+    "count": lambda _: ms.StepCounter(3),
+    "frames": lambda _: ms.FrameStack(2),
+    "normalize": lambda _: ms.Normalize(),
+    "alike": lambda _: ms.Apply(lambda x: x.flatten(1)[:, :2]),
+    "index": lambda _: ms.AgentIndex(),
+    "memory": lambda n: ms.TensorDictPrimer(agents=torch.stack(memories(n, True)), each_life=True),
+    "memories": lambda n: ms.TensorDictPrimer(agents=torch.stack(memories(n, False))),
+}
+
+
+def by_what_it_sees(rows):
+    seen = rows["observation"].flatten(1).sum(1)
+    mask = rows.get("action_mask", torch.ones(len(rows), 5))
+    action = (mask * (1 + (seen[:, None] + torch.arange(5)) % 3)).argmax(-1)
+    entries = {"action": action, ("notes", "seen"): seen}
+    return entries | ({("next", "hidden"): rows["hidden"] + 1} if "hidden" in rows else {})
+
+
+@settings(max_examples=40)
+@given(squads(), st.lists(st.sampled_from(list(BUILT_IN)), unique=True, max_size=4), st.data())
+def test_user_code_between_built_in_parts_changes_nothing(arguments, names, data):
+    names = [name for name in names if name != "memories" or "memory" not in names]
+    envs, count = data.draw(st.sampled_from([None, 1, 3])), len(arguments["widths"])
+    place, seed = data.draw(st.integers(0, len(names))), data.draw(st.integers(0, 99))
+
+    def play(between=False, in_a_function=False, hooked=False):
+        lives = iter([arguments["lives"], [2] * count, [5] * count])
+
+        def make():
+            return squad(**arguments | {"groups": "all", "lives": next(lives)})
+
+        chain = [BUILT_IN[name](count) for name in names]
+        if between:
+            chain.insert(place, Untouched())
+        env = ms.TransformedEnv(ms.SerialEnv(envs, make) if envs else make(), ms.Compose(*chain))
+        team, calls = ms.TeamPolicy(env, {"agents": by_what_it_sees, "a_0": None}), []
+        if hooked:
+            team.register_forward_hook(lambda *_: calls.append(None))
+        env.set_seed(seed)
+        policy = (lambda td: team(td)) if in_a_function else team
+        run = env.rollout(7, policy, break_when_any_done=False)
+        assert len(calls) == (7 if hooked else 0)
+        return run
+
+    expected = play()
+    for way in "between", "in_a_function", "hooked":
+        assert_same(play(**{way: True}), expected)
+
+
 def findings(env):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -404,12 +475,13 @@ def test_a_primer_follows_a_loop_that_updates_its_tensordict(in_place):
     assert [(s["h"].item(), s["next", "h"].item()) for s in stored] == [(n, n) for n in seen]
 
 
-def test_a_primer_warns_if_it_cannot_tell_a_left_over_next_from_a_policys():
+def test_a_primer_tells_a_left_over_next_from_a_policys_by_its_values():
     env = primed()
     td = env.rand_step(env.reset()).clone()
     td["h"] += 1
-    with pytest.warns(UserWarning, match="'h' changed, but 'next' holds.*step_mdp"):
-        env.rand_step(td)
+    assert env.rand_step(td)["next", "h"].item() == 1
+    td["next", "h"] += 5
+    assert env.rand_step(td)["next", "h"].item() == 6
 
 
 def test_a_rollout_goes_on_from_the_next_of_a_whole_step():

@@ -60,10 +60,8 @@ class TorchRLEnv(EnvBase):
         self.unwrapped.set_seed(seed)
 
     def _reset(self, tensordict: Any = None) -> TensorDictBase:
-        env, chosen = (
-            self.unwrapped,
-            reset_mask(None if tensordict is None else Step.of(tensordict), self.batch_size),
-        )
+        now = None if tensordict is None else Step.of(tensordict)
+        env, chosen = self.unwrapped, reset_mask(now, self.batch_size)
         if self._own is None and chosen is not None and not chosen.all():
             raise RuntimeError("can't reset part of a batch before all of it: call reset() first")
         given = None if tensordict is None else self._input(tensordict)

@@ -54,7 +54,8 @@ class TransformedEnv(StepEnv):
         self.base_env, self.generator = env, env.generator
         self._specs, self._samplers = env._specs.clone(), env._samplers
         self.groups = env.groups
-        self.kinds = env.kinds if env._schema.names else None
+        if env._schema.names:
+            self.kinds = env.kinds
         self._carried: list[Layout[Leaf]] = list(getattr(env, "_carried", ()))
         """The entries that primers carry from step to step."""
         self._lazy_groups: dict[str, int] = {}
@@ -68,7 +69,9 @@ class TransformedEnv(StepEnv):
         self._inner_result: Step | None = None
         """The inner env's latest result, if that env may need any of it back."""
         if any(name not in self.full_action_spec for name in env.groups):
-            self._groups = self.kinds = None
+            self._groups = None
+            if env._schema.names:
+                self.kinds = None
         self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
         self._served = self._built = self._schema
         self._leaves_out = False

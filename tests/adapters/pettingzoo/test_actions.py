@@ -113,7 +113,7 @@ def test_an_idle_agent_needs_no_action(width, does, action):
 def test_actions_for_too_many_agents():
     env = from_pettingzoo(Together())
     env.reset()
-    with pytest.raises(SpecError, match=r"expected shape \(2,\) with the batch dims, found \(3,\)"):
+    with pytest.raises(SpecError, match=r"expected 2 members.*shape \(3,\) under 'action'"):
         env.step(TensorDict(agents={"action": [0, 0, 0]}))
 
 
