@@ -1,7 +1,7 @@
 """What a step of either of PettingZoo's APIs tells, and the driver of the Parallel one."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from marlspec.data.errors import Code, Key, SpecError
 from marlspec.data.values import describe
@@ -34,6 +34,16 @@ class RawStep(NamedTuple):
     steady: bool = False
     """Whether the same agents are present and acting as before, and none has finished."""
     remarks: Sequence[Remark] = ()
+    is_first: bool = False
+    """Whether it is a reset's."""
+
+
+class Driver(Protocol):
+    """Speaks one API of raw envs. It knows nothing of seats or columns."""
+
+    def reset(self, seed: int | None, options: Any) -> RawStep: ...
+
+    def step(self, actions: dict[Any, Any]) -> RawStep: ...
 
 
 class ParallelDriver:
@@ -47,7 +57,7 @@ class ParallelDriver:
     def reset(self, seed: int | None, options: Any) -> RawStep:
         observations, infos = _dicts(self._env.reset(seed=seed, options=options), 2, "reset")
         self._present, self._gone = agents_at_reset(self._env), set()
-        return RawStep(observations, infos, {}, {}, {}, self._present, self._present)
+        return RawStep(observations, infos, {}, {}, {}, self._present, self._present, is_first=True)
 
     def step(self, actions: dict[Any, Any]) -> RawStep:
         results = _dicts(self._env.step(actions), 5, "step")

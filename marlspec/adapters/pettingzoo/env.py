@@ -6,23 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo import grouping, infos, slips, team
-from marlspec.adapters.pettingzoo.cohort import Cohort
-from marlspec.adapters.pettingzoo.drivers import ParallelDriver, RawStep
-from marlspec.adapters.pettingzoo.intake import Intake, Target
+from marlspec.adapters.pettingzoo import grouping, infos, team
+from marlspec.adapters.pettingzoo.batch import Batch
+from marlspec.adapters.pettingzoo.drivers import Driver, ParallelDriver, RawStep
+from marlspec.adapters.pettingzoo.game import Game
+from marlspec.adapters.pettingzoo.intake import Intake
 from marlspec.adapters.pettingzoo.loading import close
-from marlspec.adapters.pettingzoo.roster import Roster, Seat, no_agents
+from marlspec.adapters.pettingzoo.roster import Roster
 from marlspec.adapters.pettingzoo.turns import TurnDriver, is_turn_based
-from marlspec.adapters.spaces import Misfit, codec_for
+from marlspec.adapters.spaces import codec_for
 from marlspec.data.buffer import Buffer
-from marlspec.data.errors import Code, Key, SpecError, show_some
+from marlspec.data.errors import SpecError
 from marlspec.data.values import MISSING
+from marlspec.envs.base import overrides, own_options
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.findings import Finding
-from marlspec.envs.flags import FLAGS
 from marlspec.envs.schema import Schema
+from marlspec.envs.vector.runners import Runner
 from marlspec.specs.base import Device
-from marlspec.specs.interface import signature_of, take
+from marlspec.specs.interface import signature_of
 from marlspec.specs.leaves.non_tensor import NonTensorSpec
 
 
@@ -60,7 +62,9 @@ class PettingZooEnv(BufferEnv):
         self.unwrapped = env
         self._wishes = _Wishes(groups, roster, state, info, reset_options, has_reward_spaces)
         self._turn_based = is_turn_based(env)
-        self._driver = TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
+        self._driver: Driver = (
+            TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
+        )
         self._intake = Intake()
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
@@ -118,8 +122,7 @@ class PettingZooEnv(BufferEnv):
         groups, roster, state, info, *_ = self._wishes
         first = self._probe()
         seats = self._roster.seats
-        self._masked = any(seat.codecs.sees_mask for seat in seats) or self._shows_masks(first)
-        self._obeys_all_masks = self._masked and all(seat.codecs.takes_masks for seat in seats)
+        masked = any(seat.codecs.sees_mask for seat in seats) or self._shows_masks(first)
         built: dict[Hashable, Any] = {}
         specs = {}
         given = {agent: first.infos.get(agent) for agent in first.present}
@@ -127,7 +130,7 @@ class PettingZooEnv(BufferEnv):
             kind = seat.codecs.kind, seat.reward_shape, None if own is None else signature_of(own)
             if kind not in built:
                 built[kind] = team.agent_spec(
-                    seat.codecs, own, self._masked, roster is not None, seat.reward_shape
+                    seat.codecs, own, masked, roster is not None, seat.reward_shape
                 )
             specs[seat.name] = built[kind]
         self.groups = grouping.assign(groups, specs)
@@ -141,35 +144,38 @@ class PettingZooEnv(BufferEnv):
                 for i, sampler in codec.samplers.items():
                     self._samplers[(name, "action", *codec.leaves[i][0]), position] = sampler
         roles = team.env_specs(self._seats, specs)
-        self._state_codec = codec_for(self.unwrapped.state_space) if state else None
-        if self._state_codec is not None:
-            roles["observation"]["state"] = self._state_codec.spec
+        state_codec = codec_for(self.unwrapped.state_space) if state else None
+        if state_codec is not None:
+            roles["observation"]["state"] = state_codec.spec
         if info is True and "info" not in self.groups and self._has_shared_infos(first):
             roles["observation"]["info"] = NonTensorSpec(())
         for role, entries in roles.items():
             self._specs.set(role, entries)
+        self._game = Game(
+            self.unwrapped,
+            self._driver,
+            self._roster,
+            self._intake,
+            self._seats,
+            masked=masked,
+            keeps_all_infos=info is True,
+            state_codec=state_codec,
+        )
         served = Schema(self._specs)
         self._use(served, Buffer(served.layout))
 
     def _use(self, served: Schema, buffer: Buffer) -> None:
-        """Hands the buffer's columns to the cohorts."""
         super()._use(served, buffer)
-        self._root: dict[Key, Target] = {}
-        found: dict[tuple[Seat, ...], dict[Key, Target]] = {}
-        for i, (key, leaf, members) in enumerate(served.columns):
-            seats = self._seats.get(key[0])
-            if seats is None:
-                self._root[key] = Target(key, leaf, self._buffer.arrays[i])
-                continue
-            if members[0]:
-                seats = [seats[position] for (position,) in members]
-            own = leaf if members[0] else take(leaf, 0, 0)
-            target = Target(key[1:], own, self._buffer.by_agent(i))
-            found.setdefault(tuple(seats), {})[key[1:]] = target
-        self._cohorts = [
-            Cohort(list(seats), targets, self._intake, keep_other=self._wishes.info is True)
-            for seats, targets in found.items()
-        ]
+        self._game.use(served, buffer)
+        self._batch = Batch([self._game], served, buffer)
+
+    def _runner_for(
+        self, envs: Sequence[BufferEnv], served: Schema, buffer: Buffer
+    ) -> Runner | None:
+        """What runs a vector's envs as one batch, unless any of them runs in another way."""
+        ours = [env for env in envs if isinstance(env, PettingZooEnv)]
+        own_way = any(overrides(env, PettingZooEnv, "_restart", "_advance") for env in ours)
+        return None if own_way or len(ours) < len(envs) else _BatchRunner(ours, served, buffer)
 
     def _shows_masks(self, first: RawStep) -> bool:
         """Whether the first reset has masks that the spaces don't declare."""
@@ -210,6 +216,11 @@ class PettingZooEnv(BufferEnv):
         return load
 
     def _restart(self, which: Any, options: Any, given: Sequence[int] = ()) -> None:
+        self._batch.reset([0], lambda _: self._start(options))
+        self._running = True
+
+    def _start(self, options: Any) -> RawStep:
+        """Resets the raw env with its next seed."""
         seed, self._next_seed = self._next_seed, None
         if seed is not None:
             self._seeds = np.random.default_rng([abs(seed), 2 if seed < 0 else 1])
@@ -219,13 +230,7 @@ class PettingZooEnv(BufferEnv):
         elif self._needs_seeds:
             seed = _fresh_seed()
         self._running = self._specs_follow_seed = self._closed = False
-        self._roster.clear()
-        self._steps, self._settled = 0, False
-        raw_step = self._driver.reset(seed, self._options(options))
-        if not raw_step.present:
-            raise no_agents(self.unwrapped)
-        self._record(raw_step)
-        self._running = True
+        return self._game.reset(seed, self._options(options))
 
     def _options(self, own: Any) -> Any:
         """A reset's own options, or a copy of the default, as an env may take entries out."""
@@ -233,100 +238,41 @@ class PettingZooEnv(BufferEnv):
         return dict(default) if own is None and default is not None else own
 
     def _advance(self, which: np.ndarray | None = None) -> None:
-        # In the env's own order of agents, as it may resolve actions in that of the dict.
-        actions = self._no_actions.copy()
-        for cohort in self._cohorts:
-            cohort.give_actions(actions)
+        actions = self._batch.actions([0])
         # If the env or a conversion raises, the buffer is no longer the env's state.
         self._running = False
-        self._steps += 1
-        self._record(self._driver.step(actions))
+        self._batch.step([0], actions)
         self._running = True
-
-    def _record(self, raw_step: RawStep) -> None:
-        intake, roster = self._intake, self._roster
-        observed = raw_step.observations.keys()
-        steady = raw_step.steady and self._settled and observed >= self._everyone
-        if not steady:
-            self._reseat(raw_step)
-        everyone = self._everyone
-        if not (steady and len(observed) == len(everyone) and raw_step.rewards.keys() <= everyone):
-            slips.warn_of_strangers(intake, roster, raw_step)
-        if not self._obeys_all_masks:
-            slips.warn_of_info_masks(intake, roster, raw_step.infos, self._masked)
-        if intake.findings is not None:
-            self._note_slips(raw_step)
-        for cohort in self._cohorts:
-            cohort.take(raw_step)
-        if self._wishes.info is True:
-            self._take_shared_infos(raw_step.infos)
-        if self._state_codec is not None:
-            self._take_state(self._state_codec)
-
-    def _reseat(self, raw_step: RawStep) -> None:
-        self._roster.release()
-        if self._intake.findings is not None:
-            slips.note_returns(self._intake, self._roster, raw_step)
-        left = [self._roster.seat(agent) for agent in raw_step.left]
-        for seat in left + [self._roster.seat(agent) for agent in raw_step.present]:
-            seat.terminated = bool(raw_step.terminations.get(seat.agent))
-            seat.truncated = bool(raw_step.truncations.get(seat.agent))
-        for seat in left:
-            seat.present, seat.leaving = False, True
-            if not (seat.terminated or seat.truncated):
-                seat.terminated = True
-                problem = "counted as terminated, as it left env.agents with neither flag"
-                self._intake.warn(seat, ("done",), problem, Code.MISSING)
-        for agent, key, problem, code in raw_step.remarks:
-            self._intake.warn(self._roster.seat_of.get(agent), key, problem, code)
-        self._no_actions = acting = dict.fromkeys(raw_step.acting)
-        self._everyone = set(raw_step.present)
-        self._settled = not left and raw_step.observations.keys() >= self._everyone
-        for seat in self._roster.seats:
-            seat.acts = seat.present and seat.agent in acting
-            seat.observed = (seat.present or seat.leaving) and seat.agent in raw_step.observations
-        for cohort in self._cohorts:
-            cohort.reseat()
-        over = not raw_step.present
-        terminated = over and all(seat.terminated for seat in left)
-        truncated = over and any(seat.truncated for seat in left)
-        for name, flag in zip(FLAGS, (over, terminated, truncated)):
-            self._root[name,].array.fill(flag)
-
-    def _note_slips(self, raw_step: RawStep) -> None:
-        slips.note_missing_observations(self._intake, self._roster)
-        if isinstance(self._driver, TurnDriver):
-            slips.note_unequal_sums(self._intake, self._roster, self._driver.ledger)
-        elif self._steps:
-            slips.note_missing_results(self._intake, self._roster, raw_step)
-
-    def _take_shared_infos(self, given: Mapping[Any, Any]) -> None:
-        shared = {key: value for key, value in given.items() if key not in self._roster.seat_of}
-        if (target := self._root.get(("info",))) is not None:
-            target.array.fill(infos.copy_of(shared))
-        elif lost := [
-            key for key, value in shared.items() if not (type(value) is dict and not value)
-        ]:
-            problem = (
-                f"dropped the infos under {show_some(lost)}, which is no agent in the env: "
-                "such keys are kept only if the first reset has any, and no group is named 'info'"
-            )
-            self._intake.warn(None, ("info",), problem, Code.UNDECLARED)
-
-    def _take_state(self, codec: Any) -> None:
-        try:
-            parts = codec.split(self.unwrapped.state())
-        except Misfit as misfit:
-            self._intake.refuse(None, ("state", *misfit.key), misfit.problem, misfit.code)
-            parts = [MISSING] * len(codec.leaves)
-        for (key, _), part in zip(codec.leaves, parts):
-            self._intake.store(self._root["state", *key], [0], [part], [None])
 
     def _report_to(self, findings: list[Finding] | None) -> None:
         self._intake.findings = findings
 
     def _pin_specs(self) -> None:
         self._specs_follow_seed = False
+
+
+class _BatchRunner:
+    """The envs of a vector's shard as one `Batch`, each in its part of the vector's buffer."""
+
+    def __init__(self, envs: Sequence[PettingZooEnv], served: Schema, buffer: Buffer) -> None:
+        for env, part in zip(envs, buffer.parts):
+            env._use(served, part)
+        self._envs, self._batch = envs, Batch([env._game for env in envs], served, buffer)
+
+    @property
+    def at(self) -> int:
+        return self._batch.at
+
+    def report_to(self, i: int, findings: list[Finding] | None) -> None:
+        self._envs[i]._report_to(findings)
+
+    def reset(self, envs: Sequence[int], options: Any, given: Sequence[int]) -> None:
+        self._batch.reset(envs, lambda i: self._envs[i]._start(own_options(options)))
+        for i in envs:
+            self._envs[i]._running = True
+
+    def step(self, envs: Sequence[int], given: Sequence[int], written: Sequence[int]) -> None:
+        self._batch.step(envs, self._batch.actions(envs))
 
 
 def _fresh_seed() -> int:

@@ -1,15 +1,19 @@
 """The entries of an agent's info dict as columns."""
 
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from marlspec.adapters.pettingzoo.intake import Intake, Target
+from marlspec.adapters.pettingzoo.roster import Seat
 from marlspec.data.arrays import NUMPY_DTYPES, TORCH_DTYPES, as_numbers, cast
-from marlspec.data.errors import Key, SpecError
+from marlspec.data.errors import Code, Key, SpecError
 from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
 from marlspec.specs.leaves.non_tensor import NonTensorSpec
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
@@ -32,7 +36,7 @@ def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[A
         )
     # Agents share their entries, so that those who join later have them and like agents stay alike.
     own = {agent: dict(_numbers(given, ())) for agent, given in first.items()}
-    shared: dict[Key, Any] = {}
+    shared: dict[Key, Leaf] = {}
     for leaves in own.values():
         for key, leaf in leaves.items():
             if key not in shared or (
@@ -53,21 +57,69 @@ def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[A
     return [spec(agent) for agent in agents]
 
 
+class InfoColumns:
+    """Writes the infos of the agents of one kind.
+
+    The column `OTHER` gets what the others don't hold, if `keeps_all`. That leaves out the action
+    mask, if `has_masks`.
+    """
+
+    def __init__(
+        self, targets: Sequence[Target], intake: Intake, keeps_all: bool, has_masks: bool
+    ) -> None:
+        self._intake, self._has_masks = intake, has_masks
+        self._targets = {target.key[1:]: target for target in targets}
+        self._other = self._targets.pop(OTHER) if keeps_all else None
+
+    def take(self, seats: Sequence[Seat], infos: Mapping[Any, Any]) -> None:
+        for target in self._targets.values():
+            target.clear()
+        for row, seat in enumerate(seats):
+            info = infos.get(seat.agent)
+            if info is not None and not isinstance(info, (dict, Mapping)):
+                problem = f"ignored {describe(info)}, as an agent's info must be a dict"
+                self._intake.warn(seat, ("info",), problem, Code.TYPE)
+            if self._other is None:
+                self._take_named(row, seat, info)
+            else:
+                self._other.array[row] = remainder(info, self._take_exact(row, info))
+
+    def _take_exact(self, row: int, info: object) -> set[Key]:
+        """Writes the entries that their columns hold unchanged, and returns the keys in columns."""
+        taken: set[Key] = {("action_mask",)} if self._has_masks else set()
+        for key, target in self._targets.items():
+            value = lookup(info, key)
+            if _held_exactly(value, target.array):
+                target.array[row] = as_numbers(value)
+                taken.add(key)
+        return taken
+
+    def _take_named(self, row: int, seat: Seat, info: object) -> None:
+        for key, target in self._targets.items():
+            if (value := lookup(info, key)) is MISSING:
+                continue
+            self._intake.store(target, [row], [value], [seat])
+            numbers, dtype = as_numbers(value), target.array.dtype
+            if numbers is not None and _is_too_large(numbers, dtype):
+                problem = f"rounded {reprlib.repr(value)} to {dtype}: give its spec float64"
+                self._intake.warn(seat, target.key, problem, Code.DTYPE)
+
+
 def lookup(info: Any, key: Key) -> Any:
     for name in key:
         info = info.get(name, MISSING) if isinstance(info, (dict, Mapping)) else MISSING
     return info
 
 
-def held_exactly(value: Any, array: np.ndarray) -> bool:
+def _held_exactly(value: Any, array: np.ndarray) -> bool:
     """Whether a row of `array` can take `value` without changing it."""
     numbers = None if value is MISSING else as_numbers(value)
     if numbers is None or numbers.shape != array.shape[1:]:
         return False
-    return cast(numbers, array.dtype)[1] is None and not is_too_large(numbers, array.dtype)
+    return cast(numbers, array.dtype)[1] is None and not _is_too_large(numbers, array.dtype)
 
 
-def is_too_large(numbers: np.ndarray, dtype: np.dtype[Any]) -> bool:
+def _is_too_large(numbers: np.ndarray, dtype: np.dtype[Any]) -> bool:
     """Whether floats lie where a narrower `dtype` skips integers, as float32 does past 2**24."""
     if not (numbers.dtype.kind == dtype.kind == "f" and numbers.itemsize > dtype.itemsize):
         return False
@@ -82,8 +134,10 @@ def copy_of(info: Any) -> Any:
 
 def remainder(info: Any, taken: set[Key], above: Key = ()) -> dict[Any, Any]:
     """A copy of `info` without the entries that have columns of their own."""
+    if not isinstance(info, Mapping):
+        return {}
     rest = {}
-    for name, value in info.items() if isinstance(info, Mapping) else ():
+    for name, value in info.items():
         key = (*above, name)
         if isinstance(value, Mapping) and any(other[: len(key)] == key != other for other in taken):
             if inner := remainder(value, taken, key):
@@ -93,8 +147,10 @@ def remainder(info: Any, taken: set[Key], above: Key = ()) -> dict[Any, Any]:
     return rest
 
 
-def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Any]]:
-    for name, value in info.items() if isinstance(info, Mapping) else ():
+def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Leaf]]:
+    if not isinstance(info, Mapping):
+        return
+    for name, value in info.items():
         key = (*above, name)
         if not isinstance(name, str) or key in (OTHER, ("action_mask",)):
             continue
@@ -104,18 +160,19 @@ def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Any]]:
             yield key, _leaf_for(array, typed=hasattr(value, "dtype"))
 
 
-def _precision(leaf: Any) -> int:
+def _precision(leaf: Leaf) -> int:
     """Floats rank above integers, and wide ones above narrow ones."""
-    return int(leaf.dtype.itemsize) if leaf.dtype.is_floating_point else 0
+    dtype = leaf.dtype
+    return dtype.itemsize if dtype is not None and dtype.is_floating_point else 0
 
 
-def _leaf_for(array: np.ndarray, typed: bool) -> Any:
+def _leaf_for(array: np.ndarray, typed: bool) -> Leaf:
     """Python's floats aren't `typed`, and get torch's default dtype if they fit it."""
     dtype = TORCH_DTYPES.get(array.dtype, torch.float64)
     if dtype is torch.bool:
         return DiscreteTensorSpec(2, array.shape, dtype=dtype)
     if dtype.is_floating_point:
         default = torch.get_default_dtype()
-        keeps_own = typed or is_too_large(array, NUMPY_DTYPES[default])
+        keeps_own = typed or _is_too_large(array, NUMPY_DTYPES[default])
         return UnboundedContinuousTensorSpec(array.shape, dtype=dtype if keeps_own else default)
     return UnboundedDiscreteTensorSpec(array.shape, dtype=dtype)

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter, countOf
+from typing import Any
 
 import numpy as np
 
@@ -15,36 +16,52 @@ from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.envs.findings import Finding
 from marlspec.specs.leaves.base import Leaf
 
+Rows = slice | Sequence[int]
+"""Some rows of a column, or `ALL` of them."""
+ALL = slice(None)
 
-class Target(NamedTuple):
-    """A column of a buffer, with one row per seat."""
+_DTYPE = attrgetter("dtype")
 
-    key: Key
-    leaf: Leaf
-    """One agent's spec."""
-    array: np.ndarray
 
-    def clear(self) -> None:
-        self.array.fill(blank(self.leaf))
+class Target:
+    """One env's part of a column, with one row per seat.
 
-    def fill(self, rows: Any, values: Sequence[Any]) -> bool:
-        """Writes numbers that need no look at each. False, with nothing written, for all else."""
-        array = self.array
-        if len(values) == 1 and type(block := values[0]) is np.ndarray:
-            shape = block.shape
-        elif array.dtype.hasobject:
-            return False
-        else:
-            try:
-                block = np.array(values)
-            except (ValueError, TypeError, RuntimeError):
+    Attributes:
+        leaf: One agent's spec.
+    """
+
+    def __init__(self, key: Key, leaf: Leaf, array: np.ndarray) -> None:
+        self.key, self.leaf, self.array = key, leaf, array
+        self._dtype = array.dtype
+        self._row_shape = None if array.dtype.hasobject else array.shape[1:]
+
+    def clear(self, row: int | slice = ALL) -> None:
+        self.array[row, ...].fill(blank(self.leaf))
+
+    def fill(self, rows: Rows, values: Sequence[Any] | np.ndarray) -> bool:
+        """Writes numbers that need no look at each, with one copy. False for all else.
+
+        Some of the rows may have been written even so.
+        """
+        try:
+            if type(values[0]) is not np.ndarray:
+                values = np.array(values)
+            elif len(values) > 1 and countOf(map(_DTYPE, values), values[0].dtype) < len(values):
                 return False
-            shape = block.shape[1:]
-        given, wanted = block.dtype, array.dtype
-        exact = given == wanted or given.kind == wanted.kind == "f"
-        if not exact or shape != array.shape[1:] or wanted.hasobject:
+            shape, dtype = values[0].shape, values[0].dtype
+            exact = dtype is self._dtype or dtype.kind == self._dtype.kind == "f"
+            if not exact or shape != self._row_shape:
+                return False
+            if isinstance(rows, slice):
+                self.array[...] = values  # It raises if the values differ in shape.
+                return True
+            # NumPy would gather the values into an array of their own first.
+            for row, value in zip(rows, values):
+                if value.shape != shape:
+                    return False
+                self.array[row] = value
+        except (AttributeError, ValueError, TypeError, RuntimeError):
             return False
-        array[rows] = block
         return True
 
 
@@ -87,15 +104,17 @@ class Intake:
         if self.findings is None:
             raise _finding(seat, key, problem, code, True).error()
 
-    def store(self, target: Target, rows: Any, values: Sequence[Any], seats: Sequence[Any]) -> None:
-        """Writes `values` to `rows`, a slice or a list, which are the rows of `seats`.
+    def store(
+        self, target: Target, rows: Rows, values: Sequence[Any], seats: Sequence[Seat | None]
+    ) -> None:
+        """Writes `values` to `rows`, which are the rows of `seats`.
 
         `MISSING` stands for a value that has been refused already.
         """
         array = target.array
         if self.findings is None and target.fill(rows, values):
             return
-        positions = range(len(array))[rows] if isinstance(rows, slice) else rows
+        positions = range(len(array)) if isinstance(rows, slice) else rows
         for row, value, seat in zip(positions, values, seats):
             if target.leaf.dtype is None:
                 array[row, ...].fill(None if value is MISSING else snapshot(value))
@@ -105,7 +124,7 @@ class Intake:
 
     def _read(self, target: Target, value: Any, seat: Seat | None) -> np.ndarray | None:
         """The value in the leaf's shape and dtype, or `None` if it is refused."""
-        key, leaf, _ = target
+        key, leaf = target.key, target.leaf
         assert leaf.dtype is not None
         # An info has no space that its env could break.
         has_space = key[0] != "info"

@@ -85,6 +85,10 @@ class Seat:
     truncated: bool = False
     reward_shape: tuple[int, ...] = (1,)
 
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated
+
 
 class Roster:
     """Seats agents as they join, and frees their slots after they have left.

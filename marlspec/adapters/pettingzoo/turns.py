@@ -69,7 +69,7 @@ class TurnDriver:
             return RawStep({}, {}, {}, {}, {}, (), ())
         # What an agent holds at the start has no step of its own, so it stays due for the first.
         self.ledger.pay(self._held())
-        return self._raw_step(self._next_move(), {})
+        return self._raw_step(self._next_move(), {})._replace(is_first=True)
 
     def step(self, actions: dict[Any, Any]) -> RawStep:
         (action,) = actions.values()

@@ -1,8 +1,8 @@
-"""Running one env of a vector on its part of the vector's buffer."""
+"""Running the envs of a shard on their parts of the vector's buffer."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from tensordict import TensorDict, TensorDictBase
 
@@ -11,16 +11,64 @@ from marlspec.data.errors import Code, SpecError
 from marlspec.data.overlay import merge, overlay
 from marlspec.data.values import MISSING_ENTRY
 from marlspec.envs.base import EnvBase, own_options
+from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.expectation import Expectation
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES, Schema
 from marlspec.specs.interface import merged
 
 
+class Runner(Protocol):
+    """Runs a shard's envs. `envs` are some of their numbers within the shard, in rising order."""
+
+    @property
+    def at(self) -> int:
+        """The env that was being run when an exception came."""
+
+    def report_to(self, i: int, findings: list[Finding] | None) -> None: ...
+
+    def reset(self, envs: Sequence[int], options: Any, given: Sequence[int]) -> None: ...
+
+    def step(self, envs: Sequence[int], given: Sequence[int], written: Sequence[int]) -> None: ...
+
+
+def runner_for(
+    envs: Sequence[Any], schema: Schema, buffer: Buffer, written: Buffer, adapted: bool
+) -> Runner:
+    """An adapter that can run many of its envs at once gives its own runner from `_runner_for`."""
+    if not adapted:
+        parts = zip(envs, buffer.parts, written.parts)
+        return OneByOne([TensorDictRunner(env, schema, own, extra) for env, own, extra in parts])
+    offer = getattr(envs[0], "_runner_for", None)
+    together: Runner | None = None if offer is None else offer(envs, schema, buffer)
+    return together or OneByOne(
+        [BufferRunner(env, schema, own) for env, own in zip(envs, buffer.parts)]
+    )
+
+
+class OneByOne:
+    """A `Runner` from one for each env."""
+
+    def __init__(self, runners: Sequence["BufferRunner | TensorDictRunner"]) -> None:
+        self._runners = runners
+        self.at = 0
+
+    def report_to(self, i: int, findings: list[Finding] | None) -> None:
+        self._runners[i].report_to(findings)
+
+    def reset(self, envs: Sequence[int], options: Any, given: Sequence[int]) -> None:
+        for self.at in envs:
+            self._runners[self.at].reset(options, given)
+
+    def step(self, envs: Sequence[int], given: Sequence[int], written: Sequence[int]) -> None:
+        for self.at in envs:
+            self._runners[self.at].step(given, written)
+
+
 class BufferRunner:
     """An adapted env, which works right in the vector's memory, so no tensordict is made for it."""
 
-    def __init__(self, env: Any, schema: Schema, buffer: Buffer) -> None:
+    def __init__(self, env: BufferEnv, schema: Schema, buffer: Buffer) -> None:
         self._env = env
         env._use(schema, buffer)
 

@@ -14,7 +14,7 @@ from marlspec.envs.findings import EnvFailure, Finding
 from marlspec.envs.sampling import Samplers
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import nesting
-from marlspec.envs.vector.runners import BufferRunner, TensorDictRunner
+from marlspec.envs.vector.runners import OneByOne, Runner, runner_for
 from marlspec.specs.composite import CompositeSpec
 
 
@@ -37,7 +37,7 @@ class Shard:
     def __init__(self, make_env: Callable[[], EnvBase], first: int, count: int) -> None:
         self._first = first
         self.envs: list[EnvBase] = []
-        self._runners: list[BufferRunner | TensorDictRunner] = []
+        self._runner: Runner = OneByOne([])
         made: set[int] = set()
         try:
             for i in range(count):
@@ -68,17 +68,14 @@ class Shard:
 
     def attach(self, schema: Schema, buffer: Buffer, written: Buffer, adapted: bool) -> None:
         self.buffer, self.written = buffer, written
-        self._runners = [
-            BufferRunner(env, schema, own) if adapted else TensorDictRunner(env, schema, own, extra)
-            for env, own, extra in zip(self.envs, buffer.parts, written.parts)
-        ]
+        self._runner = runner_for(self.envs, schema, buffer, written, adapted)
         self._found: list[list[Finding]] = []
 
     def listen(self, on: bool) -> None:
         """Starts or stops collecting what a check would find in each env alone."""
-        self._found = [[] for _ in self._runners]
-        for runner, found in zip(self._runners, self._found):
-            runner.report_to(found if on else None)
+        self._found = [[] for _ in self.envs]
+        for i, found in enumerate(self._found):
+            self._runner.report_to(i, found if on else None)
 
     def findings(self) -> list[Finding]:
         """What has been found since the last call."""
@@ -115,21 +112,12 @@ class Shard:
         return self._each(lambda _, env: _method(env, name)(*args, **kwargs))
 
     def reset(self, which: Sequence[bool] | None, options: Any, given: Sequence[int]) -> None:
-        for i, runner in enumerate(self._runners):
-            if which is None or which[self._first + i]:
-                with self._blaming(i):
-                    runner.reset(options, given)
+        self._run(self._runner.reset, which, options, given)
 
     def step(
         self, which: Sequence[bool] | None, given: Sequence[int], written: Sequence[int]
     ) -> None:
-        i = 0
-        try:
-            for i, runner in enumerate(self._runners):
-                if which is None or which[self._first + i]:
-                    runner.step(given, written)
-        except Exception as error:
-            raise self._failure(i, error) from error
+        self._run(self._runner.step, which, given, written)
 
     def render(self) -> list[Any]:
         return [env.render() for env in self.envs]
@@ -142,7 +130,20 @@ class Shard:
         with ExitStack() as closing:
             for env in self.envs:
                 closing.callback(env.close)
-            self.envs, self._runners = [], []
+            self.envs, self._runner = [], OneByOne([])
+
+    def _run(
+        self, method: Callable[..., None], which: Sequence[bool] | None, *arguments: object
+    ) -> None:
+        """Calls a method of the runner for those of the vector's `which` envs that are here."""
+        envs: Sequence[int] = range(len(self.envs))
+        if which is not None:
+            envs = [i for i in envs if which[self._first + i]]
+        try:
+            if envs:
+                method(envs, *arguments)
+        except Exception as error:
+            raise self._failure(self._runner.at, error) from error
 
     def _each(self, function: Callable[[int, EnvBase], Any]) -> list[Any]:
         """Calls `function` with each env's index in the vector, and the env."""
