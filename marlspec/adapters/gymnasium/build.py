@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from marlspec.adapters.gymnasium.team import TupleTeam
+from marlspec.adapters.gymnasium.tuples import TupleTeam
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
 from marlspec.data.errors import SpecError
 from marlspec.specs.base import Device, TensorSpec

@@ -1,14 +1,18 @@
 """The way in from PettingZoo."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
 from marlspec.adapters.pettingzoo.loading import close, load
-from marlspec.adapters.pettingzoo.reward_spaces import has_reward_spaces
 from marlspec.adapters.pettingzoo.roster import Slots
+from marlspec.data.errors import SpecError
+from marlspec.envs.base import EnvBase
 from marlspec.specs.base import Device, TensorSpec
+
+_TRIAL_STEPS = 100
 
 
 def from_pettingzoo(
@@ -60,8 +64,31 @@ def from_pettingzoo(
     try:
         arguments = raw, groups, roster, state, info, observe_idle, device, reset_options
         adapt = partial(PettingZooEnv, *arguments)
-        return adapt(has_reward_spaces(raw, lambda: adapt(True)))
+        return adapt(_has_reward_spaces(raw, lambda: adapt(True)))
     except BaseException:
         if raw is not env:
             close(raw)
         raise
+
+
+def _has_reward_spaces(env: Any, adapted: Callable[[], EnvBase]) -> bool:
+    """Whether `reward_space` tells the rewards' shape. `adapted` gives the env as if it did.
+
+    A wrapper that weighs the rewards into one number may still pass on the inner env's spaces,
+    so behind any wrapper but PettingZoo's own, a short run decides.
+    """
+    if not callable(getattr(env, "reward_space", None)):
+        return False
+    while type(env).__module__.startswith("pettingzoo.") and _is_passed_on(env):
+        env = env.env
+    if not _is_passed_on(env):
+        return True
+    try:
+        adapted().rollout(_TRIAL_STEPS, return_contiguous=False)
+    except SpecError as error:
+        return not any(fault.key[-1:] == ("reward",) for fault in error.violations)
+    return True
+
+
+def _is_passed_on(env: Any) -> bool:
+    return hasattr(env, "env") and getattr_static(env, "reward_space", None) is None

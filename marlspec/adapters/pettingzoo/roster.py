@@ -150,8 +150,9 @@ class Roster:
         self.ever_seated: set[Any] = set()
         self._free: dict[Hashable, list[int]] = {}
         """For each kind, a heap of the numbers of its free slots."""
-        for number, seat in enumerate(self.seats if self.has_slots else ()):
-            self._free.setdefault(seat.codecs.kind, []).append(number)
+        if self.has_slots:
+            for number, seat in enumerate(self.seats):
+                self._free.setdefault(seat.codecs.kind, []).append(number)
 
     def release(self) -> None:
         """Frees the slots of those who left in the step before."""
@@ -207,9 +208,11 @@ class Roster:
 
     def _shape_rewards(self, first_agents: Sequence[Any]) -> None:
         """A slot goes by the first agent of its kind, or if the reset had none, of any."""
-        agents = {self._codecs_of(a).kind: a for a in reversed(first_agents) if self.has_slots}
-        for seat in self.seats if first_agents or not self.has_slots else ():
-            agent = agents.get(seat.codecs.kind, first_agents[0]) if self.has_slots else seat.name
+        if self.has_slots and not first_agents:
+            return
+        firsts = {self._codecs_of(a).kind: a for a in reversed(first_agents) if self.has_slots}
+        for seat in self.seats:
+            agent = firsts.get(seat.codecs.kind, first_agents[0]) if self.has_slots else seat.name
             seat.reward_shape = tuple(self._env.reward_space(agent).shape or (1,))
 
 

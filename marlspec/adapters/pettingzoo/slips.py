@@ -24,7 +24,9 @@ def warn_of_strangers(intake: Intake, roster: Roster, raw_step: RawStep) -> None
         if observation is not None and not (agent in seats and seats[agent].observed):
             problem = f"dropped an observation for {show_id(agent)}, who is not in the env"
             intake.warn(None, ("observation",), problem, Code.UNDECLARED)
-    for flags in () if raw_step.steady else (raw_step.terminations, raw_step.truncations):
+    if raw_step.steady:
+        return
+    for flags in raw_step.terminations, raw_step.truncations:
         for agent, flag in flags.items():
             if flag and agent != EVERYONE and agent not in roster.ever_seated:
                 problem = f"dropped a flag for {show_id(agent)}, who is not in the env"
@@ -65,8 +67,8 @@ def note_missing_results(intake: Intake, roster: Roster, raw_step: RawStep) -> N
         told += [("terminated", "flag", raw_step.terminations)]
         told += [("truncated", "flag", raw_step.truncations)]
     for seat in roster.seats:
-        for name, noun, given in told if seat.leaving or seat.acts else ():
-            if seat.agent not in given:
+        for name, noun, given in told:
+            if (seat.leaving or seat.acts) and seat.agent not in given:
                 problem = f"expected a {noun}, found it missing"
                 intake.note(seat, (name,), problem, Code.MISSING, is_fault=seat.present)
 

@@ -64,7 +64,9 @@ class FieldsCodec(Codec):
 
     def _unheeded_in_fields(self, masks: Any) -> Iterator[tuple[Key, str]]:
         for name, field, mask in zip(self.names, self.fields, masks):
-            for key, what in () if mask is None else field.unheeded(mask):
+            if mask is None:
+                continue
+            for key, what in field.unheeded(mask):
                 yield (name, *key), what
 
 
