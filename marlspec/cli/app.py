@@ -31,7 +31,7 @@ Args = Annotated[
     typer.Option(
         "--arg",
         metavar="NAME=VALUE",
-        help="An argument for the env, or for its adapter (groups, num_envs, ...). Repeatable.",
+        help="An argument for the env, or for its adapter (groups, kinds, ...). Repeatable.",
     ),
 ]
 Seed = Annotated[
@@ -74,13 +74,15 @@ def inspect(
     from marlspec.cli.saves import show_save
     from marlspec.cli.sources import open_env
     from marlspec.cli.specs import show_specs
+    from marlspec.envs.agents import kind_names
     from marlspec.specs.base import TensorSpec
 
     spec: TensorSpec | None
-    folder, ids = save_at(env), None
+    folder, ids, names = save_at(env), None, None
     if folder is None and (env.endswith(".py") or not is_spec_file(env)):
         with open_env(env, simulator, arguments) as opened:
             spec, ids = opened.specs, opened.groups
+            names = kind_names(opened.kinds, ids)
     elif arguments:
         raise ValueError(f"--arg is for envs, and {env!r} is a file or a folder")
     elif folder is None:
@@ -95,7 +97,7 @@ def inspect(
     if json:
         print(spec.to_json(), file=out.file, flush=True)
     else:
-        show_specs(out, spec, ids)
+        show_specs(out, spec, ids, names)
     return FINE
 
 

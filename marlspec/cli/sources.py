@@ -13,6 +13,7 @@ import gymnasium
 from marlspec import extras
 from marlspec.adapters.gymnasium import from_gymnasium
 from marlspec.adapters.pettingzoo.build import from_pettingzoo
+from marlspec.adapters.pettingzoo.grouping import route_kinds
 from marlspec.adapters.vmas import from_vmas
 from marlspec.cli.arguments import Simulator
 from marlspec.data.errors import SpecError
@@ -73,7 +74,10 @@ def _from_factory(
     """Only what the factory gives tells whether an adapter is there to take its own arguments."""
     adapter = _ADAPTERS[simulator]
     # A VMAS scenario gets its arguments when the world is made.
-    names = arguments if simulator is Simulator.VMAS else _keywords(adapter)
+    names = list(arguments) if simulator is Simulator.VMAS else _keywords(adapter)
+    if simulator is not Simulator.VMAS and "kinds" in arguments:
+        _, own = route_kinds(arguments["kinds"], [factory], {})
+        names = [name for name in names if name not in own]
     kept = {name: value for name, value in arguments.items() if name in names}
     try:
         made = factory(**{name: value for name, value in arguments.items() if name not in kept})

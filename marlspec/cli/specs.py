@@ -10,6 +10,8 @@ from marlspec.cli.output import count, printable, say
 from marlspec.cli.tables import key_name, table
 from marlspec.data.arrays import to_array
 from marlspec.data.errors import Key, show_dtype, show_some
+from marlspec.data.kinds import kinds_of
+from marlspec.envs.agents import KindNames, require_alike
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import (
@@ -55,7 +57,10 @@ def one_env(spec: Any) -> Any:
 
 
 def show_specs(
-    console: Console, spec: TensorSpec, ids: Mapping[str, Sequence[Hashable]] | None = None
+    console: Console,
+    spec: TensorSpec,
+    ids: Mapping[str, Sequence[Hashable]] | None = None,
+    names: KindNames | None = None,
 ) -> None:
     """Prints a table of each group's kinds, and one of the entries that belong to no group.
 
@@ -63,6 +68,7 @@ def show_specs(
         console: Where to.
         spec: An env's `specs`, or any other spec.
         ids: The agents of each group. By default they go by their positions.
+        names: The named kinds of each group. By default kinds go by their specs, and by number.
     """
     whole: Any = spec
     if is_an_envs(spec):
@@ -70,11 +76,15 @@ def show_specs(
             say(console, f"{tuple(spec.shape)}; the shapes below are one env's", label="Batch size")
         whole = one_env(merged(whole[role] for role in _ROLES))
     teams, outside = _teams(whole, ids)
-    kinds = {group: _kinds(team) for group, team in teams.items()}
-    everyone = [leaves for own in kinds.values() for _, leaves in own]
+    kinds = {
+        group: _kinds(team, (names or {}).get(group), (ids or {}).get(group, ()))
+        for group, team in teams.items()
+    }
+    everyone = [leaves for own in kinds.values() for _, leaves in own.values()]
     common = [name for name in _COMMON if everyone and all(_is_single(k, name) for k in everyone)]
     for group, own in kinds.items():
-        agents = range(sum(len(positions) for positions, _ in own)) if ids is None else ids[group]
+        size = sum(len(positions) for positions, _ in own.values())
+        agents = range(size) if ids is None else ids[group]
         summary = f"{count(len(agents), 'agent')} of {count(len(own), 'kind')}"
         say(console, summary, label=f"Group {group!r}" if group else "Stack", style="bold")
         _show_kinds(console, own, agents, common)
@@ -109,13 +119,18 @@ def _teams(
     return teams, [(key, leaf) for key, leaf in leaves_of(spec) if not key or key[0] not in teams]
 
 
-def _kinds(team: Any) -> list[_Kind]:
+def _kinds(
+    team: Any, names: Mapping[str, Sequence[int]] | None, ids: Sequence[Hashable]
+) -> dict[str, _Kind]:
+    """A team's kinds by name, or else by number."""
     if not isinstance(team, LazyStackedTensorSpec):
         team = as_stack(team, team.ndim - 1)
-    return [
-        (positions, dict(leaves_of(member)))
-        for positions, member in zip(team.kinds, representatives_of(team))
-    ]
+    by_spec = kinds_of(tuple(map(tuple, team.kinds)))
+    leaves = [dict(leaves_of(member)) for member in representatives_of(team)]
+    if names is None:
+        names = {str(number): positions for number, positions in enumerate(by_spec.members)}
+    require_alike(names, by_spec, ids)
+    return {name: (own, leaves[by_spec.numbers[own[0]]]) for name, own in names.items()}
 
 
 def _is_single(leaves: dict[Key, Leaf], name: str) -> bool:
@@ -123,14 +138,15 @@ def _is_single(leaves: dict[Key, Leaf], name: str) -> bool:
 
 
 def _show_kinds(
-    console: Console, kinds: list[_Kind], agents: Sequence[Hashable], common: list[str]
+    console: Console, kinds: dict[str, _Kind], agents: Sequence[Hashable], common: list[str]
 ) -> None:
-    listing, each = table("kind", "agents", *_ENTRY_COLUMNS, "note"), [kind[1] for kind in kinds]
-    for number, (positions, leaves) in enumerate(kinds):
+    listing = table("kind", "agents", *_ENTRY_COLUMNS, "note")
+    each = [leaves for _, leaves in kinds.values()]
+    for kind, (positions, leaves) in kinds.items():
         names = _some_names([agents[i] for i in positions])
         keys = [key for key in leaves if not key or key[0] not in common]
         rows = [(*_cells(key, leaves[key]), _note(key, each)) for key in keys]
-        for label, name, row in zip_longest([str(number)], names, rows):
+        for label, name, row in zip_longest([printable(kind)], names, rows):
             listing.add_row(label, name, *row or ())
         listing.add_section()
     console.print(listing)

@@ -1,13 +1,17 @@
 """The way in from Gymnasium."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs import registration
 
 from marlspec.adapters.gymnasium.tuples import TupleTeam
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
+from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, Rule, route_kinds
 from marlspec.data.errors import SpecError
 from marlspec.specs.base import Device, TensorSpec
 
@@ -19,13 +23,15 @@ class GymnasiumEnv(PettingZooEnv):
         unwrapped: The Gymnasium env, as it was given or made.
     """
 
-    def __init__(self, team: TupleTeam, groups: Any, info: Any, device: Device | None) -> None:
+    def __init__(
+        self, team: TupleTeam, groups: Rule, kinds: Rule | None, info: Any, device: Device | None
+    ) -> None:
         # The probing reset draws from a fixed stream, or no seed could repeat a run of lbforaging,
         # whose episodes depend on the one before.
         inner = team.env.unwrapped
         own, inner.np_random = inner.np_random, np.random.default_rng(0)
         try:
-            super().__init__(team, groups, None, False, info, False, device)
+            super().__init__(team, groups, None, False, info, False, device, kinds=kinds)
         finally:
             inner.np_random = own
         self._team, self.unwrapped = team, team.env
@@ -38,6 +44,7 @@ def from_gymnasium(
     env: Any,
     *,
     groups: str | Mapping[str, Sequence[Hashable]] = "all",
+    kinds: str | Mapping[str, Sequence[Hashable]] | None = NOT_GIVEN,
     info: bool | TensorSpec | None = None,
     device: Device | None = None,
     **kwargs: Any,
@@ -51,6 +58,7 @@ def from_gymnasium(
     Args:
         env: An env, or an id. `"package:id"` first imports the package that registers it.
         groups: `"all"`, `"kind"`, `"name"`, `"agent"` or a dict, as for `from_pettingzoo`.
+        kinds: `"name"` or a dict, as for `from_pettingzoo`.
         info: As for `from_pettingzoo`. Each agent gets the env's info.
         device: Where the data is put.
         **kwargs: For `gymnasium.make`, if the env is given by its id.
@@ -65,18 +73,35 @@ def from_gymnasium(
     >>> env.groups, env.rollout(5)["agents", "observation"].shape
     ({'agents': ['agent_0', 'agent_1']}, torch.Size([5, 2, 9]))
     """
+    kinds, kwargs = route_kinds(kinds, _makers_of(env), kwargs)
     if isinstance(env, gymnasium.Env):
         if kwargs:
             raise TypeError(f"can't pass {sorted(kwargs)} to an env that is already made")
-        return GymnasiumEnv(TupleTeam(env), groups, info, device)
+        return GymnasiumEnv(TupleTeam(env), groups, kinds, info, device)
     if not isinstance(env, str | gymnasium.envs.registration.EnvSpec):
         raise TypeError(f"expected a gymnasium.Env or its id, found {_what(env)}")
     made = _make(env, kwargs)
     try:
-        return GymnasiumEnv(TupleTeam(made), groups, info, device)
+        return GymnasiumEnv(TupleTeam(made), groups, kinds, info, device)
     except BaseException:
         made.close()
         raise
+
+
+def _makers_of(env: Any) -> Iterator[Any]:
+    """The entry point of an id or an `EnvSpec`."""
+    with suppress(Exception):  # `_make` tells why there is no such env.
+        if isinstance(env, str):
+            package, _, name = env.rpartition(":")
+            if package:
+                import_module(package)
+            namespace, name, version = registration.parse_env_id(name)
+            if version is None:
+                version = registration.find_highest_version(namespace, name)
+            env = gymnasium.spec(registration.get_env_id(namespace, name, version))
+        if isinstance(env, registration.EnvSpec):
+            entry = env.entry_point
+            yield registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
 
 def _make(name: Any, arguments: dict[str, Any]) -> gymnasium.Env[Any, Any]:

@@ -6,7 +6,8 @@ from inspect import getattr_static
 from typing import Any
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.loading import close, load
+from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, route_kinds
+from marlspec.adapters.pettingzoo.loading import close, load, makers_of
 from marlspec.adapters.pettingzoo.roster import Slots
 from marlspec.data.errors import SpecError
 from marlspec.envs.base import EnvBase
@@ -19,6 +20,7 @@ def from_pettingzoo(
     env: Any,
     *,
     groups: str | Mapping[str, Sequence[Hashable]] = "all",
+    kinds: str | Mapping[str, Sequence[Hashable]] | None = NOT_GIVEN,
     roster: int | Sequence[Hashable] | Sequence[Slots] | None = None,
     state: bool = False,
     info: bool | TensorSpec | None = None,
@@ -36,6 +38,8 @@ def from_pettingzoo(
         groups: `"all"` for one group `"agents"`, `"kind"` for a dense group per kind, `"name"` for
             groups by id without its trailing number, `"agent"` for a group each, or a dict from
             group name to ids.
+        kinds: Names for the kinds: `"name"` as for `groups`, or a dict from name to ids. With
+            `groups="kind"` these are the groups. A factory with such a parameter gets it instead.
         roster: For an env without `possible_agents`: a list of ids, a list of `Slots`, or a number
             of slots for each kind seen at the first reset.
         state: Whether to add `env.state()` under `"state"`.
@@ -60,10 +64,11 @@ def from_pettingzoo(
     """
     if not isinstance(reset_options, Mapping | None):
         raise TypeError(f"expected a dict as reset_options, found {type(reset_options).__name__}")
+    kinds, env_kwargs = route_kinds(kinds, makers_of(env), env_kwargs)
     raw = load(env, env_kwargs)
     try:
         arguments = raw, groups, roster, state, info, observe_idle, device, reset_options
-        adapt = partial(PettingZooEnv, *arguments)
+        adapt = partial(PettingZooEnv, *arguments, kinds=kinds)
         return adapt(_has_reward_spaces(raw, lambda: adapt(True)))
     except BaseException:
         if raw is not env:

@@ -29,12 +29,13 @@ from marlspec.specs.leaves.non_tensor import NonTensorSpec
 
 
 class _Wishes(NamedTuple):
-    groups: Any
+    groups: grouping.Rule
     roster: Any
     state: bool
     info: Any
     reset_options: Mapping[str, Any] | None
     has_reward_spaces: bool
+    kinds: grouping.Rule | None
 
 
 class PettingZooEnv(BufferEnv):
@@ -55,12 +56,13 @@ class PettingZooEnv(BufferEnv):
         device: Device | None,
         reset_options: Mapping[str, Any] | None = None,
         has_reward_spaces: bool = False,
+        kinds: grouping.Rule | None = None,
     ) -> None:
         super().__init__((), device)
         if state and getattr(env, "state_space", None) is None:
             raise SpecError(f"state=True needs a state_space, and {env} has none")
         self.unwrapped = env
-        self._wishes = _Wishes(groups, roster, state, info, reset_options, has_reward_spaces)
+        self._wishes = _Wishes(groups, roster, state, info, reset_options, has_reward_spaces, kinds)
         self._turn_based = is_turn_based(env)
         self._driver: Driver = (
             TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
@@ -133,7 +135,7 @@ class PettingZooEnv(BufferEnv):
                     seat.codecs, own, masked, roster is not None, seat.reward_shape
                 )
             specs[seat.name] = built[kind]
-        self.groups = grouping.assign(groups, specs)
+        self.groups, self.kinds = grouping.sort_agents(groups, self._wishes.kinds, specs)
         by_name = {seat.name: seat for seat in seats}
         self._seats = {name: [by_name[i] for i in ids] for name, ids in self.groups.items()}
         self._samplers = {}

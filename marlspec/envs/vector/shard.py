@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
+from marlspec.envs.agents import kind_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.checkpoints import State, loader
@@ -25,6 +26,8 @@ class Description(NamedTuple):
     groups: dict[str, list[Hashable]]
     samplers: Samplers
     is_adapted: bool
+    kinds: dict[str, list[Hashable]] | None
+    """`None` unless the env names its kinds."""
 
 
 class Shard:
@@ -54,7 +57,7 @@ class Shard:
     def describe(self) -> list[Description | None]:
         """Each env's description; `None` for one that is like the first, to keep replies small."""
         all_of = [
-            Description(env._specs, env.groups, env._samplers, _is_adapted(env))
+            Description(env._specs, env.groups, env._samplers, _is_adapted(env), _named_kinds(env))
             for env in self.envs
         ]
         first = all_of[0]
@@ -187,6 +190,10 @@ def _method(env: EnvBase, name: str) -> Any:
     raw = _innermost(env)
     method = getattr(raw, name, None) or getattr(_innermost(raw), name, None)
     return method if callable(method) else None
+
+
+def _named_kinds(env: EnvBase) -> dict[str, list[Hashable]] | None:
+    return env.kinds if kind_names(env.kinds, env.groups) else None
 
 
 def _is_adapted(env: EnvBase) -> bool:
