@@ -396,7 +396,7 @@ class EnvBase(ABC):
         Raises:
             SpecError: The state is that of an env with other specs or transforms. Nothing changes.
         """
-        checkpoints.loader(self, state)()
+        checkpoints.load(self, state)
 
     def __repr__(self) -> str:
         if "_specs" not in vars(self):
@@ -492,12 +492,8 @@ class EnvBase(ABC):
         """What this class adds to `state_dict`. A wrapper adds its inner env's `state_dict()`."""
         return {}
 
-    def _state_loader(self, state: State) -> Callable[[], None]:
-        """Checks what `_own_state` gave, changing nothing, and returns what applies it.
-
-        A wrapper gets its inner env's part of that from `checkpoints.deferred_load`.
-        """
-        return lambda: None
+    def _load_own(self, state: State) -> None:  # noqa: B027
+        """Takes what `_own_state` gave. If it raises, it is called again with the earlier state."""
 
     def _seed_generators(self, seed: int, depth: int = 0) -> None:
         # The batch size sets a vector's random actions apart from those of its env 0.

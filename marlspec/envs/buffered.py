@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,9 +14,24 @@ from marlspec.data.steps import Step, where
 from marlspec.envs.actions import ActionReader
 from marlspec.envs.base import StepEnv
 from marlspec.envs.edits import Edits
+from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import Schema
 from marlspec.specs.base import Device
+
+
+class Runner(Protocol):
+    """Runs a shard's envs. `envs` are some of their numbers within the shard, in rising order."""
+
+    @property
+    def at(self) -> int:
+        """The env that was being run when an exception came."""
+
+    def report_to(self, i: int, findings: list[Finding] | None) -> None: ...
+
+    def reset(self, envs: Sequence[int], options: Any, given: Sequence[int]) -> None: ...
+
+    def step(self, envs: Sequence[int], given: Sequence[int], written: Sequence[int]) -> None: ...
 
 
 class BufferEnv(StepEnv):
@@ -118,8 +133,12 @@ class BufferEnv(StepEnv):
         return self._edits_seen[1]
 
     def _can_share_a_buffer(self) -> bool:
-        """Whether a vector may call `_restart` and `_advance` itself, and make no tensordict."""
+        """Whether a vector may use `_runner_for`, and make no tensordict."""
         return self._edits() is None and not self._steps_its_own_way()
+
+    def _runner_for(self, envs: Sequence[Any], served: Schema, buffer: Buffer) -> Runner:
+        """For an adapter: what runs these envs of its class, each in its part of the buffer."""
+        raise NotImplementedError
 
     def _loses_episode_in_a_copy(self) -> bool:
         return is_remade_in_a_copy(getattr(self, "unwrapped", None))

@@ -81,7 +81,7 @@ def _seeded(env: EnvBase, seed: int) -> Iterator[None]:
     finally:
         # A vector whose worker has failed is closed, and that failure is the one to tell of.
         with suppress(RuntimeError):
-            checkpoints.loader(env, state)()
+            checkpoints.load(env, state)
 
 
 def _audit(env: EnvBase, steps: int, seed: int) -> Report:

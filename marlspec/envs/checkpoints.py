@@ -1,6 +1,7 @@
 """The part of `state_dict` that every env has, and the checks on loading a state."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy, deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,8 +24,8 @@ def state_of(env: "EnvBase") -> State:
     return {"outline": _outline(env), "generators": generators, "own": env._own_state()}
 
 
-def loader(env: "EnvBase", state: State) -> Callable[[], None]:
-    """Checks `state`, changing nothing, and returns what applies it."""
+def load(env: "EnvBase", state: State) -> None:
+    """Applies `state`. If any part of the env refuses its share, nothing changes."""
     if not isinstance(state, Mapping):
         raise TypeError(f"expected what state_dict() gives, found {describe(state)}")
     # A subclass's `state_dict` may have further entries.
@@ -39,20 +40,32 @@ def loader(env: "EnvBase", state: State) -> Callable[[], None]:
         raise _other_entries(own, state["own"])
     generators = _generators(env)
     positions = _checked(generators, state["generators"])
-    load_own = env._state_loader(state["own"])
-
-    def load() -> None:
-        load_own()
-        for generator, position in zip(generators, positions):
-            generator.set_state(position)
-
-    return load
+    load_or_undo(env._load_own, state["own"], own)
+    for generator, position in zip(generators, positions):
+        generator.set_state(position)
 
 
-def deferred_load(env: "EnvBase", state: State) -> Callable[[], None]:
-    """`loader` for an env inside another. A subclass's `load_state_dict` runs too."""
-    loader(env, state)
-    return lambda: env.load_state_dict(state)
+def load_or_undo(load: Callable[[State], None], state: State, before: State) -> None:
+    """Loads `state`, or if that raises halfway, `before` again."""
+    try:
+        load(state)
+    except Exception:
+        load(before)
+        raise
+
+
+def snapshot(state: Any) -> Any:
+    """A deep copy without autograd graphs, which `deepcopy` refuses."""
+    if isinstance(state, Tensor):
+        return state.detach().clone()
+    if type(state) in (list, tuple):
+        return type(state)(map(snapshot, state))
+    if not isinstance(state, dict):
+        return deepcopy(state)
+    result = copy(state)  # It keeps the versions that a module's state has as an attribute.
+    for name, value in state.items():
+        result[name] = snapshot(value)
+    return result
 
 
 def another_envs(problem: str) -> SpecError:

@@ -159,7 +159,7 @@ class Replay:
         return traces
 
     def _rewind(self) -> None:
-        checkpoints.loader(self._env, self._state)()
+        checkpoints.load(self._env, self._state)
         self._env.set_seed(self._seed)
 
     def _finding(self, key: Key, index: Index, problem: str, *, is_fault: bool) -> Finding:

@@ -1,7 +1,7 @@
 """A VMAS env behind the `EnvBase` API."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -155,9 +155,8 @@ class VmasEnv(StepEnv):
     def _own_state(self) -> dict[str, Any]:
         return {"stream": self._stream.state()}
 
-    def _state_loader(self, state: Mapping[str, Any]) -> Callable[[], None]:
-        stream = Stream.of(state["stream"], self.unwrapped.device)
-        return lambda: setattr(self, "_stream", stream)
+    def _load_own(self, state: Mapping[str, Any]) -> None:
+        self._stream = Stream.of(state["stream"], self.unwrapped.device)
 
 
 def _require_steppable(ended: Tensor, moving: Tensor | None) -> None:

@@ -10,10 +10,9 @@ from marlspec.data.errors import SpecError, show_some
 from marlspec.data.overlay import merge
 from marlspec.data.steps import Step
 from marlspec.envs.base import overrides
-from marlspec.envs.checkpoints import State
+from marlspec.envs.checkpoints import State, load_or_undo, snapshot
 from marlspec.envs.schema import ROLES, Schema
 from marlspec.envs.stepping import built_in, is_built_in
-from marlspec.envs.transforms.states import loader
 
 if TYPE_CHECKING:
     from marlspec.envs.transforms.env import TransformedEnv
@@ -94,7 +93,7 @@ class Transform:
     def load_state_dict(self, state: State) -> None:
         """Takes what `state_dict` gave, and raises if it doesn't fit.
 
-        The env tries a state first, and then loads the old one back, so this runs several times.
+        If this or another part of the env refuses, the env loads the old state back.
         """
         if state:
             raise SpecError(f"expected no state, found the entries {show_some(list(state))}")
@@ -221,8 +220,12 @@ class Compose(StepTransform):
         if set(given) != own.keys():
             ours, theirs = (show_some(list(names), 20) or "none" for names in (own, given))
             raise SpecError(f"expected the transforms {ours}, found {theirs}")
-        for load in [loader(transform, state[name]) for name, transform in own.items()]:
-            load()
+
+        def load(states: State) -> None:
+            for name, transform in own.items():
+                load_into(transform, states[name])
+
+        load_or_undo(load, state, snapshot(Compose.state_dict(self)))
 
     def _cut_graph(self) -> None:
         for transform in self.transforms:
@@ -281,6 +284,15 @@ def attached(transform: Transform, env: "TransformedEnv") -> Transform:
         transform = deepcopy(transform, shared | {id(transform.parent): env})
     transform._attach(env)
     return transform
+
+
+def load_into(transform: Transform, state: State) -> None:
+    """Gives a transform a copy of a state, and names the transform if it refuses."""
+    try:
+        transform.load_state_dict(snapshot(state))
+    except Exception as error:
+        problem = str(error) if isinstance(error, SpecError) else repr(error)
+        raise SpecError(f"{type(transform).__name__}: {problem}") from error
 
 
 def changed_result(transforms: Sequence[Any], method: str, now: Step, result: Step) -> Step:

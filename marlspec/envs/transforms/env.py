@@ -1,6 +1,6 @@
 """The env that applies a transform to another."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from tensordict import TensorDictBase
@@ -13,7 +13,7 @@ from marlspec.data.values import describe
 from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase, StepEnv
 from marlspec.envs.buffered import BufferEnv
-from marlspec.envs.checkpoints import State, another_envs, deferred_load
+from marlspec.envs.checkpoints import State, another_envs, snapshot
 from marlspec.envs.edits import declared, left_out, require_served
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask, step_mask
@@ -25,8 +25,8 @@ from marlspec.envs.transforms.base import (
     changed_input,
     changed_result,
     checked,
+    load_into,
 )
-from marlspec.envs.transforms.states import loader, snapshot
 from marlspec.envs.vector.base import VectorEnv
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import as_stack, fitted, is_composite
@@ -99,21 +99,15 @@ class TransformedEnv(StepEnv):
         own = {type(self.transform).__name__: snapshot(self.transform.state_dict())}
         return {"base_env": self.base_env.state_dict(), "transform": own}
 
-    def _state_loader(self, state: State) -> Callable[[], None]:
+    def _load_own(self, state: State) -> None:
         name, given = type(self.transform).__name__, state["transform"]
         if list(given) != [name]:
             raise another_envs(f"expected the transform {name!r}, found {show_some(list(given))}")
-        load_inner = deferred_load(self.base_env, state["base_env"])
+        self.base_env.load_state_dict(state["base_env"])
         try:
-            load_own = loader(self.transform, given[name])
+            load_into(self.transform, given[name])
         except SpecError as error:
             raise another_envs(str(error)) from error
-
-        def load() -> None:
-            load_inner()
-            load_own()
-
-        return load
 
     @built_in
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:

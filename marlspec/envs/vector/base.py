@@ -51,10 +51,12 @@ class VectorEnv(BufferEnv):
         count = sum(map(len, descriptions))
         EnvBase.__init__(self, count, first.specs.device)  # The envs have chosen the device.
         self._specs, self._samplers = first.specs.expand(count), first.samplers
-        self.groups, self.kinds = first.groups, getattr(first, "kinds", None)
+        self.groups = first.groups
+        if first.kinds is not None:
+            self.kinds = first.kinds
         self._follow_leaves()
         self._adapted = all(d.is_adapted for shard in descriptions for d in shard if d)
-        served = Schema(first.specs, first.groups, kind_names(self.kinds, first.groups))
+        served = Schema(first.specs, first.groups, kind_names(first.kinds, first.groups))
         buffer, self._written = self._allocate(served, self._adapted)
         self._use(served, buffer)
 
@@ -108,14 +110,10 @@ class VectorEnv(BufferEnv):
     def _own_state(self) -> State:
         return {"envs": [each for shard in self._call("states") for each in shard]}
 
-    def _state_loader(self, state: State) -> Callable[[], None]:
-        if refusals := [text for shard in self._call("refusals", state["envs"]) for text in shard]:
-            raise SpecError(refusals[0])
-
-        def load() -> None:
-            self._call("load", state["envs"])
-
-        return load
+    def _load_own(self, state: State) -> None:
+        for refusal in self._call("load", state["envs"]):
+            if refusal is not None:
+                raise SpecError(refusal)
 
     def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
         self._running = False
@@ -204,4 +202,6 @@ def _agreed(descriptions: list[list[Description | None]]) -> Description:
             raise SpecError(f"the specs of env 0 and env {i} differ:\n{lines}")
         if other is not None and other.groups != first.groups:
             raise SpecError(f"env 0 has the agents {first.groups}, but env {i} has {other.groups}")
+        if other is not None and other.kinds != first.kinds:
+            raise SpecError(f"env 0 has the kinds {first.kinds}, but env {i} has {other.kinds}")
     return first

@@ -1,4 +1,4 @@
-"""Running one env of a vector on its part of the vector's buffer."""
+"""Running the envs of a shard on their parts of the vector's buffer."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,28 +11,41 @@ from marlspec.data.errors import Code, SpecError
 from marlspec.data.overlay import merge, overlay
 from marlspec.data.values import MISSING_ENTRY
 from marlspec.envs.base import EnvBase
+from marlspec.envs.buffered import Runner
 from marlspec.envs.expectation import Expectation
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES, Schema
-from marlspec.envs.stepping import own_options
 from marlspec.specs.interface import merged
 
 
-class BufferRunner:
-    """An adapted env, which works right in the vector's memory, so no tensordict is made for it."""
+def runner_for(
+    envs: Sequence[Any], schema: Schema, buffer: Buffer, written: Buffer, adapted: bool
+) -> Runner:
+    """Adapted envs work right in the vector's memory, so no tensordict is made for them."""
+    if adapted:
+        together: Runner = envs[0]._runner_for(envs, schema, buffer)
+        return together
+    parts = zip(envs, buffer.parts, written.parts)
+    return OneByOne([TensorDictRunner(env, schema, own, extra) for env, own, extra in parts])
 
-    def __init__(self, env: Any, schema: Schema, buffer: Buffer) -> None:
-        self._env = env
-        env._use(schema, buffer)
 
-    def report_to(self, findings: list[Finding] | None) -> None:
-        self._env._report_to(findings)
+class OneByOne:
+    """A `Runner` from one for each env."""
 
-    def reset(self, options: Any, given: Sequence[int]) -> None:
-        self._env._restart(None, own_options(options))
+    def __init__(self, runners: Sequence["TensorDictRunner"]) -> None:
+        self._runners = runners
+        self.at = 0
 
-    def step(self, given: Sequence[int], written: Sequence[int]) -> None:
-        self._env._advance()
+    def report_to(self, i: int, findings: list[Finding] | None) -> None:
+        self._runners[i].report_to(findings)
+
+    def reset(self, envs: Sequence[int], options: Any, given: Sequence[int]) -> None:
+        for self.at in envs:
+            self._runners[self.at].reset(options, given)
+
+    def step(self, envs: Sequence[int], given: Sequence[int], written: Sequence[int]) -> None:
+        for self.at in envs:
+            self._runners[self.at].step(given, written)
 
 
 class TensorDictRunner:

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
+from marlspec.envs.agents import kind_names
 from marlspec.envs.base import EnvBase
-from marlspec.envs.buffered import BufferEnv
-from marlspec.envs.checkpoints import State, loader
+from marlspec.envs.buffered import BufferEnv, Runner
+from marlspec.envs.checkpoints import State
 from marlspec.envs.findings import EnvFailure, Finding
 from marlspec.envs.sampling import Samplers
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import nesting
-from marlspec.envs.vector.runners import BufferRunner, TensorDictRunner
+from marlspec.envs.vector.runners import OneByOne, runner_for
 from marlspec.specs.composite import CompositeSpec
 
 
@@ -25,6 +26,8 @@ class Description(NamedTuple):
     groups: dict[str, list[Hashable]]
     samplers: Samplers
     is_adapted: bool
+    kinds: dict[str, list[Hashable]] | None
+    """`None` unless the env names its kinds."""
 
 
 class Shard:
@@ -37,7 +40,7 @@ class Shard:
     def __init__(self, make_env: Callable[[], EnvBase], first: int, count: int) -> None:
         self._first = first
         self.envs: list[EnvBase] = []
-        self._runners: list[BufferRunner | TensorDictRunner] = []
+        self._runner: Runner = OneByOne([])
         made: set[int] = set()
         try:
             for i in range(count):
@@ -54,7 +57,7 @@ class Shard:
     def describe(self) -> list[Description | None]:
         """Each env's description; `None` for one that is like the first, to keep replies small."""
         all_of = [
-            Description(env._specs, env.groups, env._samplers, _is_adapted(env))
+            Description(env._specs, env.groups, env._samplers, _is_adapted(env), _named_kinds(env))
             for env in self.envs
         ]
         first = all_of[0]
@@ -68,17 +71,14 @@ class Shard:
 
     def attach(self, schema: Schema, buffer: Buffer, written: Buffer, adapted: bool) -> None:
         self.buffer, self.written = buffer, written
-        self._runners = [
-            BufferRunner(env, schema, own) if adapted else TensorDictRunner(env, schema, own, extra)
-            for env, own, extra in zip(self.envs, buffer.parts, written.parts)
-        ]
+        self._runner = runner_for(self.envs, schema, buffer, written, adapted)
         self._found: list[list[Finding]] = []
 
     def listen(self, on: bool) -> None:
         """Starts or stops collecting what a check would find in each env alone."""
-        self._found = [[] for _ in self._runners]
-        for runner, found in zip(self._runners, self._found):
-            runner.report_to(found if on else None)
+        self._found = [[] for _ in self.envs]
+        for i, found in enumerate(self._found):
+            self._runner.report_to(i, found if on else None)
 
     def findings(self) -> list[Finding]:
         """What has been found since the last call."""
@@ -94,18 +94,15 @@ class Shard:
     def states(self) -> list[State]:
         return self._each(lambda _, env: env.state_dict())
 
-    def refusals(self, states: Sequence[State]) -> list[str]:
-        """Why envs can't load their states, out of those of the whole vector."""
-        found = []
-        for i, env in enumerate(self.envs, self._first):
-            try:
-                loader(env, states[i])
-            except (KeyError, TypeError, ValueError) as error:
-                found.append(f"env {i}: {error}")
-        return found
-
-    def load(self, states: Sequence[State]) -> None:
-        self._each(lambda i, env: env.load_state_dict(states[i]))
+    def load(self, states: Sequence[State]) -> str | None:
+        """Gives the envs their states, out of the whole vector's. Returns why one refused, if so."""
+        for i, env in enumerate(self.envs):
+            with self._blaming(i):
+                try:
+                    env.load_state_dict(states[self._first + i])
+                except (KeyError, TypeError, ValueError) as error:
+                    return f"env {self._first + i}: {error}"
+        return None
 
     def lacking(self, name: str) -> list[int]:
         """The envs that have no such method."""
@@ -115,21 +112,12 @@ class Shard:
         return self._each(lambda _, env: _method(env, name)(*args, **kwargs))
 
     def reset(self, which: Sequence[bool] | None, options: Any, given: Sequence[int]) -> None:
-        for i, runner in enumerate(self._runners):
-            if which is None or which[self._first + i]:
-                with self._blaming(i):
-                    runner.reset(options, given)
+        self._run(self._runner.reset, which, options, given)
 
     def step(
         self, which: Sequence[bool] | None, given: Sequence[int], written: Sequence[int]
     ) -> None:
-        i = 0
-        try:
-            for i, runner in enumerate(self._runners):
-                if which is None or which[self._first + i]:
-                    runner.step(given, written)
-        except Exception as error:
-            raise self._failure(i, error) from error
+        self._run(self._runner.step, which, given, written)
 
     def render(self) -> list[Any]:
         return [env.render() for env in self.envs]
@@ -142,7 +130,20 @@ class Shard:
         with ExitStack() as closing:
             for env in self.envs:
                 closing.callback(env.close)
-            self.envs, self._runners = [], []
+            self.envs, self._runner = [], OneByOne([])
+
+    def _run(
+        self, method: Callable[..., None], which: Sequence[bool] | None, *arguments: object
+    ) -> None:
+        """Calls a method of the runner for those of the vector's `which` envs that are here."""
+        envs: Sequence[int] = range(len(self.envs))
+        if which is not None:
+            envs = [i for i in envs if which[self._first + i]]
+        try:
+            if envs:
+                method(envs, *arguments)
+        except Exception as error:
+            raise self._failure(self._runner.at, error) from error
 
     def _each(self, function: Callable[[int, EnvBase], Any]) -> list[Any]:
         """Calls `function` with each env's index in the vector, and the env."""
@@ -186,6 +187,10 @@ def _method(env: EnvBase, name: str) -> Any:
     raw = _innermost(env)
     method = getattr(raw, name, None) or getattr(_innermost(raw), name, None)
     return method if callable(method) else None
+
+
+def _named_kinds(env: EnvBase) -> dict[str, list[Hashable]] | None:
+    return env.kinds if kind_names(env.kinds, env.groups) else None
 
 
 def _is_adapted(env: EnvBase) -> bool:
