@@ -1,5 +1,8 @@
 """The steps of a run, stacked over time."""
 
+import math
+
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -8,6 +11,7 @@ from marlspec.data.block_stack import BlockStack, tensordict_of
 from marlspec.data.errors import Key, Place
 from marlspec.data.overlay import overlay
 from marlspec.data.recorder import CHUNK, Recorder, changed, gained, lost
+from marlspec.data.shapes import Shape
 from marlspec.data.steps import NEXT, Address, Columns, Step, StepForm
 
 _LARGE = 2**16
@@ -109,8 +113,8 @@ class _Half:
         axis, group = self._axis, self._form.groups.get(address[0][0])
         agents, envs, own = tensor.shape[0], tensor.shape[1:axis], tensor.shape[axis:]
         if group is None or group.is_lazy:
-            return tensor.new_empty((agents, *envs, length, *own))
-        return tensor.new_empty((*envs, length, agents, *own)).movedim(axis, 0)
+            return _empty(tensor, (agents, *envs, length, *own))
+        return _empty(tensor, (*envs, length, agents, *own)).movedim(axis, 0)
 
     def _add_extras(self, extras: TensorDictBase | None, elsewhere: "_Half | None") -> None:
         if extras is None:
@@ -150,3 +154,11 @@ class _Half:
         group = self._form.groups.get(key[0])
         member = () if group is None or not group.is_lazy else group.kinds.members[kind][:1]
         return Place((*self._key, *key), members=[member])
+
+
+def _empty(like: Tensor, shape: Shape) -> Tensor:
+    """NumPy asks for huge pages, which makes the first write to so much memory far cheaper."""
+    if not like.is_cpu:
+        return like.new_empty(shape)
+    room = np.empty(math.prod(shape) * like.element_size(), np.uint8)
+    return torch.from_numpy(room).view(like.dtype).reshape(shape)

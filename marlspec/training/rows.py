@@ -59,7 +59,9 @@ def taken(table: Table, index: Tensor) -> Table:
     entries: dict[str, Any] = {}
     for name, values in table.entries.items():
         if isinstance(values, Tensor):
-            entries[name] = values.index_select(0, index.to(values.device))
+            # A policy's entries may be on another device than the env's.
+            own = index if values.is_cpu and index.is_cpu else index.to(values.device)
+            entries[name] = values.index_select(0, own)
         elif isinstance(values, Block):
             entries[name] = taken(values, index)
         else:

@@ -95,7 +95,7 @@ class Shard:
         return self._each(lambda _, env: env.state_dict())
 
     def load(self, states: Sequence[State]) -> str | None:
-        """Gives the envs their states, out of the whole vector's. Returns why one refused, if so."""
+        """Gives the envs their states, out of the whole vector's. Returns any refusal."""
         for i, env in enumerate(self.envs):
             with self._blaming(i):
                 try:
