@@ -1,4 +1,4 @@
-"""Where the time of a policy step goes: `python -m benchmarks.step_profile`.
+"""Where the time of `collection` goes: `python -m benchmarks.step_profile`.
 
 It samples the stack on a timer, since a tracing profiler inflates many small Python calls.
 """
@@ -6,6 +6,7 @@ It samples the stack on a timer, since a tracing profiler inflates many small Py
 import signal
 import time
 from collections import Counter
+from functools import partial
 from types import FrameType
 
 import torch
@@ -13,45 +14,40 @@ from rich.console import Console
 from rich.table import Table
 
 import marlspec as ms
-from benchmarks.idle import IdleEnv
-from benchmarks.policies import STEPS, networks, through_by_kind
-from benchmarks.teams import SIZES
+from benchmarks import collection
 
 # A sample goes to the innermost of these functions on the stack.
 PARTS = {
+    "ParallelDriver.step": "the raw envs",
+    "ParallelDriver.reset": "the raw envs",
     "Module._wrapped_call_impl": "the networks",
-    "through_by_kind.<locals>.policy": "the policy's own lines, and update",
-    "ByKind.__call__": "ByKind and its inverse",
-    "ByKind.inverse": "ByKind and its inverse",
+    "_act": "the head",
+    "TeamPolicy._on_step": "TeamPolicy",
     "ActionReader.read": "checking the actions",
-    "Batch.actions": "to and from the env's dicts",
-    "Batch.step": "to and from the env's dicts",
-    "Buffer.read": "making the step's tensors",
-    "Compose._step": "the transforms",
-    "Recorder.add": "copying the step into the rollout",
-    "Recorder.finish": "copying the step into the rollout",
-    "EnvBase.step_mdp": "step_mdp",
+    "Batch.actions": "to and from the envs' dicts",
+    "Batch._record": "to and from the envs' dicts",
+    "Buffer.tensors": "making the columns",
+    "Recording.add": "recording",
+    "Recording.finish": "recording",
 }
-REST = "the rest, with the reset"
+REST = "the loop and the rest"
 
 
-def shares(agents: int, *transforms: ms.Transform, seconds: float = 4.0) -> Counter[str]:
+def shares(run: collection.Collector, seconds: float = 4.0) -> Counter[str]:
     """How many samples fell into each part."""
-    env = ms.from_pettingzoo(IdleEnv(agents))
-    env = ms.TransformedEnv(env, ms.Compose(*transforms)) if transforms else env
-    policy, samples = through_by_kind(env, networks()), Counter[str]()
+    samples = Counter[str]()
 
     def sample(_: int, frame: FrameType | None) -> None:
         while frame is not None and frame.f_code.co_qualname not in PARTS:
             frame = frame.f_back
         samples[REST if frame is None else PARTS[frame.f_code.co_qualname]] += 1
 
-    env.rollout(2, policy)
+    run()
     before = signal.signal(signal.SIGPROF, sample)
     signal.setitimer(signal.ITIMER_PROF, 0.002, 0.002)
     end = time.process_time() + seconds
     while time.process_time() < end:
-        env.rollout(STEPS[agents], policy)
+        run()
     signal.setitimer(signal.ITIMER_PROF, 0)
     signal.signal(signal.SIGPROF, before)
     return samples
@@ -59,10 +55,11 @@ def shares(agents: int, *transforms: ms.Transform, seconds: float = 4.0) -> Coun
 
 def main() -> None:
     torch.set_num_threads(1)
-    columns = [shares(agents) for agents in SIZES]
-    columns.append(shares(SIZES[0], ms.StepCounter(), ms.RewardSum()))
-    teams = [f"{count:,} agents" for count in SIZES]
-    table = Table("share of a policy step", *teams, f"{teams[0]}, transformed")
+    columns = []
+    for _, make, count in collection.CASES:
+        with ms.SerialEnv(count, partial(collection.adapted, make)) as env:
+            columns.append(shares(collection.ours(env)))
+    table = Table("share of a step", *(f"{name}, {count}" for name, _, count in collection.CASES))
     for part in dict.fromkeys([*PARTS.values(), REST]):
         table.add_row(part, *(f"{own[part] / own.total():.0%}" for own in columns))
     Console(width=120).print(table)

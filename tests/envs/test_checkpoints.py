@@ -1,9 +1,11 @@
 import io
+from pathlib import Path
 
 import pytest
 import torch
 
 import marlspec as ms
+from tests.envs import released
 from tests.envs.toys import Counting, Secret, assert_same, clock
 
 
@@ -81,3 +83,12 @@ def test_a_subclass_keeps_entries_of_its_own_in_a_vector():
     env.call("raise_level")
     resumed.load_state_dict(env.state_dict())
     assert resumed.call("raise_level") == [2, 2]
+
+
+@pytest.mark.parametrize("name", released.ENVS)
+def test_a_released_state_loads(name):
+    sample = torch.load(Path(__file__).with_name("samples") / "states_v1.pt")[name]
+    env = released.ENVS[name]()
+    env.load_state_dict(sample["state"])
+    first = env.reset()["agents"].unbind(-1)[-1]["observation"]
+    torch.testing.assert_close(first["features"] if name == "masked" else first, sample["first"])
