@@ -16,6 +16,7 @@ from marlspec.data.values import describe, is_lazy, is_node
 from marlspec.envs import agents, checkpoints, stepping
 from marlspec.envs.checkpoints import State
 from marlspec.envs.devices import default_specs, device_of_leaves, generator_on
+from marlspec.envs.episodes import MAX_STEPS, play_episodes
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import complete_flags, completed_flags
 from marlspec.envs.rollout import Loop, Policy
@@ -351,7 +352,8 @@ class EnvBase(ABC):
             The steps, with batch size `(*env.batch_size, time)`.
         """
         loop = Loop(self, max_steps, policy, not break_when_any_done, return_contiguous, options)
-        return loop.run(loop.start(tensordict) if auto_reset else loop.resume(tensordict))[0]
+        recording, _ = loop.run(loop.start(tensordict) if auto_reset else loop.resume(tensordict))
+        return recording.finish()
 
     def batches(
         self,
@@ -371,7 +373,39 @@ class EnvBase(ABC):
         >>> [next(batches)["next", "done"].flatten().tolist() for _ in range(2)]
         [[False, False], [True, False]]
         """
-        return Loop(self, steps, policy, True, return_contiguous, options).batches()
+        loop = Loop(self, steps, policy, True, return_contiguous, options)
+        return (recording.finish() for recording in loop.batches())
+
+    def episodes(
+        self,
+        n: int,
+        policy: Policy | None = None,
+        *,
+        max_steps: int = MAX_STEPS,
+        options: dict[str, Any] | None = None,
+    ) -> TensorDictBase:
+        """Exactly `n` whole episodes, with batch size `(n, time)`, from an env of any batch size.
+
+        Which are taken doesn't depend on their lengths: in a batch of `k` envs, episode `i` is the
+        next one of env `i % k`. An env that has played its share goes on until all have. With
+        dynamic specs the result is a lazy stack of steps.
+
+        Args:
+            n: The number of episodes.
+            policy: As for `rollout`.
+            max_steps: Where an episode is truncated; at the default, with a warning.
+            options: Given to every `reset`.
+
+        Returns:
+            The episodes, as long as the longest. The root's `"filled"` is false in the padding,
+            where all else is zero, or `None` for non-tensor data.
+
+        >>> from marlspec import from_pettingzoo
+        >>> games = from_pettingzoo("classic/tictactoe-v3").episodes(4)
+        >>> games["next", "done"].sum((1, 2)).tolist(), games.names
+        ([1, 1, 1, 1], [None, 'time'])
+        """
+        return play_episodes(self, n, policy, max_steps, options)
 
     # Checkpoints
 

@@ -4,7 +4,8 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensordict import TensorDictBase
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from marlspec.envs.base import EnvBase
 
 Policy = Callable[[Any], Any]
+MOVED = "the envs were reset or stepped between two batches; starting anew"
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -52,8 +54,27 @@ class StepPolicy(nn.Module):
         return bool(has_hooks or is_wrapped) or not is_built_in(self, "forward")
 
 
+class Transition(NamedTuple):
+    """One step of the loop.
+
+    Attributes:
+        now: Its input as the env got it.
+        recorded: The same in the env's form, which no user code has written into since.
+        finished: The envs whose episode ended with it; `None` if none did.
+    """
+
+    now: Step
+    recorded: Step
+    after: Step
+    finished: Tensor | None
+
+
+Ends = Callable[[Step], tuple[Step, Tensor | None]]
+"""From a step's result to the one that counts, and the envs that have finished by it."""
+
+
 class Loop:
-    """The loop behind `rollout` and `batches`. With `restart`, finished envs start again."""
+    """The one loop, behind all ways to collect. With `restart`, finished envs start again."""
 
     def __init__(
         self,
@@ -72,7 +93,7 @@ class Loop:
             raise RuntimeError(
                 "The environment specs are dynamic. Call rollout with return_contiguous=False."
             )
-        self._env, self._steps, self._policy = env, steps, policy
+        self._env, self._steps, self.policy = env, steps, policy
         self._restart, self._contiguous, self._options = restart, contiguous, options
 
     def start(self, tensordict: TensorDictBase | None = None) -> Step:
@@ -89,44 +110,53 @@ class Loop:
             return self._going_on(Step.of(self._env.step_mdp(tensordict)))
         return self._going_on(given.without(frozenset({NEXT})))
 
-    def run(self, now: Step) -> tuple[TensorDictBase, Step, Step]:
-        """The steps from `now` on along a new last batch dim, and the last's input and result."""
-        env, schema, act = self._env, self._env._schema, actor(self._env, self._policy)
-        form, takes_steps = schema.form, stepping.takes_steps(env)
-        recording = Recording(form, self._contiguous, self._steps if self._restart else None)
-        for remaining in reversed(range(self._steps)):
+    def steps(self, now: Step, ends: Ends | None = None) -> Iterator[Transition]:
+        """The steps from `now` on, without end. An env restarts when the next step is asked for."""
+        env, schema, act = self._env, self._env._schema, actor(self._env, self.policy)
+        takes_steps = stepping.takes_steps(env)
+        while True:
             now = act(now)
             # User code may write into its tensordict later, so the record takes its copy now.
-            recorded = form.read(now)
+            recorded = schema.form.read(now)
             now = recorded if takes_steps else Step.of(now.tensordict())
             after = stepping.advance(env, now)
-            recording.add(recorded, form.read(after))
-            finished = schema.finished(after)
-            if not remaining or (finished is not None and not self._restart):
-                break
+            after, finished = (after, schema.finished(after)) if ends is None else ends(after)
+            yield Transition(now, recorded, after, finished)
             now = self._restarted(stepping.carry(env, now, after), finished)
-        return recording.finish(), now, after
 
-    def batches(self) -> Iterator[TensorDictBase]:
+    def run(
+        self, now: Step, on_step: Callable[[Step], None] | None = None
+    ) -> tuple[Recording, Transition]:
+        """One rollout from `now` on, and its last step. `on_step` is given each step's result."""
+        form = self._env._schema.form
+        recording = Recording(form, self._contiguous, self._steps if self._restart else None)
+        for step in islice(self.steps(now), self._steps):
+            after = form.read(step.after)
+            recording.add(step.recorded, after)
+            if on_step is not None:
+                on_step(after)
+            if step.finished is not None and not self._restart:
+                break
+        return recording, step
+
+    def batches(self) -> Iterator[Recording]:
+        """Consecutive rollouts, between which no gradient passes."""
         env, now = self._env, self.start()
         while True:
-            batch, now, after = self.run(now)
-            finished = env._schema.finished(after)
-            # Else each batch's graph would reach into all those before it.
-            now = stepping.carry(env, now, after).detached()
+            recording, last = self.run(now)
+            now = stepping.carry(env, last.now, last.after).detached()
             env._cut_graph()
             own, innermost = env._latest_data, env._innermost()._latest_data
-            yield batch
-            if env._latest_data is not own:
+            yield recording
+            if env._latest_data is not own and env._latest_data is not None:
                 message = "the env was reset or stepped between two batches; going on from there"
                 warnings.warn(message, stacklevel=2)
                 now = self._going_on(stepping.current(env))
             elif env._innermost()._latest_data is not innermost:
-                message = "the inner env was reset or stepped between two batches; starting anew"
-                warnings.warn(message, stacklevel=2)
+                warnings.warn(MOVED, stacklevel=2)
                 now = self.start()
             else:
-                now = self._restarted(now, finished)
+                now = self._restarted(now, last.finished)
 
     def _going_on(self, now: Step) -> Step:
         return self._restarted(now, self._env._schema.finished(now) if self._restart else None)
