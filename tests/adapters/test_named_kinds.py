@@ -57,3 +57,8 @@ def test_inspect_keeps_like_kinds_apart():
     kinds = {"x": ["agent_0"], "y": ["agent_1", "agent_2"]}
     table = rows(run("inspect", "mpe2.simple_spread_v4", "--arg", f"kinds={kinds}").stdout)
     assert [row[:2] for row in table[1:] if row[0]] == [["x", "agent_0"], ["y", "agent_1"]]
+
+
+def test_vmas():
+    env = ms.from_vmas("simple_speaker_listener", 2, kinds="name", groups="kind")
+    assert env.kinds == env.groups == {"speaker": ["speaker_0"], "listener": ["listener_0"]}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from marlspec import extras
+from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, route_kinds
 from marlspec.adapters.vmas.env import VmasEnv
 from marlspec.adapters.vmas.stream import Stream
 from marlspec.data.errors import SpecError
@@ -23,6 +24,7 @@ def from_vmas(
     num_envs: int,
     *,
     groups: str | Mapping[str, Sequence[Hashable]] = "all",
+    kinds: str | Mapping[str, Sequence[Hashable]] | None = NOT_GIVEN,
     info: bool | TensorSpec | None = None,
     device: Device | None = None,
     **kwargs: Any,
@@ -36,6 +38,7 @@ def from_vmas(
         scenario: The name of one of VMAS's scenarios, or a `BaseScenario` object.
         num_envs: How many copies VMAS simulates at once.
         groups: `"all"`, `"kind"`, `"name"`, `"agent"` or a dict, as for `from_pettingzoo`.
+        kinds: `"name"` or a dict, as for `from_pettingzoo`.
         info: `None` drops infos. A composite spec names the entries wanted of each agent. `True`
             keeps those that the first reset reports.
         device: Where the simulation runs and the data lies.
@@ -65,12 +68,14 @@ def from_vmas(
     if render_mode not in ("rgb_array", "human"):
         raise ValueError(f"expected render_mode 'rgb_array' or 'human', found {render_mode!r}")
     place = torch.get_default_device() if device is None else as_device(device)
+    makers = [] if isinstance(scenario, str) else [scenario.make_world]
+    kinds, kwargs = route_kinds(kinds, makers, kwargs)
     arguments = {"grad_enabled": True, **kwargs, **_FORM}
     # Some scenarios draw their world once, here. A fixed seed lets `set_seed` repeat a run.
     with Stream(seed or 0, place).in_use():
         raw = vmas.make_env(scenario, operator.index(num_envs), device=place, **arguments)
     on_cpu_by_default = device is None and place.type == "cpu"
-    env = VmasEnv(raw, groups, info, None if on_cpu_by_default else place, render_mode)
+    env = VmasEnv(raw, groups, kinds, info, None if on_cpu_by_default else place, render_mode)
     if seed is not None:
         env.set_seed(seed)
     return env

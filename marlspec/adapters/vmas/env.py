@@ -36,7 +36,13 @@ class VmasEnv(EnvBase):
     _gives_all_flags = True
 
     def __init__(
-        self, raw: Any, groups: Any, info: Any, device: torch.device | None, render_mode: str
+        self,
+        raw: Any,
+        groups: Any,
+        kinds: Any,
+        info: Any,
+        device: torch.device | None,
+        render_mode: str,
     ) -> None:
         super().__init__((raw.num_envs,), device)
         self.unwrapped, self.render_mode = raw, render_mode
@@ -48,7 +54,9 @@ class VmasEnv(EnvBase):
         if info is True:
             with Stream(0, raw.device).in_use():
                 (first_infos,) = raw.get_from_scenario(False, False, True, False)
-        grouped, roles = specs.lay_out(seats, groups, info, first_infos, raw.num_envs)
+        grouped, self.kinds, roles = specs.lay_out(
+            seats, groups, kinds, info, first_infos, raw.num_envs
+        )
         self.groups = {group: [seat.name for seat in own] for group, own in grouped.items()}
         unbatched = CompositeSpec(roles, device=device)
         for role, spec in unbatched.expand(self.batch_size).items():

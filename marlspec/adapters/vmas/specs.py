@@ -43,9 +43,9 @@ def seats_of(raw: Any) -> list[Seat]:
 
 
 def lay_out(
-    seats: list[Seat], groups: Any, info: Any, first_infos: Sequence[Any], num_envs: int
-) -> tuple[dict[str, list[Seat]], dict[str, Any]]:
-    """The seats of each group, and the entries of each role's spec for one env."""
+    seats: list[Seat], groups: Any, kinds: Any, info: Any, first_infos: Sequence[Any], num_envs: int
+) -> tuple[dict[str, list[Seat]], grouping.Listing | None, dict[str, Any]]:
+    """The seats of each group, the named kinds, and the entries of each role's spec for one env."""
     names = [seat.name for seat in seats]
     first = {name: _first_env(given, num_envs) for name, given in zip(names, first_infos)}
     masked = any(seat.codecs.sees_mask for seat in seats)
@@ -56,11 +56,12 @@ def lay_out(
         own = own if own is not None and keys_of(own) else None
         specs[seat.name] = team.agent_spec(seat.codecs, own, masked, False)
     by_name = dict(zip(names, seats))
-    grouped = {g: [by_name[i] for i in ids] for g, ids in grouping.assign(groups, specs).items()}
+    listed, named = grouping.sort_agents(groups, kinds, specs)
+    grouped = {group: [by_name[i] for i in ids] for group, ids in listed.items()}
     for group, members in grouped.items():
         for position, seat in enumerate(members):
             seat.group, seat.position = group, position
-    return grouped, {role: {} for role in ROLES} | team.env_specs(grouped, specs)
+    return grouped, named, {role: {} for role in ROLES} | team.env_specs(grouped, specs)
 
 
 def team_columns(schema: Schema, grouped: Mapping[str, list[Seat]]) -> dict[int, TeamColumn]:
