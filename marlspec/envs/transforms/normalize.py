@@ -125,10 +125,9 @@ class Normalize(Leafwise):
         moments = self.stats.moments
         for i, (values, real) in found.items():
             key = self._keys[i]
-            if moments[key].mean.device != values.device:
-                moments[key] = Moments(*(value.to(values.device) for value in moments[key]))
+            moments[key] = moments[key].to(values.device)
             if not self.frozen:
-                moments[key] = moments[key].updated(values.detach(), real)
+                self.stats.count(key, Moments.of(values.detach(), real))
         return {
             i: self._standardised(*found[i], moments[self._keys[i]]).reshape(block.shape)
             for rows in parts

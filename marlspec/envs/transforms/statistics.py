@@ -18,21 +18,30 @@ class Moments(NamedTuple):
     mean: Tensor
     var: Tensor
 
-    def updated(self, rows: Tensor, real: Tensor | None) -> "Moments":
-        """With the finite values of the real rows counted in, by Welford's method."""
-        delta = rows - self.mean
-        total = delta.sum(0)
-        all_count = real is None and math.isfinite(total.sum())
-        if all_count:
-            count = divisor = self.count + len(rows)
-        else:
-            counted = delta.isfinite() if real is None else delta.isfinite() & real
-            delta, count = delta.where(counted, 0), self.count + counted.sum(0)
-            total, divisor = delta.sum(0), count.clamp(min=1)
-        shift = total.div_(divisor)
-        squares = (delta - shift).mul_(delta).sum(0).addcmul_(self.var, self.count)
-        var = squares.div_(divisor).clamp_(min=0)
-        return Moments(count, self.mean + shift, var if all_count else var.where(count > 0, 1))
+    @classmethod
+    def of(cls, rows: Tensor, real: Tensor | None = None) -> "Moments":
+        """Those of the finite values in the real rows, which are float64."""
+        mean = rows.mean(0)
+        if real is None and math.isfinite(mean.sum()):
+            return cls(torch.full_like(mean, len(rows)), mean, (rows - mean).square_().mean(0))
+        counted = rows.isfinite() if real is None else rows.isfinite() & real
+        count = counted.sum(0, dtype=rows.dtype)
+        divisor = count.clamp(min=1)
+        mean = rows.where(counted, 0).sum(0) / divisor
+        var = (rows - mean).where(counted, 0).square_().sum(0) / divisor
+        return cls(count, mean, var.where(count > 0, 1))
+
+    def pooled(self, other: "Moments") -> "Moments":
+        """Those of both sets of values together, by Chan's formula."""
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / count.clamp(min=1)
+        var = self.var.lerp(other.var, share).addcmul_(gap * share, gap * (1 - share))
+        return Moments(count, self.mean.lerp(other.mean, share), var)
+
+    def to(self, device: torch.device) -> "Moments":
+        if self.mean.device == device:
+            return self
+        return Moments(*(value.to(device) for value in self))
 
 
 class Statistics(Mapping[Key, Moments]):
@@ -40,6 +49,8 @@ class Statistics(Mapping[Key, Moments]):
 
     Until an element has had a value, its mean is 0 and its variance 1.
     """
+
+    _tally: dict[Key, Moments] | None = None
 
     def __init__(self) -> None:
         self.moments: dict[Key, Moments] = {}
@@ -66,6 +77,28 @@ class Statistics(Mapping[Key, Moments]):
         """
         zeros = torch.zeros(shape, dtype=torch.float64, device=device)
         self.moments[key], self._agents[key] = Moments(zeros, zeros.clone(), zeros + 1), agents
+
+    def count(self, key: Key, new: Moments) -> None:
+        """Counts further values of a leaf in. Its statistics move to their device."""
+        self.moments[key] = self.moments[key].to(new.mean.device).pooled(new)
+        if self._tally is not None:
+            old = self._tally.get(key)
+            self._tally[key] = new if old is None else old.to(new.mean.device).pooled(new)
+
+    def start_tally(self) -> None:
+        """From now on, also keeps apart what is counted. An earlier tally is dropped."""
+        self._tally = {}
+
+    def tally(self) -> dict[Key, Moments]:
+        """The moments of just what was counted since `start_tally`, for the keys that had any."""
+        if self._tally is None:
+            raise RuntimeError("expected a call of start_tally() before tally()")
+        return dict(self._tally)
+
+    def add_tally(self, tally: Mapping[Key, Moments]) -> None:
+        """Counts in what a copy of these statistics has counted."""
+        for key, new in tally.items():
+            self.count(key, new.to(self.moments[key].mean.device))
 
     def serve(self, fresh: "Statistics") -> dict[Key, Key]:
         """Takes on the leaves of `fresh`, or, if it has some already, requires that they fit.
