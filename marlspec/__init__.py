@@ -48,6 +48,7 @@ __all__ = [
     "consolidate_data",
     "consolidate_spec",
     "contains_lazy_spec",
+    "deploy",
     "diff",
     "distribution",
     "episode_returns",

@@ -19,6 +19,7 @@ from .distributions import distribution as distribution
 from .distributions import num_params as num_params
 from .envs.base import EnvBase as EnvBase
 from .envs.check import check_env_specs as check_env_specs
+from .envs.deployment import deploy as deploy
 from .envs.transforms.agent_index import AgentIndex as AgentIndex
 from .envs.transforms.apply import Apply as Apply
 from .envs.transforms.base import Compose as Compose

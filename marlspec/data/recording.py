@@ -1,6 +1,7 @@
 """The steps of a run, stacked over time."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor
 
 from marlspec.data.block_stack import BlockStack, tensordict_of
 from marlspec.data.errors import Key, Place
-from marlspec.data.overlay import overlay
 from marlspec.data.recorder import CHUNK, Recorder, changed, gained, lost
 from marlspec.data.shapes import Shape
 from marlspec.data.steps import NEXT, Address, Columns, Step, StepForm
@@ -29,7 +29,7 @@ class Recording:
     def __init__(self, form: StepForm, contiguous: bool, length: int | None = None) -> None:
         self._form, self._contiguous = form, contiguous
         self._before, self._after = _Half(form, (), length), _Half(form, NEXT, length)
-        self._steps: list[TensorDictBase] = []
+        self._steps: list[Step] = []
 
     def add(self, now: Step, after: Step) -> None:
         """Takes the input and the result of a step.
@@ -42,16 +42,26 @@ class Recording:
             self._before.add(now, elsewhere=self._after)
             self._after.add(after)
         else:
-            self._steps.append(now._replace(next=after).tensordict())
+            self._steps.append(now._replace(next=after))
+
+    def steps(self) -> list[Step]:
+        """Each step with its `next`; or if they are contiguous, one with time as a batch dim."""
+        if not self._contiguous:
+            return self._steps
+        return [self._before.finish()._replace(next=self._after.finish())]
 
     def finish(self) -> TensorDictBase:
-        """The steps along a new last batch dim, named `"time"`."""
-        axis = len(self._form.batch_size)
-        if not self._contiguous:
-            return BlockStack(*self._steps, stack_dim=axis, stack_dim_name="time")
-        data = self._before.finish().set("next", self._after.finish())
-        data.names = [*[None] * axis, "time"]
-        return data
+        return stacked_steps(self.steps(), self._contiguous)
+
+
+def stacked_steps(steps: Sequence[Step], contiguous: bool) -> TensorDictBase:
+    """What `Recording.steps` gave, as a tensordict with a last batch dim named `"time"`."""
+    if not contiguous:
+        apart = [step.tensordict() for step in steps]
+        return BlockStack(*apart, stack_dim=apart[0].ndim, stack_dim_name="time")
+    data = steps[0].tensordict(copy=False)
+    data.names = [*[None] * (data.ndim - 1), "time"]
+    return data
 
 
 class _Half:
@@ -87,16 +97,14 @@ class _Half:
         if len(self._pending) == CHUNK:
             self._compact()
 
-    def finish(self) -> TensorDictBase:
+    def finish(self) -> Step:
         self._compact()
         columns: Columns = {}
         for address in self._first:
-            chunks = self._chunks.pop(address, None) or [self._whole[address]]
+            chunks = self._chunks.pop(address, None) or [self._whole.pop(address)]
             columns[address] = chunks[0] if len(chunks) == 1 else torch.cat(chunks, self._axis)
-        data = self._form.with_batch_size((*self._form.batch_size, self._count)).join(columns)
-        if self._has_extras:
-            data = overlay(self._extras.finish(), data)
-        return data
+        form = self._form.with_batch_size((*self._form.batch_size, self._count))
+        return Step(columns, self._extras.finish() if self._has_extras else None, form)
 
     def _start(self, step: Step) -> None:
         self._first, self._has_extras = step.columns, step.extras is not None

@@ -51,17 +51,17 @@ class Step(NamedTuple):
         """A tensordict of user code's, as it is."""
         return Step({}, data)
 
-    def tensordict(self) -> TensorDictBase:
-        """The data for user code, which may write into it."""
+    def tensordict(self, *, copy: bool = True) -> TensorDictBase:
+        """The data for user code, which may write into it. Only a step's last use needs no copy."""
         if self.form is None:
             assert self.extras is not None
             return self.extras
-        copies = {address: _copy(tensor) for address, tensor in self.columns.items()}
-        data = self.form.join(copies)
+        columns = {a: _copy(x) for a, x in self.columns.items()} if copy else self.columns
+        data = self.form.join(columns)
         if self.extras is not None:
-            data = overlay(copied(self.extras), data)
+            data = overlay(copied(self.extras) if copy else self.extras, data)
         if self.next is not None:
-            data.set("next", self.next.tensordict())
+            data.set("next", self.next.tensordict(copy=copy))
         return data
 
     def written(self) -> "Step | None":

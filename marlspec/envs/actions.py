@@ -33,8 +33,8 @@ class ActionReader:
     def __init__(self, schema: Schema, buffer: Buffer, limits: Sequence[Buffer]) -> None:
         self._columns = {i: _ActionColumn(schema, buffer, limits, i) for i in schema.actions}
 
-    def read(self, found: Found, agent_at: AgentAt, which: np.ndarray | None) -> None:
-        """Reads the actions of `which` envs, or of all, from their columns."""
+    def read(self, found: Found, agent_at: AgentAt, which: np.ndarray | None, first: int) -> None:
+        """Reads the actions of `which` envs, or of all. Errors number the envs from `first`."""
         for i, column in self._columns.items():
             try:
                 column.read(found.get(i), which)
@@ -43,7 +43,7 @@ class ActionReader:
                 position = column.positions[row]
                 agent = agent_at(column.key[0], position, tuple(env))
                 finding = Finding(column.key, refusal.problem, agent, (position,), refusal.code)
-                raise finding.error(f"env {env[0]}, " if env else "") from None
+                raise finding.error(f"env {first + env[0]}, " if env else "") from None
 
 
 def action_problem(value: Any, batch: Shape, shape: Shape) -> tuple[str, Code] | None:

@@ -19,7 +19,7 @@ from marlspec.envs.devices import default_specs, device_of_leaves, generator_on
 from marlspec.envs.episodes import MAX_STEPS, play_episodes
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import complete_flags, completed_flags
-from marlspec.envs.rollout import Loop, Policy
+from marlspec.envs.rollout import Loop, Plan, Policy
 from marlspec.envs.sampling import Samplers, random_actions
 from marlspec.envs.schema import ROLES, Schema, default_groups
 from marlspec.envs.seeding import derived, nesting, read_seed
@@ -351,7 +351,9 @@ class EnvBase(ABC):
         Returns:
             The steps, with batch size `(*env.batch_size, time)`.
         """
-        loop = Loop(self, max_steps, policy, not break_when_any_done, return_contiguous, options)
+        loop = Loop(
+            self, policy, Plan(max_steps, not break_when_any_done, return_contiguous, options)
+        )
         recording, _ = loop.run(loop.start(tensordict) if auto_reset else loop.resume(tensordict))
         return recording.finish()
 
@@ -362,19 +364,38 @@ class EnvBase(ABC):
         *,
         return_contiguous: bool = True,
         options: dict[str, Any] | None = None,
+        in_workers: bool = False,
     ) -> Iterator[TensorDictBase]:
-        """Consecutive rollouts of `steps` steps each, without end. The arguments are `rollout`'s.
+        """Consecutive rollouts of `steps` steps each, without end. The others are as for `rollout`.
 
         It resets when the first is asked for, and restarts finished envs. Joined, the batches equal
-        one `rollout(..., break_when_any_done=False)`, but no gradient passes between them.
+        one `rollout(..., break_when_any_done=False)`, but no gradient passes between them. If the
+        env is reset or stepped between two batches, they warn and go on from there.
+
+        With `in_workers`, each worker of a `ParallelEnv` or a `RayEnv` collects a whole batch from
+        its own envs, with its own copy of the policy and of the transforms around the vector. Any
+        other env then collects in this process. Either way the data has no gradients.
+
+        - Before each batch the workers get the policy as it is then. What it changes in itself
+          there is lost. Where it refers to the env or its transforms, it finds the worker's.
+        - Each worker's `generator`, and torch's global one, is seeded from this env's `generator`
+          for each batch. So a run repeats for the same seed and number of workers.
+        - Each batch starts from this env's running statistics, and adds the workers' to them.
+        - Each call copies the transforms afresh. Their other state then stays in the workers, so
+          this env needs a `reset` before a `step`, after which the batches warn and start anew.
+        - A batch may take `timeout` seconds for each of its steps.
+
+        Raises:
+            TypeError: With `in_workers`, if the policy or a transform can't be pickled or is on
+                a GPU, or if an env's class has its own `step` or `reset`. No env has moved then.
 
         >>> from marlspec import from_pettingzoo
         >>> batches = from_pettingzoo("mpe2.simple_v3", max_cycles=3).batches(2)
         >>> [next(batches)["next", "done"].flatten().tolist() for _ in range(2)]
         [[False, False], [True, False]]
         """
-        loop = Loop(self, steps, policy, True, return_contiguous, options)
-        return (recording.finish() for recording in loop.batches())
+        loop = Loop(self, policy, Plan(steps, True, return_contiguous, options))
+        return self._innermost()._batches_in_workers(self, loop) if in_workers else loop.rollouts()
 
     def episodes(
         self,
@@ -483,6 +504,18 @@ class EnvBase(ABC):
     def _whole_input(self, now: Step) -> Step:
         """An input with what it lacks of the latest result, if the env depends on that."""
         return now
+
+    def _batches_in_workers(self, env: "EnvBase", loop: Loop) -> Iterator[TensorDictBase]:
+        """The batches of `env`, whose innermost env this is. Without workers they are made here."""
+        batches = loop.rollouts()
+        while True:
+            with torch.no_grad():
+                batch = next(batches)
+            yield batch
+
+    def _take_specs(self, specs: CompositeSpec) -> None:
+        """Puts these in place of all five specs."""
+        self._specs, self._cached_schema = specs, Cached()
 
     def _innermost(self) -> "EnvBase":
         """The env under all transforms."""

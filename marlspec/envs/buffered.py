@@ -1,7 +1,7 @@
 """Envs that work on a buffer, and make tensordicts only where a caller needs them."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from marlspec.data.arrays import to_array
 from marlspec.data.buffer import Buffer
+from marlspec.data.errors import SpecError
 from marlspec.data.shapes import ShapeLike
 from marlspec.data.steps import Step, where
 from marlspec.envs.actions import ActionReader
@@ -43,7 +44,11 @@ class BufferEnv(StepEnv):
         _batched: The same with the env's batch size.
     """
 
+    _NO_STAND_IN = "expected an env from from_pettingzoo or from_gymnasium, or a vector of them"
+
     _running = False
+    _first_env = 0
+    """The number by which errors call the batch's first env."""
 
     def __init__(self, batch_size: ShapeLike = (), device: Device | None = None) -> None:
         # Specs that come from spaces are on the CPU, whatever torch's default is.
@@ -108,7 +113,7 @@ class BufferEnv(StepEnv):
             limits = edits.action_limits(self._buffer, self._served.actions) if edits else ()
             self._action_reader = ActionReader(self._served, self._buffer, limits)
         actions = self._batched.values(now, self._served.actions)
-        self._action_reader.read(actions, self._agent_at, which)
+        self._action_reader.read(actions, self._agent_at, which, self._first_env)
         self._advance(which)
 
     def _result(self, columns: Sequence[int], *, anew: bool) -> Step:
@@ -140,6 +145,14 @@ class BufferEnv(StepEnv):
         """For an adapter: what runs these envs of its class, each in its part of the buffer."""
         raise NotImplementedError
 
+    def _stand_in_maker(self) -> Callable[[], "StandIn"]:
+        """What makes one env like this, or like those of this vector, without a raw env.
+
+        Raises:
+            SpecError: If that can't be done.
+        """
+        raise SpecError(f"{self._NO_STAND_IN}, found {type(self).__name__}")
+
     def _loses_episode_in_a_copy(self) -> bool:
         return is_remade_in_a_copy(getattr(self, "unwrapped", None))
 
@@ -150,6 +163,25 @@ class BufferEnv(StepEnv):
         self._require_open()
         if not self._running:
             raise RuntimeError("no episode is running: call reset() before step()")
+
+
+class StandIn(BufferEnv):
+    """An adapted env whose raw env is the caller's to step."""
+
+    @abstractmethod
+    def _see(
+        self,
+        observations: Mapping[Hashable, Any],
+        infos: Mapping[Hashable, Any] | None,
+        acting: Iterable[Hashable] | None,
+        *,
+        is_first: bool,
+    ) -> Step:
+        """Takes what the raw env gave, and returns it as a result. A reset then shows it too."""
+
+    @abstractmethod
+    def _raw_actions(self, now: Step) -> dict[Hashable, Any]:
+        """The checked actions of those who act, in the form that the raw env takes."""
 
 
 def is_remade_in_a_copy(raw: object) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from marlspec.data.padding import padded_rows
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
-from marlspec.envs.rollout import Loop, Policy
+from marlspec.envs.rollout import Loop, Plan, Policy
 from marlspec.envs.schema import Schema
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def play_episodes(
     if operator.index(n) < 1:
         raise ValueError(f"expected n of at least 1, found {n}")
     schema = env._schema
-    loop = Loop(env, max_steps, policy, True, not schema.is_dynamic, options)
+    loop = Loop(env, policy, Plan(max_steps, True, not schema.is_dynamic, options))
     log, recording = _Log(schema, n, max_steps), Recording(schema.form, not schema.is_dynamic)
     for step in loop.steps(loop.start(), log.ends):
         recording.add(step.recorded, schema.form.read(step.after))

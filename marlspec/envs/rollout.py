@@ -47,6 +47,10 @@ class StepPolicy(nn.Module):
         """All that the policy writes."""
         raise NotImplementedError
 
+    def _for_env(self, env: "EnvBase") -> "StepPolicy":
+        """A policy with the same networks, for another env of the same agents."""
+        raise NotImplementedError
+
     def _runs_user_code(self) -> bool:
         """Whether a call does more than our `forward`: an override, a hook or a compiled form."""
         has_hooks = any(getattr(self, x) or getattr(modules, f"_global{x}") for x in _HOOKS)
@@ -73,33 +77,40 @@ Ends = Callable[[Step], tuple[Step, Tensor | None]]
 """From a step's result to the one that counts, and the envs that have finished by it."""
 
 
-class Loop:
-    """The one loop, behind all ways to collect. With `restart`, finished envs start again."""
+class Plan(NamedTuple):
+    """How to collect.
 
-    def __init__(
-        self,
-        env: "EnvBase",
-        steps: int,
-        policy: Policy | None,
-        restart: bool,
-        contiguous: bool,
-        options: dict[str, Any] | None,
-    ) -> None:
-        if operator.index(steps) < 1:
-            raise ValueError(f"expected steps or max_steps of at least 1, found {steps}")
+    Attributes:
+        steps: The most in one rollout.
+        restart: Whether finished envs start again.
+        contiguous: Whether each agent's entries become single tensors.
+        options: Those of each reset.
+    """
+
+    steps: int
+    restart: bool
+    contiguous: bool
+    options: dict[str, Any] | None
+
+
+class Loop:
+    """The one loop, behind all ways to collect."""
+
+    def __init__(self, env: "EnvBase", policy: Policy | None, plan: Plan) -> None:
+        if operator.index(plan.steps) < 1:
+            raise ValueError(f"expected steps or max_steps of at least 1, found {plan.steps}")
         if policy is not None and not callable(policy):
             raise TypeError(f"expected a callable as the policy, found {describe(policy)}")
-        if contiguous and env._schema.is_dynamic:
+        if plan.contiguous and env._schema.is_dynamic:
             raise RuntimeError(
                 "The environment specs are dynamic. Call rollout with return_contiguous=False."
             )
-        self._env, self._steps, self.policy = env, steps, policy
-        self._restart, self._contiguous, self._options = restart, contiguous, options
+        self._env, self.policy, self.plan = env, policy, plan
 
     def start(self, tensordict: TensorDictBase | None = None) -> Step:
         """The input of the first step after a reset."""
         given = None if tensordict is None else Step.of(tensordict)
-        return stepping.start(self._env, given, self._options)
+        return stepping.start(self._env, given, self.plan.options)
 
     def resume(self, tensordict: TensorDictBase | None) -> Step:
         """The input of a step, given such an input or the whole step before."""
@@ -129,13 +140,15 @@ class Loop:
     ) -> tuple[Recording, Transition]:
         """One rollout from `now` on, and its last step. `on_step` is given each step's result."""
         form = self._env._schema.form
-        recording = Recording(form, self._contiguous, self._steps if self._restart else None)
-        for step in islice(self.steps(now), self._steps):
+        recording = Recording(
+            form, self.plan.contiguous, self.plan.steps if self.plan.restart else None
+        )
+        for step in islice(self.steps(now), self.plan.steps):
             after = form.read(step.after)
             recording.add(step.recorded, after)
             if on_step is not None:
                 on_step(after)
-            if step.finished is not None and not self._restart:
+            if step.finished is not None and not self.plan.restart:
                 break
         return recording, step
 
@@ -158,13 +171,17 @@ class Loop:
             else:
                 now = self._restarted(now, last.finished)
 
+    def rollouts(self) -> Iterator[TensorDictBase]:
+        """`batches` as tensordicts."""
+        yield from map(Recording.finish, self.batches())
+
     def _going_on(self, now: Step) -> Step:
-        return self._restarted(now, self._env._schema.finished(now) if self._restart else None)
+        return self._restarted(now, self._env._schema.finished(now) if self.plan.restart else None)
 
     def _restarted(self, now: Step, finished: Tensor | None) -> Step:
         if finished is None:
             return now
-        return stepping.start(self._env, with_reset_mask(now, finished), self._options)
+        return stepping.start(self._env, with_reset_mask(now, finished), self.plan.options)
 
 
 def actor(env: "EnvBase", policy: Policy | None) -> Callable[[Step], Step]:

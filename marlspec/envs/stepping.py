@@ -95,8 +95,12 @@ def plain_start(env: "EnvBase", now: Step | None, options: Any) -> Step:
 
 
 def plain_advance(env: "EnvBase", now: Step) -> Step:
+    return with_written(env, now, _called(env, "_step", now))
+
+
+def with_written(env: "EnvBase", now: Step, result: Step) -> Step:
+    """An env's result over what a policy wrote under `"next"`, which is then its latest data."""
     written = now.written()
-    result = _called(env, "_step", now)
     env._latest_data = after = result if written is None else over(written, result)
     return after
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from copy import copy
 from typing import Any, Self
 
 import numpy as np
@@ -72,6 +73,15 @@ class TeamPolicy(StepPolicy):
         self._shared, self._policies = _Shared(env), dict(policies.items())
         self._line_up()
         self.networks = self._networks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy lines up again at its first step, as it may be in another env."""
+        return {**super().__getstate__(), "_schema": None, "_lineup": {}, "_forms": {}}
+
+    def _for_env(self, env: EnvBase) -> Self:
+        twin = copy(self)
+        twin._shared = _Shared(env)
+        return twin
 
     def _line_up(self) -> None:
         """Sorts the agents into squads, for the env's specs as they are now."""

@@ -14,7 +14,7 @@ from ray.cluster_utils import Cluster
 
 import marlspec as ms
 from marlspec.envs.vector.ray_session import without_probes
-from tests.envs import engines
+from tests.envs import engines, workers
 from tests.envs.engines import MAKERS
 from tests.envs.toys import clock
 
@@ -97,14 +97,20 @@ class TestOnACluster:
     @pytest.mark.parametrize("name", MAKERS)
     def test_it_gives_serial_data_and_then_fails_cleanly(self, cluster, name):
         make, timeout = partial(engines.rigged, MAKERS[name]), engines.TIMEOUT.get(name, 60)
-        workers = None if name == "busy" else 1
-        with ms.RayEnv(3, make, workers=workers, timeout=timeout, address=cluster.address) as env:
+        count = None if name == "busy" else 1
+        with ms.RayEnv(3, make, workers=count, timeout=timeout, address=cluster.address) as env:
             engines.assert_gives_serial_data(env, name)
             nodes = set(env.call("run", lambda: ray.get_runtime_context().get_node_id()))
-            assert len(nodes) == (workers or 2) and cluster.head_node.node_id not in nodes
+            assert len(nodes) == (count or 2) and cluster.head_node.node_id not in nodes
             assert env.call("run", lambda: __import__("twice").origin) == ["runtime_env"] * 3
             engines.assert_fails_cleanly(env, engines.ENDINGS[name])
         assert ray.is_initialized()
+
+    def test_it_collects_in_its_workers(self, cluster):
+        workers.assert_all_that_leaves_it_open(ms.RayEnv, "InTurns")
+
+    def test_an_actor_that_dies_in_mid_batch(self, cluster):
+        workers.assert_a_failure_closes_it(ms.RayEnv, "die")
 
     def test_envs_whose_specs_differ_show_the_diff(self, cluster, tmp_path):
         engines.assert_specs_that_differ_show_the_diff(partial(ms.RayEnv, workers=1), tmp_path)

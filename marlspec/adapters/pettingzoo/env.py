@@ -1,6 +1,7 @@
 """A PettingZoo env behind the `EnvBase` API."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,12 +14,13 @@ from marlspec.adapters.pettingzoo.game import Game
 from marlspec.adapters.pettingzoo.intake import Intake
 from marlspec.adapters.pettingzoo.loading import close
 from marlspec.adapters.pettingzoo.roster import Roster
+from marlspec.adapters.pettingzoo.stand_in import Blueprint, PettingZooStandIn
 from marlspec.adapters.pettingzoo.turns import TurnDriver, is_turn_based
 from marlspec.adapters.spaces import codec_for
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
 from marlspec.data.values import MISSING
-from marlspec.envs.buffered import BufferEnv, Runner
+from marlspec.envs.buffered import BufferEnv, Runner, StandIn
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
 from marlspec.envs.stepping import own_options
@@ -172,6 +174,24 @@ class PettingZooEnv(BufferEnv):
 
     def _runner_for(self, envs: Sequence[Any], served: Schema, buffer: Buffer) -> Runner:
         return _BatchRunner(envs, served, buffer)
+
+    def _stand_in_maker(self) -> Callable[[], StandIn]:
+        if self._roster.has_slots:
+            raise SpecError("expected an env whose agents have fixed places, found one with slots")
+        if self._wishes.state:
+            raise SpecError("expected an env without state=True, as only the raw env has the state")
+        served = self._served
+        plan = Blueprint(
+            served.specs,
+            served.groups,
+            self.kinds if self._schema.names else None,
+            self._samplers,
+            {seat.name: seat.codecs.spaces for seat in self._roster.seats},
+            masked=bool(served.mask_of),
+            keeps_all_infos=self._wishes.info is True,
+            all_act=type(self._driver) is ParallelDriver,
+        )
+        return partial(PettingZooStandIn, plan)
 
     def _shows_masks(self, first: RawStep) -> bool:
         """Whether the first reset has masks that the spaces don't declare."""

@@ -136,9 +136,17 @@ class TransformedEnv(StepEnv):
         return fresh
 
     def _on_step(self, now: Step) -> Step:
+        now, inner = self._inward(now)
+        return self._outward(now, stepping.advance(self.base_env, inner))
+
+    def _inward(self, now: Step) -> tuple[Step, Step]:
+        """The first half of a step: its whole input, and what the inner env gets."""
         now = self._whole_input(self._schema.form.read(now))
-        inner = self._restored(changed_input([self.transform], now), self._rewritten)
-        result = self._transformed("_step", now, stepping.advance(self.base_env, inner))
+        return now, self._restored(changed_input([self.transform], now), self._rewritten)
+
+    def _outward(self, now: Step, inner_result: Step) -> Step:
+        """The second half."""
+        result = self._transformed("_step", now, inner_result)
         moving = step_mask(now, self.batch_size)
         return result if moving is None else where(moving, result, stepping.held(self))
 

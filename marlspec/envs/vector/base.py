@@ -2,6 +2,7 @@
 
 import operator
 import os
+import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from marlspec.data.errors import SpecError, show_lines
 from marlspec.data.steps import Step
 from marlspec.envs.agents import kind_names
 from marlspec.envs.base import EnvBase
-from marlspec.envs.buffered import BufferEnv
+from marlspec.envs.buffered import BufferEnv, StandIn
 from marlspec.envs.checkpoints import State
 from marlspec.envs.edits import Edits
 from marlspec.envs.findings import Finding
@@ -22,7 +23,9 @@ from marlspec.envs.seeding import read_seed
 from marlspec.envs.vector.shard import Description
 from marlspec.storage import diff
 
-MakeEnv = Callable[[], EnvBase]
+Maker = Callable[[], EnvBase]
+MakeEnv = Maker | Sequence[Maker]
+"""One maker for all envs of a vector, or one for each."""
 
 STARTUP_ALLOWANCE = 120.0
 """The seconds that workers have to start and make their envs, on top of the timeout."""
@@ -33,6 +36,8 @@ class VectorEnv(BufferEnv):
 
     _closed = False
     _findings: list[Finding] | None = None
+    _collecting: object = None
+    """Stands for the batches whose episodes are running in the workers, if any are."""
 
     @abstractmethod
     def _command(self, name: str, *arguments: Any) -> list[Any]:
@@ -46,7 +51,8 @@ class VectorEnv(BufferEnv):
     def _release(self) -> None:
         """Closes the envs, and ends all that was started for them."""
 
-    def _set_up(self, descriptions: list[list[Description | None]]) -> None:
+    def _set_up(self, descriptions: list[list[Description | None]], adapted: bool = True) -> None:
+        """Unless `adapted` is false, envs that all come from an adapter share the buffer."""
         first = _agreed(descriptions)
         count = sum(map(len, descriptions))
         EnvBase.__init__(self, count, first.specs.device)  # The envs have chosen the device.
@@ -55,10 +61,11 @@ class VectorEnv(BufferEnv):
         if first.kinds is not None:
             self.kinds = first.kinds
         self._follow_leaves()
-        self._adapted = all(d.is_adapted for shard in descriptions for d in shard if d)
+        self._adapted = adapted and all(d.is_adapted for own in descriptions for d in own if d)
         served = Schema(first.specs, first.groups, kind_names(first.kinds, first.groups))
         buffer, self._written = self._allocate(served, self._adapted)
         self._use(served, buffer)
+        self._stand_in: bytes | str = self._call("stand_in_maker")[0]
 
     @property
     def occupants(self) -> Any:
@@ -104,6 +111,12 @@ class VectorEnv(BufferEnv):
         self._require_open()
         return self._command(name, *arguments)
 
+    def _stand_in_maker(self) -> Callable[[], StandIn]:
+        if isinstance(self._stand_in, str):
+            raise SpecError(self._stand_in)
+        maker: Callable[[], StandIn] = pickle.loads(self._stand_in)
+        return maker
+
     def _set_seed(self, seed: int) -> None:
         self._call("seed", seed)
 
@@ -116,7 +129,7 @@ class VectorEnv(BufferEnv):
                 raise SpecError(refusal)
 
     def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
-        self._running = False
+        self._running, self._collecting = False, None
         self._call("reset", None if which is None else which.tolist(), options, given)
         self._ran()
 
@@ -162,10 +175,7 @@ def split_envs(n: int, make_env: MakeEnv, workers: int | None) -> list[range]:
     """The envs of each worker. By default there is a worker for each core, up to `n`."""
     if operator.index(n) < 1:
         raise ValueError(f"expected at least 1 env, found {n}")
-    if not callable(make_env):
-        raise TypeError(
-            f"expected a function that makes a new env, found {type(make_env).__name__}"
-        )
+    makers_of(n, make_env)
     if workers is None:
         workers = (
             len(os.sched_getaffinity(0))
@@ -176,6 +186,18 @@ def split_envs(n: int, make_env: MakeEnv, workers: int | None) -> list[range]:
         raise ValueError(f"expected at least 1 worker, found {workers}")
     workers = min(workers, n)
     return [range(n * i // workers, n * (i + 1) // workers) for i in range(workers)]
+
+
+def makers_of(n: int, make_env: MakeEnv) -> list[Maker]:
+    """The maker of each env."""
+    makers = list(make_env) if isinstance(make_env, list | tuple) else [make_env] * n
+    if len(makers) != n:
+        raise ValueError(f"expected a list of {n} makers, one for each env, found {len(makers)}")
+    for maker in makers:
+        if not callable(maker):
+            found = type(maker).__name__
+            raise TypeError(f"expected a function that makes a new env, found {found}")
+    return makers  # type: ignore[return-value]
 
 
 def show_envs(envs: range) -> str:

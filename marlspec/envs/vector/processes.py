@@ -41,7 +41,7 @@ class ParallelEnv(RemoteEnv):
 
     Args:
         n: The number of envs.
-        make_env: Makes an unbatched env. It may be a lambda or a closure.
+        make_env: Makes an unbatched env. It may be a lambda, a closure, or a list of `n`.
         workers: The number of processes. By default one for each core, up to `n`.
         timeout: The seconds that a step or a reset may take. Starting up has 120 more.
 

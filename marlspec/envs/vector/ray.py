@@ -48,7 +48,8 @@ class RayEnv(RemoteEnv):
 
     Args:
         n: The number of envs.
-        make_env: Makes an unbatched env. What it imports must be installed on every node.
+        make_env: Makes an unbatched env; or a list of `n` makers. What they import must be
+            installed on every node.
         workers: The number of actors, which are spread over the nodes that have CPUs. By default
             one for each of the cluster's CPUs, up to `n`.
         timeout: The seconds that a step or a reset may take. Starting up has 120 more.

@@ -4,23 +4,29 @@ import pickle
 import sys
 import warnings
 from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from tensordict import TensorDictBase
 
 from marlspec.data.buffer import Buffer
+from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import EnvFailure
+from marlspec.envs.rollout import Loop
 from marlspec.envs.schema import Schema
 from marlspec.envs.vector import worker
 from marlspec.envs.vector.base import (
     STARTUP_ALLOWANCE,
     MakeEnv,
     VectorEnv,
+    makers_of,
     read_timeout,
     show_envs,
     split_envs,
 )
+from marlspec.envs.vector.collecting import batches_in_workers
 from marlspec.envs.vector.settings import Settings
 from marlspec.envs.vector.supervisor import GRACE
 
@@ -45,16 +51,18 @@ class RemoteEnv(VectorEnv):
         self._timeout = read_timeout(timeout)
         self._in_step = True
         self._warned: dict[Any, Any] = {}
+        makers = makers_of(n, make_env)
         try:
-            recipe = worker.dumps(make_env)
+            recipes = [worker.dumps(makers[envs.start : envs.stop]) for envs in self._spans]
         except (pickle.PicklingError, TypeError) as error:
             raise TypeError(f"make_env can't be sent to a worker: {error}") from error
         path = [str(Path(entry).absolute()) for entry in sys.path]
         try:
             self._launch()
-            given = path, Settings(default_device), recipe
-            requests = [worker.dumps(("start", (*given, envs), [])) for envs in self._spans]
-            self._set_up(self._ask(requests, self._timeout and self._timeout + STARTUP_ALLOWANCE))
+            settings = Settings(default_device)
+            given = [(path, settings, *own) for own in zip(recipes, self._spans)]
+            timeout = self._timeout and self._timeout + STARTUP_ALLOWANCE
+            self._set_up(self._ask_each("start", given, timeout))
         except BaseException:
             self.close()
             raise
@@ -108,6 +116,15 @@ class RemoteEnv(VectorEnv):
         columns = given or (self._served.actions if name == "step" else ())
         wanted = [columns, written] if written else [columns] if columns else []
         return [worker.pack(v, c, not self._shares_memory) for v, c in zip(views, wanted)]
+
+    def _batches_in_workers(self, env: EnvBase, loop: Loop) -> Iterator[TensorDictBase]:
+        self._require_open()
+        return batches_in_workers(env, self, loop.policy, loop.plan)
+
+    def _ask_each(self, name: str, arguments: Sequence[Any], timeout: float | None) -> list[Any]:
+        """Calls a method of each worker, with arguments of its own."""
+        self._require_open()
+        return self._ask([worker.dumps((name, own, [])) for own in arguments], timeout)
 
     def _ask(self, requests: list[bytes], timeout: float | None) -> list[Any]:
         results: list[Any] = [None] * len(requests)

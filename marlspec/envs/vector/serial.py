@@ -5,7 +5,7 @@ from typing import Any
 from marlspec.data.buffer import Buffer
 from marlspec.envs.buffered import is_remade_in_a_copy
 from marlspec.envs.schema import Schema
-from marlspec.envs.vector.base import MakeEnv, VectorEnv, split_envs
+from marlspec.envs.vector.base import MakeEnv, VectorEnv, makers_of, split_envs
 from marlspec.envs.vector.shard import Shard
 
 
@@ -17,7 +17,7 @@ class SerialEnv(VectorEnv):
 
     Args:
         n: The number of envs.
-        make_env: Makes an unbatched env. All must have the same specs.
+        make_env: Makes an unbatched env; or a list of `n` makers. All must have the same specs.
 
     >>> from marlspec import from_pettingzoo
     >>> with SerialEnv(4, lambda: from_pettingzoo("mpe2.simple_speaker_listener_v4")) as env:
@@ -26,8 +26,8 @@ class SerialEnv(VectorEnv):
     """
 
     def __init__(self, n: int, make_env: MakeEnv) -> None:
-        (envs,) = split_envs(n, make_env, workers=1)
-        self._shard = Shard(make_env, 0, len(envs))
+        split_envs(n, make_env, workers=1)
+        self._shard = Shard(makers_of(n, make_env), 0)
         try:
             self._set_up([self._shard.describe()])
         except BaseException:

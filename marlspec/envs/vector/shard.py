@@ -1,9 +1,12 @@
 """Some of a vector's envs, stepped in one process on their parts of a buffer."""
 
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pickle import PicklingError
 from typing import Any, NamedTuple
+
+import cloudpickle
 
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
@@ -37,13 +40,13 @@ class Shard:
     second, what a policy wrote under `"next"`.
     """
 
-    def __init__(self, make_env: Callable[[], EnvBase], first: int, count: int) -> None:
+    def __init__(self, makers: Iterable[Callable[[], EnvBase]], first: int) -> None:
         self._first = first
         self.envs: list[EnvBase] = []
         self._runner: Runner = OneByOne([])
         made: set[int] = set()
         try:
-            for i in range(count):
+            for i, make_env in enumerate(makers):
                 with self._blaming(i):
                     env = _checked(make_env())
                     if id(_innermost(env)) in made:
@@ -69,8 +72,22 @@ class Shard:
             ),
         ]
 
+    def stand_in_maker(self) -> bytes | str:
+        """That of the first env as a pickle, which outlasts the env; or why there is none."""
+        env = self.envs[0]
+        if not (isinstance(env, BufferEnv) and self.adapted):
+            return (
+                f"{BufferEnv._NO_STAND_IN}, found a vector of others or of transformed ones: "
+                "put transforms around the vector"
+            )
+        try:
+            pickled: bytes = cloudpickle.dumps(env._stand_in_maker())
+        except (SpecError, TypeError, PicklingError) as error:
+            return str(error)
+        return pickled
+
     def attach(self, schema: Schema, buffer: Buffer, written: Buffer, adapted: bool) -> None:
-        self.buffer, self.written = buffer, written
+        self.buffer, self.written, self.adapted = buffer, written, adapted
         self._runner = runner_for(self.envs, schema, buffer, written, adapted)
         self._found: list[list[Finding]] = []
 

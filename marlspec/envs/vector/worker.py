@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from contextlib import suppress
+from functools import partial
 from io import BufferedRandom, BufferedWriter, TextIOWrapper
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -18,7 +19,9 @@ import torch
 from marlspec.data.buffer import Buffer, buffer_bytes
 from marlspec.data.shapes import Shape
 from marlspec.envs.findings import EnvFailure
+from marlspec.envs.rollout import Plan
 from marlspec.envs.schema import Schema
+from marlspec.envs.vector.collecting import Collector
 from marlspec.envs.vector.settings import Settings
 from marlspec.envs.vector.shard import Shard
 
@@ -121,16 +124,16 @@ class Worker:
     ) -> None:
         self._warnings.append((str(message), category, filename, lineno))
 
-    def _start(self, path: list[str], settings: Settings, make_env: bytes, envs: range) -> Any:
+    def _start(self, path: list[str], settings: Settings, makers: bytes, envs: range) -> Any:
         sys.path[:] = dict.fromkeys(self._search_path(path))
         settings.apply(envs.start)
-        make = pickle.loads(make_env)
 
-        def make_known_env() -> Any:
+        def make_known_env(make: Any) -> Any:
             settings.register_envs()
             return make()
 
-        self._envs, self._shard = envs, Shard(make_known_env, envs.start, len(envs))
+        known = [partial(make_known_env, make) for make in pickle.loads(makers)]
+        self._envs, self._shard = envs, Shard(known, envs.start)
         return self._shard.describe()
 
     def _search_path(self, parents: list[str]) -> list[str]:
@@ -144,6 +147,18 @@ class Worker:
             whole = shared_buffers(self._memory, schema, (n,))
             buffers = [buffer.view(slice(envs.start, envs.stop)) for buffer in whole]
         self._shard.attach(schema, *buffers, adapted)
+
+    def _prepare(self, count: int, layers: bytes, order: bytes, plan: Plan) -> str | None:
+        """Gets ready to collect, and returns what keeps it from that. No env moves."""
+        try:
+            self._collector = Collector(self._shard, self._envs, count, layers, plan)
+            self._collector.read(order)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+    def _collect(self, order: bytes, seed: int) -> Any:
+        return self._collector.collect(order, seed)
 
 
 def serve(channel: int, memory: int) -> None:
