@@ -28,9 +28,11 @@ from .envs.transforms.counters import RewardSum as RewardSum
 from .envs.transforms.counters import StepCounter as StepCounter
 from .envs.transforms.env import TransformedEnv as TransformedEnv
 from .envs.transforms.frame_stack import FrameStack as FrameStack
+from .envs.transforms.init_tracker import InitTracker as InitTracker
 from .envs.transforms.normalize import Normalize as Normalize
 from .envs.transforms.primer import TensorDictPrimer as TensorDictPrimer
 from .envs.transforms.rescale import RescaleActions as RescaleActions
+from .envs.transforms.scale_rewards import ScaleRewards as ScaleRewards
 from .envs.vector.processes import ParallelEnv as ParallelEnv
 from .envs.vector.ray import RayEnv as RayEnv
 from .envs.vector.serial import SerialEnv as SerialEnv

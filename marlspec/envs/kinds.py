@@ -107,6 +107,11 @@ class Kind:
         done = self.flag(step, "done")
         return None if done is None else done.logical_not()
 
+    def acting(self, step: Step) -> Tensor | None:
+        """Who is to move: without `"mask"`, whoever is present. `None` stands for everyone."""
+        mask = self.flag(step, "mask")
+        return self.present(step) if mask is None else mask
+
     def presence(self, step: Step) -> Presence:
         return Presence(self.present(step), self.flag(step, "occupant"))
 

@@ -148,6 +148,8 @@ BUILT_IN = {
     "normalize": lambda _: ms.Normalize(),
     "alike": lambda _: ms.Apply(lambda x: x.flatten(1)[:, :2]),
     "index": lambda _: ms.AgentIndex(),
+    "init": lambda _: ms.InitTracker(),
+    "scale": lambda _: ms.ScaleRewards(),
     "memory": lambda n: ms.TensorDictPrimer(agents=torch.stack(memories(n, True)), each_life=True),
     "memories": lambda n: ms.TensorDictPrimer(agents=torch.stack(memories(n, False))),
 }

@@ -7,6 +7,7 @@ import torch
 from marlspec.data.errors import SpecError, show_key
 from marlspec.data.steps import Step, over
 from marlspec.envs.transforms.base import StepTransform
+from marlspec.envs.transforms.clashes import require_one_row_each
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import merged
@@ -36,10 +37,7 @@ class AgentIndex(StepTransform):
             key, shape = (name, "agent_index"), (*env.batch_size, len(ids))
             if any(column.key[:2] == key for column in env._schema.columns):
                 raise SpecError(f"AgentIndex writes {show_key(key)}, which the env has already")
-            if env._group_shape(name) != shape:
-                expected = f"expected a group of shape {shape}"
-                found = tuple(env._group_shape(name))
-                raise SpecError(f"AgentIndex writes {show_key(key)}: {expected}, found {found}")
+            require_one_row_each(self, key)
             index = DiscreteTensorSpec(len(ids), shape, spec.device)
             groups[name] = CompositeSpec(agent_index=index, shape=shape)
         return merged([spec, CompositeSpec(groups, shape=spec.shape)])

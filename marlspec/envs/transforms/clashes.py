@@ -1,4 +1,4 @@
-"""What happens when a transform adds an entry under a key that the env has already."""
+"""What happens when a transform adds an entry for which the env has no free place."""
 
 import warnings
 
@@ -34,6 +34,17 @@ def report_clashes(transform: Transform, added: TensorSpec) -> None:
                 f"the env's own {was}: rename that entry to keep it",
                 stacklevel=2,
             )
+
+
+def require_one_row_each(transform: Transform, key: Key) -> None:
+    """Refuses an entry for each agent in a group that has other dims than envs and agents."""
+    env, group = transform.parent, key[0]
+    expected, found = (*env.batch_size, len(env.groups[group])), tuple(env._group_shape(group))
+    if found != expected:
+        raise SpecError(
+            f"{type(transform).__name__} writes {show_key(key)}: "
+            f"expected a group of shape {expected}, found {found}"
+        )
 
 
 def _forms(schema: Schema) -> dict[Key, set[str]]:

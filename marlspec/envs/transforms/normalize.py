@@ -1,19 +1,16 @@
 """The transform that standardises observations."""
 
 import math
-import warnings
 
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Key, SpecError
+from marlspec.data.errors import Key
 from marlspec.data.steps import Step
-from marlspec.data.values import describe
-from marlspec.envs.checkpoints import State
 from marlspec.envs.kinds import Kind
 from marlspec.envs.transforms.env import TransformedEnv
-from marlspec.envs.transforms.leafwise import Blocks, Leafwise, Rows
-from marlspec.envs.transforms.statistics import Moments, Statistics
+from marlspec.envs.transforms.leafwise import Blocks, Rows
+from marlspec.envs.transforms.statistics import Moments, Statistics, WithStatistics
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import (
     BoundedTensorSpec,
@@ -22,11 +19,10 @@ from marlspec.specs.leaves.ranges import (
 )
 from marlspec.specs.mapping import NestedKey
 
-_EPSILON = 1e-8
 _RANGES = BoundedTensorSpec, UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 
 
-class Normalize(Leafwise):
+class Normalize(WithStatistics):
     """Standardises the bounded and unbounded leaves under `key` to float32. Other leaves stay.
 
     There is a running mean and variance for each kind and element. Each real observation counts
@@ -38,6 +34,7 @@ class Normalize(Leafwise):
         clip: The greatest size of a result; `None` for no limit.
         stats: The `stats` of another `Normalize`, to share with it.
         frozen: Whether to leave the statistics as they are. It may be changed at any time.
+            Statistics that are used frozen before they have had any value cause a warning.
 
     Attributes:
         stats: A mapping from a leaf's key, followed by its kind's name, to its `count`, `mean`
@@ -64,40 +61,13 @@ class Normalize(Leafwise):
         stats: Statistics | None = None,
         frozen: bool = False,
     ) -> None:
-        if clip is not None and not clip > 0:
-            raise ValueError(f"expected a clip above 0, or None, found {clip}")
-        if stats is not None and not isinstance(stats, Statistics):
-            raise TypeError(f"expected the stats of another Normalize, found {describe(stats)}")
-        super().__init__(key)
-        self.clip, self.frozen = clip, frozen
-        self.stats = Statistics() if stats is None else stats
-        self._borrowed = () if stats is None else (stats,)
-
-    def state_dict(self) -> State:
-        """A copy of the statistics."""
-        return self.stats.state()
-
-    def load_state_dict(self, state: State) -> None:
-        """Replaces the statistics, for all who share them. A frozen follower leaves them alone."""
-        if state and not self.stats:
-            raise SpecError("expected this Normalize in a TransformedEnv before it loads a state")
-        moments = self.stats.read(state)
-        if not (self.frozen and self._borrowed):
-            self.stats.moments = moments
-        elif not all(all(map(torch.equal, self.stats[key], own)) for key, own in moments.items()):
-            warnings.warn(
-                "a frozen Normalize follows another's statistics, so those in the state aren't "
-                "loaded: if you want them, load them into the one that it follows",
-                stacklevel=2,
-            )
+        super().__init__(key, clip, stats, frozen)
 
     def _takes(self, key: Key, leaf: Leaf) -> bool:
         return isinstance(leaf, _RANGES)
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
-        if self.clip is None:
-            return UnboundedContinuousTensorSpec(leaf.shape, leaf.device, torch.float32)
-        return BoundedTensorSpec(-self.clip, self.clip, leaf.shape, leaf.device, torch.float32)
+        return self._clipped_spec(leaf, torch.float32)
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
@@ -122,14 +92,10 @@ class Normalize(Leafwise):
 
     def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
         found = {i: self._flat(step, rows, i) for rows in parts for i in rows.blocks}
-        moments = self.stats.moments
         for i, (values, real) in found.items():
-            key = self._keys[i]
-            moments[key] = moments[key].to(values.device)
-            if not self.frozen:
-                self.stats.count(key, Moments.of(values.detach(), real))
+            self._count(self._keys[i], values, real)
         return {
-            i: self._standardised(*found[i], moments[self._keys[i]]).reshape(block.shape)
+            i: self._standardised(*found[i], self.stats[self._keys[i]]).reshape(block.shape)
             for rows in parts
             for i, block in rows.blocks.items()
         }
@@ -144,9 +110,7 @@ class Normalize(Leafwise):
         return values, None if real is None else real.reshape(count, *[1] * len(shape))
 
     def _standardised(self, values: Tensor, real: Tensor | None, moments: Moments) -> Tensor:
-        values = ((values - moments.mean) * (moments.var + _EPSILON).rsqrt_()).float()
-        if self.clip is not None:
-            values = values.clamp(-self.clip, self.clip)
+        values = self._clipped(((values - moments.mean) * moments.scale()).float())
         return values if real is None else values.where(real, 0)
 
     def __repr__(self) -> str:

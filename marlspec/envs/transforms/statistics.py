@@ -1,6 +1,7 @@
-"""Running means and variances, for each kind and element."""
+"""Running means and variances, and the base of the transforms that keep them."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,13 @@ from torch import Tensor
 
 from marlspec.data.errors import Key, SpecError, show_key, show_some
 from marlspec.data.values import describe
+from marlspec.envs.checkpoints import State
+from marlspec.envs.transforms.leafwise import Leafwise
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedContinuousTensorSpec
+from marlspec.specs.mapping import NestedKey
+
+_EPSILON = 1e-8
 
 
 class Moments(NamedTuple):
@@ -38,6 +46,10 @@ class Moments(NamedTuple):
         var = self.var.lerp(other.var, share).addcmul_(gap * share, gap * (1 - share))
         return Moments(count, self.mean.lerp(other.mean, share), var)
 
+    def scale(self) -> Tensor:
+        """One over the deviation, kept finite."""
+        return (self.var + _EPSILON).rsqrt_()
+
     def to(self, device: torch.device) -> "Moments":
         if self.mean.device == device:
             return self
@@ -45,7 +57,7 @@ class Moments(NamedTuple):
 
 
 class Statistics(Mapping[Key, Moments]):
-    """The `count`, `mean` and `var` of each leaf, by its key followed by its kind's name.
+    """The `count`, `mean` and `var` of each leaf, by its key and as a rule its kind's name.
 
     Until an element has had a value, its mean is 0 and its variance 1.
     """
@@ -166,3 +178,70 @@ class Statistics(Mapping[Key, Moments]):
                 "to move statistics between teams, name their kinds"
             )
         return Moments(*(value.detach().to(own, copy=True) for value in values))
+
+
+class WithStatistics(Leafwise):
+    """A transform that rescales leaves by running statistics, which others may share or follow.
+
+    Once attached, a subclass passes the leaves that it needs to `stats.serve`.
+    """
+
+    _checked: frozenset[Key] = frozenset()
+    """The keys that need no further warning of being frozen while empty."""
+
+    def __init__(
+        self, key: NestedKey, clip: float | None, stats: Statistics | None, frozen: bool
+    ) -> None:
+        if clip is not None and not clip > 0:
+            raise ValueError(f"expected a clip above 0, or None, found {clip}")
+        if stats is not None and not isinstance(stats, Statistics):
+            expected = f"expected the stats of another {type(self).__name__}"
+            raise TypeError(f"{expected}, found {describe(stats)}")
+        super().__init__(key)
+        self.clip, self.frozen = clip, frozen
+        self.stats = Statistics() if stats is None else stats
+        self._borrowed = () if stats is None else (stats,)
+
+    def state_dict(self) -> State:
+        """A copy of the statistics."""
+        return self.stats.state()
+
+    def load_state_dict(self, state: State) -> None:
+        """Replaces the statistics, for all who share them. A frozen follower leaves them alone."""
+        name = type(self).__name__
+        if state and not self.stats:
+            raise SpecError(f"expected this {name} in a TransformedEnv before it loads a state")
+        moments = self.stats.read(state)
+        if not (self.frozen and self._borrowed):
+            self.stats.moments = moments
+        elif not all(all(map(torch.equal, self.stats[key], own)) for key, own in moments.items()):
+            warnings.warn(
+                f"a frozen {name} follows another's statistics, so those in the state aren't "
+                "loaded: if you want them, load them into the one that it follows",
+                stacklevel=2,
+            )
+
+    def _count(self, key: Key, rows: Tensor, real: Tensor | None) -> None:
+        """Counts the real ones of these float64 rows in, unless the statistics are frozen."""
+        if not self.frozen:
+            self.stats.count(key, Moments.of(rows.detach(), real))
+            return
+        moments = self.stats.moments[key] = self.stats[key].to(rows.device)
+        if key in self._checked or not rows.numel() or (real is not None and not real.any()):
+            return
+        self._checked |= {key}
+        if not moments.count.any():
+            self._checked = frozenset(self.stats)
+            warnings.warn(
+                f"a frozen {type(self).__name__} has no statistics of {show_key(key)}, so it only "
+                "clips: give it stats= from the one that you trained with, or load a state first",
+                stacklevel=2,
+            )
+
+    def _clipped(self, values: Tensor) -> Tensor:
+        return values if self.clip is None else values.clamp(-self.clip, self.clip)
+
+    def _clipped_spec(self, leaf: Leaf, dtype: torch.dtype) -> Leaf:
+        if self.clip is None:
+            return UnboundedContinuousTensorSpec(leaf.shape, leaf.device, dtype)
+        return BoundedTensorSpec(-self.clip, self.clip, leaf.shape, leaf.device, dtype)

@@ -95,6 +95,43 @@ def sums(agents, done):
                 yield (i, side, e, t), total[e]
 
 
+def is_to_move(side, at):
+    return side["mask"][at] if "mask" in side else is_present(side, at)
+
+
+def beginnings(agents, done):
+    for i, agent in enumerate(agents):
+        has_moved = {}
+        for side, t, envs in moments(done):
+            for e in envs:
+                if side == 0 or arrives(agent, (e, t)):
+                    has_moved[e] = False
+                elif is_to_move(agent[0], (e, t)):
+                    has_moved[e] = True
+                is_init = is_present(agent[side], (e, t)) and not has_moved[e]
+                yield (i, side, e, t), torch.tensor([bool(is_init)])
+
+
+def scaled(agents, done, pools, gamma):
+    total, seen = {}, {}
+    for side, t, envs in moments(done):
+        now = [(i, e, agent) for i, agent in enumerate(agents) for e in envs]
+        if side == 0:
+            total |= {(i, e): 0 for i, e, _ in now}
+            continue
+        for i, e, agent in now:
+            if arrives(agent, (e, t)):
+                total[i, e] = 0
+            elif is_to_move(agent[0], (e, t)):
+                total[i, e] *= gamma
+            total[i, e] += agent[1]["reward"][e, t].item()
+            if any(is_present(own, (e, t)) for own in agent):
+                seen.setdefault(pools[e], []).append(total[i, e])
+        for i, e, agent in now:
+            var = np.var(seen[pools[e]]) if pools[e] in seen else 1
+            yield (i, e, t), (agent[1]["reward"][e, t] / (var + 1e-8) ** 0.5).clamp(-3, 3)
+
+
 def compare(found, done, key, expected, factor=1):
     for (i, side, e, t), value in expected:
         places = [(side, t)]
@@ -103,7 +140,8 @@ def compare(found, done, key, expected, factor=1):
         for own, time in places:
             got = found[i][own][key][e, time]
             assert (got.shape, got.dtype) == (value.shape, value.dtype)
-            assert torch.allclose(got, value * factor, atol=1e-4), (key, i, own, e, time)
+            is_close = torch.allclose(got.double(), value.double() * factor, atol=1e-4)
+            assert is_close, (key, i, own, e, time)
 
 
 def built(make, place, *transforms):
@@ -171,3 +209,14 @@ def test_apply(place, make, later):
     compare(found, done, "observation", each_value(raw, done, value_of), 1 + later)
     for (_, before), (_, after) in zip(raw, found):
         assert torch.equal(after["reward"], before["reward"] + 1)
+
+
+@cases
+def test_init_tracker_and_scale_rewards(place, make, later):
+    raw, done = run(built(make, place))
+    pools = range(ENVS) if place == "inside" else [0] * ENVS
+    transforms = ms.InitTracker(), ms.ScaleRewards(0.5, clip=3), *followers(later)
+    found, _ = run(built(make, place, *transforms))
+    compare(found, done, "is_init", beginnings(raw, done))
+    for (i, e, t), expected in scaled(raw, done, pools, 0.5):
+        torch.testing.assert_close(found[i][1]["reward"][e, t], expected)
