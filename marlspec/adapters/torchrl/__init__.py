@@ -14,6 +14,10 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     The env's data has the same keys as ours. Only the root flags are in its done spec, and the
     agents' own are observations, so that a death doesn't start a new trajectory.
 
+    Its `state_dict` has the states of our transforms inside, such as statistics, and like any
+    TorchRL env's, no generators. TorchRL's `TransformedEnv` and its collectors leave out the
+    state of a plain env, so save this one's beside theirs. Loading a state that lacks it warns.
+
     Returns:
         A `torchrl.envs.EnvBase` or a `torchrl.data.TensorSpec`.
 
@@ -42,7 +46,8 @@ def from_torchrl(spec: Any) -> Any:
 
     Returns:
         For a spec, a `TensorSpec`. For an env, an `EnvBase` that drives it, with the same keys and
-        batch size, its `group_map` as `groups`, and the env itself as `unwrapped`.
+        batch size, its `group_map` as `groups`, and the env itself as `unwrapped`. Its
+        `state_dict` includes the TorchRL env's.
 
     Raises:
         SpecError: We have no such spec, as with `Choice`.

@@ -10,10 +10,12 @@ from torch import Tensor
 from torchrl import envs as rl
 
 from marlspec.adapters.torchrl.specs import imported
+from marlspec.adapters.torchrl.states import is_empty, warn_of_missing_states
 from marlspec.data.errors import show_key
 from marlspec.data.overlay import key_tree, overlay
 from marlspec.data.steps import Step
 from marlspec.envs.base import EnvBase
+from marlspec.envs.checkpoints import State, another_envs, snapshot
 from marlspec.envs.flags import reset_mask
 from marlspec.specs.mapping import as_key
 
@@ -55,6 +57,23 @@ class TorchRLEnv(EnvBase):
 
     def close(self) -> None:
         self.unwrapped.close(raise_if_closed=False)
+
+    def load_state_dict(self, state: State) -> None:
+        # The first release kept nothing of the TorchRL env.
+        if isinstance(state, Mapping) and state.get("own") == {}:
+            state = {**state, "own": self._own_state()}
+            if not is_empty(state["own"]):
+                warn_of_missing_states("from_torchrl(env)")
+        super().load_state_dict(state)
+
+    def _own_state(self) -> State:
+        return {"transform": snapshot(self.unwrapped.state_dict())}
+
+    def _load_own(self, state: State) -> None:
+        try:
+            self.unwrapped.load_state_dict(snapshot(state["transform"]))
+        except (KeyError, RuntimeError) as error:
+            raise another_envs(f"the TorchRL env refused its share: {error}") from error
 
     def _set_seed(self, seed: int) -> None:
         self.unwrapped.set_seed(seed)
