@@ -19,8 +19,6 @@ from marlspec.specs.leaves.ranges import RangeLeaf
 
 _LEAST_SCALE = 1e-4
 _LOG_ROOT_TAU = math.log(math.tau) / 2
-# Environments write float32's largest number to mean "no bound".
-_FAR = torch.finfo(torch.float32).max
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(64)
 _DRAWS_KEPT = 16
 
@@ -42,7 +40,8 @@ class RealPlan(LeafPlan):
         interval, largest = interval_of(leaf), torch.finfo(self.dtype).max
         low, high = (end.to(device, work, copy=True) for end in (interval.low, interval.high))
         self.low, self.high = low.clamp(min=-largest), high.clamp(max=largest)
-        has_low, has_high, varies = low > -_FAR, high < _FAR, low < high
+        has_low, has_high = (has.to(device) for has in interval.real_bounds())
+        varies = low < high
         self.varies = None if varies.all() else varies
         self.is_bounded = bool((has_low | has_high).any())
 

@@ -1,5 +1,7 @@
 """The part of `state_dict` that every env has, and the checks on loading a state."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING, Any
@@ -33,7 +35,7 @@ def load(env: "EnvBase", state: State) -> None:
         raise _other_entries(("outline", "generators", "own"), state)
     expected, given = _outline(env), state["outline"]
     for name in expected | given:
-        if expected.get(name) != given.get(name):
+        if _gist(name, expected.get(name, "")) != _gist(name, given.get(name, "")):
             ours, theirs = (side.get(name, "none") for side in (expected, given))
             raise another_envs(f"{name}: expected {ours}, found {theirs}")
     if (own := env._own_state()).keys() != state["own"].keys():
@@ -92,6 +94,20 @@ def _outline(env: "EnvBase") -> dict[str, str]:
         forms.setdefault(f"key {key[0] if len(key) == 1 else key!r}", []).append(form)
     keys = {key: " and ".join(sorted(own)) for key, own in forms.items()}
     return {"batch size": str(tuple(env.batch_size)), **keys}
+
+
+def _gist(name: str, forms: str) -> Counter[str]:
+    """How many agents have each form in an entry of an outline.
+
+    It leaves out what releases differ in: how agents of one form fall into kinds, and the dtypes
+    of action masks and of sums of rewards.
+    """
+    ignores_dtype = re.search("'action_mask'|'episode_", name)
+    counts: Counter[str] = Counter()
+    for form in forms.split(" and "):
+        agents, of, own = form.rpartition(" of ")
+        counts[of + (own.partition(" ")[2] if ignores_dtype else own)] += int(agents or 1)
+    return counts
 
 
 def _checked(generators: Sequence[torch.Generator], states: Sequence[Tensor]) -> list[Tensor]:

@@ -24,7 +24,7 @@ class RewardSum(StepTransform):
 
     A reward under another name gets the same prefix. A sum starts afresh with each episode, when
     an agent comes back, and with each occupant of a slot, from the reward of the step of arrival.
-    Until then a leaver's sum stays.
+    Until then a leaver's sum stays. Narrow floats are summed in float32, and integers in int64.
 
     >>> from marlspec import TransformedEnv, from_pettingzoo
     >>> after = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), RewardSum()).rollout(5)["next"]
@@ -60,6 +60,7 @@ class RewardSum(StepTransform):
             earned, so_far = schema.get(after, reward), schema.get(now, total)
             if earned is None:
                 continue
+            earned = earned.to(_sum_dtype(earned.dtype))
             if so_far is None:
                 so_far = torch.zeros_like(earned)
             elif (born := schema.kind_of[reward].arrivals(now, after)) is not None:
@@ -130,4 +131,10 @@ def _sums_spec(spec: Any) -> Any:
         )
     if hasattr(spec, "stack_dim"):
         return map_parts(spec, _sums_spec)
-    return UnboundedContinuousTensorSpec(spec.shape, spec.device, spec.dtype)
+    return UnboundedContinuousTensorSpec(spec.shape, spec.device, _sum_dtype(spec.dtype))
+
+
+def _sum_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is torch.float64:
+        return dtype
+    return torch.float32 if dtype is None or dtype.is_floating_point else torch.int64

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Key
+from marlspec.data.errors import Key, show_key
 from marlspec.data.steps import Step
+from marlspec.envs.checkpoints import State
 from marlspec.envs.kinds import Kind
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, Rows
@@ -27,7 +28,7 @@ class Normalize(WithStatistics):
 
     There is a running mean and variance for each kind and element. Each real observation counts
     once, before it is standardised, unless it is infinite or NaN. An unobserved agent shows zeros,
-    and an absent one's reward of 0 stays 0.
+    and an absent one's reward of 0 stays 0. An `"action_mask"` somewhere under `key` stays too.
 
     Args:
         key: An observation or a reward, in every group and at the root.
@@ -63,8 +64,16 @@ class Normalize(WithStatistics):
     ) -> None:
         super().__init__(key, clip, stats, frozen)
 
+    def load_state_dict(self, state: State) -> None:
+        """Replaces the statistics, for all who share them. A frozen follower leaves them alone."""
+        # The first release also standardised masks.
+        masks = {name for name in state if "'action_mask'" in str(name)}
+        unused = masks - set(map(show_key, self.stats))
+        super().load_state_dict({name: own for name, own in state.items() if name not in unused})
+
     def _takes(self, key: Key, leaf: Leaf) -> bool:
-        return isinstance(leaf, _RANGES)
+        is_mask = "action_mask" in key and "action_mask" not in self._path
+        return isinstance(leaf, _RANGES) and not is_mask
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
         return self._clipped_spec(leaf, torch.float32)

@@ -16,14 +16,18 @@ from marlspec.envs.transforms.base import StepTransform
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import map_leaves
 from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import interval_of
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
 
 
 class RescaleActions(StepTransform):
     """Gives float actions with finite bounds these bounds, and maps them back on their way in.
 
-    Other actions stay. The map is linear, so an action outside the new bounds reaches the env
-    outside its own. A rollout holds the actions as the policy gave them.
+    Other actions stay, as does a whole action if one of its elements lacks a bound. As for the
+    policy heads, the greatest float32, or the greatest number of a narrower dtype, is no bound.
+
+    The map is linear, so an action outside the new bounds reaches the env outside its own. A
+    rollout holds the actions as the policy gave them.
 
     Args:
         low: The new lower bound.
@@ -50,7 +54,7 @@ class RescaleActions(StepTransform):
         dtype = leaf.dtype
         if not isinstance(leaf, BoundedTensorSpec) or dtype is None or not dtype.is_floating_point:
             return leaf
-        if not (leaf.low.isfinite().all() and leaf.high.isfinite().all()):
+        if not all(has.all() for has in interval_of(leaf).real_bounds()):
             return leaf
         refusal = f"{type(self).__name__} can't work on key {show_key(key)}"
         if leaf.is_dynamic:

@@ -50,6 +50,14 @@ class Interval:
             )
         return interval
 
+    def real_bounds(self) -> tuple[Tensor, Tensor]:
+        """Where a float interval has a lower bound, and where an upper one.
+
+        Envs write the greatest float for "no bound": that of their dtype, or float32's.
+        """
+        far = min(limits(self.dtype)[1], limits(torch.float32)[1])
+        return self.low > -far, self.high < far
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Arrays, as torch can't unpickle wide unsigned tensors and sends others as shared memory.
         return _from_arrays, (to_array(self.low), to_array(self.high), self.dtype)

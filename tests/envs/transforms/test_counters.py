@@ -162,3 +162,22 @@ def test_a_primer_that_nobody_changes_is_inherited_without_a_warning():
     env.set_seed(5)
     with warnings.catch_warnings(action="error"):
         assert (env.rollout(6)["next", "agents", "hidden"] == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("narrow", "wide"),
+    [
+        (torch.bfloat16, torch.float32),
+        (torch.float16, torch.float32),
+        (torch.float64, torch.float64),
+        (torch.int8, torch.int64),
+        (torch.uint8, torch.int64),
+        (torch.bool, torch.int64),
+    ],
+)
+def test_narrow_rewards_are_summed_in_a_wide_dtype(narrow, wide):
+    ones = ms.Apply(lambda reward: torch.ones_like(reward, dtype=narrow), "reward")
+    env = ms.TransformedEnv(Counting(300), ms.Compose(ones, ms.RewardSum()))
+    sums = env.rollout(300)["next", "episode_reward"]
+    assert sums.dtype == env.observation_spec["episode_reward"].dtype == wide
+    assert sums[-1].item() == 300

@@ -344,3 +344,31 @@ def test_a_frozen_follower_never_loads_statistics_over_those_it_follows():
     assert (normalize.stats["agents", "observation", "kind_0"].count == 8).all()
     with pytest.raises(ms.SpecError, match="in a TransformedEnv before it loads"):
         ms.Normalize().load_state_dict(normalize.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "greatest"),
+    [
+        (np.float32, np.float32),
+        (np.float64, np.float32),
+        (np.float64, np.float64),
+        (np.float16, np.float16),
+    ],
+)
+@pytest.mark.parametrize("sides", [(-1, 1), (0, 1), (-1, 0)])
+def test_the_greatest_float_is_no_bound_to_rescale_by(dtype, greatest, sides):
+    low, high = (np.full(1, side * np.finfo(greatest).max, dtype) for side in sides)
+    inner = toy(Role(does=spaces.Box(low, high, dtype=dtype)))
+    spec = under(inner, ms.RescaleActions()).action_spec["agents", "action"]
+    assert spec == inner.action_spec["agents", "action"]
+    assert ms.distribution(spec, torch.tensor([[0.5, 0.0]])).mode.abs() < 1
+
+
+@pytest.mark.parametrize(
+    "mask", [spaces.Box(1, 1, (3,)), spaces.Dict(move=spaces.Box(1, 1, (3,), np.int8))]
+)
+def test_a_mask_under_the_observation_is_not_standardised(mask):
+    sees = spaces.Dict(seen=spaces.Dict(action_mask=mask), features=box(2))
+    raw, found = (seeded_rollout(under(toy(Role(sees)), *own)) for own in ([], [ms.Normalize()]))
+    assert_same(found[*OBSERVATION, "seen"], raw[*OBSERVATION, "seen"])
+    assert not torch.equal(found[*OBSERVATION, "features"], raw[*OBSERVATION, "features"])
