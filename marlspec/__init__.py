@@ -45,6 +45,7 @@ __all__ = [
     "Violation",
     "check_env_specs",
     "check_no_exclusive_keys",
+    "chunks",
     "consolidate_data",
     "consolidate_spec",
     "contains_lazy_spec",

@@ -89,7 +89,7 @@ class Agents:
 
     @cached_property
     def _by_position(self) -> np.ndarray:
-        return np.moveaxis(_singles(self._node.copy()), -1, 0)
+        return np.moveaxis(rows.singles(self._node.copy(), self._node.ndim), -1, 0)
 
     def error(self, kind: int, key: Key, problem: str) -> SpecError:
         """An error about an entry of the kind's first agent."""
@@ -132,11 +132,3 @@ def _kinds(node: Any) -> Kinds:
 def _is_in_slices(node: Any) -> bool:
     """Whether it is a lazy stack of steps or of envs, as dynamic specs need."""
     return is_lazy(node) and bool(node.stack_dim < node.ndim - 1)
-
-
-def _singles(node: Any) -> np.ndarray:
-    """An array with the tensordict at each position."""
-    if node.ndim:
-        dim = node.stack_dim if is_lazy(node) else 0
-        return np.stack([_singles(part) for part in node.unbind(dim)], dim)
-    return rows.objects([node]).reshape(())

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import cached_property
+from numbers import Integral
 
 import torch
 from tensordict import TensorDictBase
@@ -224,14 +225,41 @@ def last_true(flags: Tensor) -> Tensor:
     return (flags * times).cummax(-1).values - 1
 
 
-def _following(rollout: TensorDictBase, group: str) -> TensorDictBase:
-    """The `"next"` entry of what must be a rollout with this group."""
+def filled_steps(rollout: TensorDictBase) -> Tensor | None:
+    """Which steps aren't padding. A `"filled"` of another form is the env's own entry."""
+    filled = rollout.get("filled", None)
+    if isinstance(filled, Tensor) and filled.dtype is torch.bool and filled.shape == rollout.shape:
+        return filled
+    return None
+
+
+def require_count(name: str, count: int) -> int:
+    """A number of steps or moves, as an int."""
+    if isinstance(count, bool) or not isinstance(count, Integral):
+        raise TypeError(f"expected an int as {name}, found {describe(count)}")
+    if count < 1:
+        raise ValueError(f"expected {name} of at least 1, found {count}")
+    return int(count)
+
+
+def require_steps(rollout: TensorDictBase) -> None:
+    """Raises unless it is a tensordict with steps along its last batch dim."""
     if not is_node(rollout):
         raise TypeError(f"expected a rollout, found {describe(rollout)}")
-    if not rollout.ndim or 0 in rollout.batch_size:
+    if not rollout.ndim:
+        raise ValueError(
+            f"expected a rollout of at least one step, with time as its last batch dim, "
+            f"found {describe(rollout)}"
+        )
+    if min(rollout.batch_size) < 1:
         raise ValueError(f"expected a rollout of at least one step, found {describe(rollout)}")
     if "time" in rollout.names[:-1]:
         raise SpecError(f"expected time as the last batch dim, found the dims {rollout.names}")
+
+
+def _following(rollout: TensorDictBase, group: str) -> TensorDictBase:
+    """The `"next"` entry of what must be a rollout with this group."""
+    require_steps(rollout)
     if not is_node(rollout.get(group, None)):
         groups = [name for name in rollout.keys() if is_node(rollout.get(name)) and name != "next"]
         raise KeyError(

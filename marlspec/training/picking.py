@@ -1,0 +1,89 @@
+"""Copies of data at chosen positions of its first batch dims, with every key of every agent."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import is_non_tensor
+from torch import Tensor
+
+from marlspec.data.block_stack import BlockStack, tensordict_of
+from marlspec.data.blocks import Block
+from marlspec.data.overlay import copied
+from marlspec.data.values import is_lazy, is_node, unwrap_objects, wrap_objects
+from marlspec.training import rows
+
+# Torch can't index these.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+class Picks:
+    """Positions to copy. Call it on a tensordict or an entry; a group keeps its form.
+
+    Args:
+        index: Positions in the first `ndim` batch dims, flattened. Its shape takes their place.
+        keep: Where this is false, the copy is zero, or `None` for non-tensor data.
+    """
+
+    def __init__(self, index: Tensor, ndim: int, keep: Tensor | None = None) -> None:
+        self._index, self._ndim, self._shape = index.flatten(), ndim, tuple(index.shape)
+        self._blank = self._index[:0] if keep is None else (~keep).flatten().nonzero()[:, 0]
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.of_tensor(value)
+        if is_non_tensor(value):
+            return self._of_objects(value)
+        if not is_node(value):
+            return value.from_tensordict(self(value.to_tensordict()))  # A tensorclass
+        if not is_lazy(value):
+            entries = {name: self(inner) for name, inner in value.items()}
+            shape = (*self._shape, *value.batch_size[self._ndim :])
+            return tensordict_of(entries, shape, value.device)
+        if value.stack_dim < self._ndim:
+            return self._of_slices(value)
+        dim = value.stack_dim - self._ndim + len(self._shape)
+        blocks = getattr(value, "blocks", None)
+        if blocks is None:
+            return BlockStack(*map(self, value.tensordicts), stack_dim=dim)
+        return BlockStack.of(value.kinds, [self._of_block(block) for block in blocks], dim)
+
+    def of_tensor(self, tensor: Tensor, start: int = 0) -> Tensor:
+        """The copy of a tensor whose batch dims begin at `start`."""
+        if tensor.dtype in _SIGNED:
+            return self.of_tensor(tensor.view(_SIGNED[tensor.dtype]), start).view(tensor.dtype)
+        front, batch = tensor.shape[:start], tensor.shape[start : start + self._ndim]
+        back = tensor.shape[start + self._ndim :]
+        flat = tensor.reshape(*front, batch.numel(), *back)
+        # A policy's entries may be on another device than the env's.
+        found = flat.index_select(start, self._index.to(tensor.device))
+        if len(self._blank):
+            found.index_fill_(start, self._blank.to(tensor.device), 0)
+        return found.reshape((*front, *self._shape, *back))
+
+    def _of_block(self, block: Block) -> Block:
+        found = block.map(lambda tensor: self.of_tensor(tensor, 1))
+        found.rebatch((*self._shape, *block.shape[self._ndim :]), [])
+        for inner in found.walk():
+            inner.names = None
+        return found
+
+    def _of_objects(self, value: Any) -> Any:
+        back = value.shape[self._ndim :]
+        found = unwrap_objects(value, value.shape).reshape(-1, *back)[self._index.tolist()]
+        found[self._blank.tolist()] = None
+        return wrap_objects(found.reshape((*self._shape, *back)))
+
+    def _of_slices(self, stack: Any) -> Any:
+        """Steps that lie apart, as those with a dynamic dim do, stay apart."""
+        found = rows.singles(stack.copy(), self._ndim).reshape(-1)[self._index.tolist()]
+        blank, zeroed = set(self._blank.tolist()), Picks(torch.tensor(0), 0, torch.tensor(False))
+        copies = [zeroed(one) if i in blank else copied(one) for i, one in enumerate(found)]
+        return _stacked(rows.objects(copies).reshape(self._shape))
+
+
+def _stacked(singles: np.ndarray) -> Any:
+    """The inverse of `rows.singles`."""
+    if not singles.ndim:
+        return singles.item()
+    return BlockStack(*(_stacked(singles[i, ...]) for i in range(len(singles))), stack_dim=0)
