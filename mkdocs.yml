@@ -25,57 +25,49 @@ validation:
 
 markdown_extensions:
   - admonition
+  - md_in_html
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            extensions: [docs/fence_examples.py]
-            filters: ["!^_"]
-            heading_level: 3
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_if_no_docstring: true
-            show_root_full_path: false
-            show_root_heading: true
-            show_source: false
-            # Docstrings leave types to the signatures, and describe only the arguments that need it.
-            docstring_options: {warn_missing_types: false}
 
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
-  - Specs:
-      - Leaves and composites: specs.md
+  - The data: data.md
+  - Guides:
+      - Describe and validate a team: guides/team.md
+      - Wrap an env: guides/wrap-an-env.md
+      - Write an env: guides/write-an-env.md
+      - A network for each kind, or one for all: guides/networks.md
+      - Recurrent policies: guides/recurrent.md
+      - A replay buffer: guides/replay-buffer.md
+      - Self-play against a pool: guides/self-play.md
+      - Evaluate and film: guides/evaluate.md
+      - Another team size: guides/team-size.md
+      - More cores and machines: guides/scale.md
+      - Deploy and export: guides/deploy.md
+      - Data on disk: guides/disk.md
+  - Reference:
+      - API: api.md
+      - Specs: specs.md
       - Stacks: stacks.md
-      - Consolidation: consolidation.md
-  - Environments:
       - PettingZoo: pettingzoo.md
       - VMAS and Gymnasium: simulators.md
       - Gymnasium spaces: spaces.md
-      - Running and writing envs: envs.md
-      - Checking: checking.md
+      - Environments: envs.md
       - Transforms: transforms.md
-      - Many environments: vector.md
-  - Learning:
+      - Vectors: vector.md
       - Views and policy heads: views.md
-      - From rollout to loss: learning.md
-      - Training: training.md
-  - Tools:
-      - Files: files.md
+      - File formats: files.md
       - Command line: cli.md
       - Bridges: bridges.md
       - Coming from TorchRL: from-torchrl.md
-  - Reference:
+      - Edge cases: edge-cases.md
+  - The project:
+      - Training examples: training.md
       - Performance: performance.md
-      - Architecture: architecture.md
       - Limits: limits.md
-      - API: api.md
+      - Architecture: architecture.md

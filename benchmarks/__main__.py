@@ -17,6 +17,7 @@ from benchmarks import (
     transforms,
     views,
     vmas,
+    workers,
 )
 
 PLOT = Path(__file__).parents[1] / "docs" / "images" / "scaling.png"
@@ -47,8 +48,9 @@ def draw(spec_rows: list[specs.Row], policy_rows: list[policies.Row]) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     collection.main()
-    policy_rows = policies.main()
     step_profile.main()
+    workers.main()
+    policy_rows = policies.main()
     draw(specs.main(), policy_rows)
     for module in (batches, training, transforms, vmas, views, envs, scaling):
         module.main()

@@ -27,7 +27,7 @@ BATCH_STEPS, MIN_HORIZON, EPOCHS, MINIBATCH = 1000, 25, 4, 500
 LEARNING_RATE, MAX_GRAD_NORM, CLIP = 3e-3, 0.5, 0.2
 GAMMA, LAMBDA, REWARD_SCALE = 0.95, 0.9, 0.1
 ENTROPY_BONUS, VARIETY_BONUS, CLARITY_BONUS = 0.01, 2.0, 0.8
-# Evaluation episode i has seed i, and training seeds start here.
+# Evaluation seeds start at 0, and training seeds start here.
 FIRST_TRAINING_SEED = 1_000_000
 
 
@@ -151,7 +151,8 @@ def train(model, envs, args, progress):
 
     task = progress.add_task("training", total=args.steps, completed=steps)
     horizon = max(MIN_HORIZON, math.ceil(min(BATCH_STEPS, args.steps) / args.envs))
-    batches = envs.batches(horizon, ms.TeamPolicy(envs, model.policies(greedy=False)))
+    policy = ms.TeamPolicy(envs, model.policies(greedy=False))
+    batches = envs.batches(horizon, policy, in_workers=args.in_workers)
     while steps < args.steps:
         data = next(batches)[:, : math.ceil((args.steps - steps) / args.envs)]
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - steps / args.steps)
@@ -170,18 +171,10 @@ def train(model, envs, args, progress):
 
 
 def evaluate(envs, policies, episodes):
-    """An agent's mean return in the first episode of each of the seeds 0, 1, ..."""
-    (count,), policy, returns = envs.batch_size, ms.TeamPolicy(envs, policies), []
-    for first in range(0, episodes, count):
-        envs.set_seed(first)
-        total, playing = torch.zeros(count), torch.ones(count, dtype=torch.bool)
-        for step in envs.batches(1, policy):
-            total += playing * step["next", "agents", "reward"].mean((1, 2, 3))
-            playing &= ~step["next", "done"].flatten()
-            if not playing.any():
-                break
-        returns.append(total)
-    return torch.cat(returns)[:episodes].mean().item()
+    """An agent's mean return, in the same episodes each time."""
+    envs.set_seed(0)
+    games = envs.episodes(episodes, ms.TeamPolicy(envs, policies))
+    return games["next", "agents", "reward"].sum(1).mean().item()
 
 
 def plot(result, path):
@@ -207,6 +200,7 @@ def parse_args():
     add("--seed", type=int, default=0, help="of the networks, the actions and the envs")
     add("--out", type=Path, default=Path("runs/mappo"), help="folder for the results")
     add("--engine", choices=ENGINES, default="serial", help="where PettingZoo envs run")
+    add("--in-workers", action="store_true", help="run the policy where the envs run")
     add("--envs", type=int, default=20, help="envs to collect from")
     add("--episodes", type=int, default=200, help="episodes of each evaluation")
     add("--shared", action="store_true", help="one padded actor for all agents, not one per kind")

@@ -90,17 +90,11 @@ def learn(player, optimiser, data):
 
 def win_rates(player, envs, games):
     """The shares of `games` games won against random play, as the first and the second player."""
-    # Each env has its share of the games, since the first to end anywhere would be short ones.
-    (count,), rates = envs.batch_size, []
-    shares = torch.bincount(torch.arange(games) % count, minlength=count)
+    rates = []
     for seat, agent in enumerate(envs.groups["agents"]):
-        wins, left = 0, shares.unsqueeze(1)
-        for data in envs.batches(4, ms.TeamPolicy(envs, {"agents": None, agent: player.best})):
-            left = left[:, -1:] - data["next", "done"][..., 0].cumsum(1)
-            wins += int((data["next", "agents", "reward"][..., seat, 0] > 0)[left >= 0].sum())
-            if left[:, -1].max() <= 0:
-                break
-        rates.append(wins / games)
+        played = envs.episodes(games, ms.TeamPolicy(envs, {"agents": None, agent: player.best}))
+        returns = played["next", "agents", "reward"][..., seat, 0].sum(1)
+        rates.append(int((returns > 0).sum()) / games)
     return rates
 
 

@@ -7,6 +7,7 @@ import ast
 import dataclasses
 import inspect
 import re
+import runpy
 from functools import cached_property
 from pathlib import Path
 
@@ -88,7 +89,9 @@ def test_the_stub_declares_the_same_names():
 
 def test_every_name_is_in_the_reference_with_a_docstring():
     page = (ROOT / "docs/api.md").read_text("utf-8")
-    assert sorted(re.findall(r"^::: marlspec\.(\w+)$", page, re.M)) == sorted(marlspec.__all__)
+    assert sorted(re.findall(r"^### (\w+)$", page, re.M)) == sorted(marlspec.__all__)
+    written = runpy.run_path(str(ROOT / "docs/write_api.py"))["page"]()
+    assert page == written, "run: python docs/write_api.py"
     assert not [name for name in marlspec.__all__ if not getattr(marlspec, name).__doc__]
 
 

@@ -1,0 +1,146 @@
+"""Collecting on two workers, against `SerialEnv`: `python -m benchmarks.workers`.
+
+Run it on an idle machine, as it times by the wall clock. Its Ray listens on loopback only.
+"""
+
+import os
+import pickle
+import random
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+from rich.console import Console
+from rich.table import Table
+
+import marlspec as ms
+from benchmarks import collection
+from benchmarks.collection import STEPS, Collector, Maker, adapted
+from benchmarks.timing import alternate, show_seconds
+from marlspec.data.recording import stacked_steps
+from marlspec.data.steps import Step
+from marlspec.envs.interface import schema_of
+from marlspec.envs.vector import parcels
+
+ENVS, WORKERS, ROUNDS = 32, 2, 5
+PUFFER_SPINS = 0.6
+"""The seconds for which PufferLib's workers keep a core busy after their last step."""
+
+
+class Uneven(ParallelEnv):
+    """A step works for 0.2 ms, and one in 32 for 10 ms."""
+
+    metadata: ClassVar = {"name": "uneven"}
+    possible_agents: ClassVar = ["a_0", "b_0"]
+    seen: ClassVar = {"a_0": spaces.Box(0, 1, (4,)), "b_0": spaces.Box(0, 1, (12,))}
+    moves, render_mode = spaces.Discrete(3), None
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self.seen[agent]
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self.moves
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, ...]:
+        self.agents, self.steps = list(self.possible_agents), 0
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions: dict[str, Any]) -> tuple[Any, ...]:
+        if self.steps % 32 == 0:
+            self.slow = random.SystemRandom().randrange(32)
+        end = time.thread_time() + (0.01 if self.steps % 32 == self.slow else 0.0002)
+        while time.thread_time() < end:
+            pass
+        self.steps += 1
+        return self._observe(), *(dict.fromkeys(self.agents, x) for x in (1.0, False, False, {}))
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        return {agent: np.zeros(space.shape, np.float32) for agent, space in self.seen.items()}
+
+
+CASES: dict[str, Maker] = {"speaker-listener": collection.SPEAKER, "uneven steps": Uneven}
+
+
+def gains(make: Maker) -> Iterator[tuple[str, float]]:
+    """Each way's speed over that of `SerialEnv`, with which it takes turns."""
+    maker = partial(adapted, make)
+    engines = {"ParallelEnv": ms.ParallelEnv, "RayEnv on loopback": ms.RayEnv}
+    with ms.SerialEnv(ENVS, maker) as serial:
+        base = collection.ours(serial)
+        for name, engine in engines.items():
+            with engine(ENVS, maker, workers=WORKERS) as env:
+                yield name, _gain(base, collection.ours(env))
+                yield f"{name}, in_workers", _gain(base, collection.ours(env, in_workers=True))
+        if collection.has_pufferlib():
+            with ExitStack() as stack:
+                how = {"num_workers": WORKERS, "overwork": True}
+                vector = collection.puffer_vector(make, ENVS, "Multiprocessing", **how)
+                theirs = collection.pufferlib(stack.enter_context(closing(vector)))
+                yield "PufferLib's multiprocessing", _gain(base, theirs, PUFFER_SPINS)
+
+
+def _gain(base: Collector, other: Collector, pause: float = 0) -> float:
+    rest = partial(time.sleep, pause)
+    first, second, _ = alternate(base, other, rest, rounds=ROUNDS, clock=time.perf_counter)
+    return first / second
+
+
+def costs() -> Iterator[tuple[str, float]]:
+    """The seconds of each part of one worker's batch of speaker-listener."""
+    with ms.SerialEnv(ENVS // WORKERS, partial(adapted, collection.SPEAKER)) as env:
+        policy, collect = collection.team_policy(env), collection.ours(env)
+        form = schema_of(env).form.with_batch_size((ENVS // WORKERS, STEPS))
+        batch: Any = collect()
+        reply = pickle.dumps(parcels.Arrays.of(form.read(Step.of(batch))), pickle.HIGHEST_PROTOCOL)
+        parcel = parcels.packed(policy, [env], "the policy")
+
+        def join() -> object:
+            return stacked_steps([parcels.joined([pickle.loads(reply)], form)], True)
+
+        parts: dict[str, Callable[[], object]] = {
+            "a worker collects": collect,
+            f"the learner packs the policy, once for all ({len(parcel) / 1e3:.0f} kB)": partial(
+                parcels.packed, policy, [env], "the policy"
+            ),
+            "a worker unpacks it": partial(parcels.unpacked, parcel, [env]),
+            f"the learner reads and joins a worker's batch ({len(reply) / 1e3:.0f} kB)": join,
+        }
+        yield from zip(parts, alternate(*parts.values(), rounds=ROUNDS))
+
+
+def episodes_cost() -> float:
+    """The time of `episodes` over that of as many steps through `batches`."""
+    with ms.SerialEnv(16, partial(adapted, collection.SPEAKER)) as env, torch.no_grad():
+        policy = collection.team_policy(env)
+        whole, cut = alternate(
+            lambda: env.episodes(32, policy), lambda: next(env.batches(50, policy)), rounds=9
+        )
+    return whole / cut
+
+
+def main() -> None:
+    os.environ.pop("RAY_ADDRESS", None)
+    console = Console(width=120)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        columns = [dict(gains(make)) for make in CASES.values()]
+    table = Table(f"{ENVS} envs on {WORKERS} workers", *CASES, caption="times as fast as SerialEnv")
+    for way in columns[0]:
+        table.add_row(way, *(f"{column[way]:.2f}" for column in columns))
+    console.print(table)
+    table = Table(f"a batch of {ENVS // WORKERS} envs and {STEPS} steps", "time")
+    for part, seconds in costs():
+        table.add_row(part, show_seconds(seconds))
+    console.print(table)
+    console.print(f"episodes takes {episodes_cost():.2f} times as long as batches")
+
+
+if __name__ == "__main__":
+    main()
