@@ -28,7 +28,7 @@ SECTIONS = {
     "Files": "save load from_json diff record_video",
 }
 HOOKS = {"_reset", "_step", "_set_seed", "_inv_call", "__call__"}
-INTRODUCTION = """<!-- Written by write_api.py from the docstrings. Change those, and run it again. -->
+INTRODUCTION = """<!-- write_api.py writes this page from the docstrings. -->
 # API reference
 
 Every name here imports from `marlspec`. Other names, and the modules, are private. A member is
@@ -68,11 +68,11 @@ def members(cls, listed):
             is_attribute = isinstance(value, property | cached_property)
             if name.startswith("_") and not is_hook:
                 continue
-            if (is_attribute or inspect.isfunction(value)) and value.__doc__:
-                if (name, value.__doc__) not in listed:
-                    listed.add((name, value.__doc__))
-                    head = name if is_attribute else signature(name, value)
-                    yield f"**`{head}`** {markdown(value.__doc__)}"
+            is_documented = (is_attribute or inspect.isfunction(value)) and value.__doc__
+            if is_documented and (name, value.__doc__) not in listed:
+                listed.add((name, value.__doc__))
+                head = name if is_attribute else signature(name, value)
+                yield f"**`{head}`** {markdown(value.__doc__)}"
 
 
 def page():

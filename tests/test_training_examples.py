@@ -87,7 +87,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("flags", [[], ["--shared"]])
+@pytest.mark.parametrize("flags", [[], ["--shared"], ["--engine", "parallel", "--in-workers"]])
 def test_mappo_learns_with_masks_mixed_actions_and_an_early_leaver(run, flags):
     result = run("mappo.py", "--env", CHORES, "--steps", 8000, "--episodes", 30, *flags)
     # The best return is (2 + 4) / 2, and a random picker loses 2/3 of it.
@@ -116,9 +116,11 @@ def test_mappo_writes_its_files_and_every_engine_gives_the_same_run(run, tmp_pat
     assert first["return"] == pytest.approx(sum(returns) / 2, rel=1e-5)
 
 
-def test_mappo_resumes_where_it_was_stopped(run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", [[], ["--engine", "parallel", "--in-workers"]])
+def test_mappo_resumes_where_it_was_stopped(run, tmp_path, monkeypatch, flags):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1}, raising=False)
     # A batch of 100 steps ends with the episodes, so the unbroken run resets there too.
-    brief = ["mappo.py", "--env", CHORES, "--steps", 1080, "--envs", 10, "--episodes", 5]
+    brief = ["mappo.py", "--env", CHORES, "--steps", 1080, "--envs", 10, "--episodes", 5, *flags]
     unbroken = run(*brief, out="unbroken")
 
     def stop_after(path, target, replace=Path.replace):

@@ -78,6 +78,11 @@ class Step(NamedTuple):
             return column[0]
         return None if self.extras is None else self.extras.get(name, None)
 
+    def keys(self) -> set[Key]:
+        """Those of all leaves, whichever agents have them."""
+        loose = () if self.extras is None else _leaf_keys(self.extras, ())
+        return {key for key, _ in self.columns}.union(loose)
+
     def without(self, keys: Keys) -> "Step":
         """The step less the leaves under these keys, and with `NEXT`, less what is there."""
         columns = {address: x for address, x in self.columns.items() if address[0] not in keys}

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from marlspec.data.errors import show_key
 from marlspec.data.overlay import merge
 from marlspec.data.recording import Recording
 from marlspec.data.steps import NEXT, Step, over
@@ -106,6 +107,7 @@ class Loop:
                 "The environment specs are dynamic. Call rollout with return_contiguous=False."
             )
         self._env, self.policy, self.plan = env, policy, plan
+        self._has_warned = False
 
     def start(self, tensordict: TensorDictBase | None = None) -> Step:
         """The input of the first step after a reset."""
@@ -133,7 +135,7 @@ class Loop:
             after = stepping.advance(env, now)
             after, finished = (after, schema.finished(after)) if ends is None else ends(after)
             yield Transition(now, recorded, after, finished)
-            now = self._restarted(stepping.carry(env, now, after), finished)
+            now = self._restarted(stepping.carry(env, now, after), finished, recorded.next)
 
     def run(
         self, now: Step, on_step: Callable[[Step], None] | None = None
@@ -169,7 +171,7 @@ class Loop:
                 warnings.warn(MOVED, stacklevel=2)
                 now = self.start()
             else:
-                now = self._restarted(now, last.finished)
+                now = self._restarted(now, last.finished, last.recorded.next)
 
     def rollouts(self) -> Iterator[TensorDictBase]:
         """`batches` as tensordicts."""
@@ -178,10 +180,24 @@ class Loop:
     def _going_on(self, now: Step) -> Step:
         return self._restarted(now, self._env._schema.finished(now) if self.plan.restart else None)
 
-    def _restarted(self, now: Step, finished: Tensor | None) -> Step:
+    def _restarted(self, now: Step, finished: Tensor | None, written: Step | None = None) -> Step:
+        """`now` after a reset of the finished envs. The policy put `written` under "next"."""
         if finished is None:
             return now
+        if written is not None and not self._has_warned:
+            self._warn_of_memories(written)
         return stepping.start(self._env, with_reset_mask(now, finished), self.plan.options)
+
+    def _warn_of_memories(self, written: Step) -> None:
+        """An entry that no spec has is carried from step to step, and no reset clears it."""
+        declared = {column.key for column in self._env._schema.columns}
+        if undeclared := sorted(written.keys() - declared):
+            self._has_warned = True
+            warnings.warn(
+                f"the policy writes {show_key((*NEXT, *undeclared[0]))}, which no reset clears, so "
+                "it passes into the next episode: declare it with a TensorDictPrimer",
+                stacklevel=2,
+            )
 
 
 def actor(env: "EnvBase", policy: Policy | None) -> Callable[[Step], Step]:

@@ -87,7 +87,7 @@ def keys_of(spec: TensorSpec) -> list[Key]:
 # These make new specs without changing any, so they outdate no cache.
 
 
-def take(spec: TensorSpec, dim: int, position: int) -> Any:
+def take(spec: TensorSpec, dim: int, position: int | list[int]) -> Any:
     """A copy of one position of any dim, also of a stack's."""
     return spec._take(dim, position)
 

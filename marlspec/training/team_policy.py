@@ -76,7 +76,8 @@ class TeamPolicy(StepPolicy):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy lines up again at its first step, as it may be in another env."""
-        return {**super().__getstate__(), "_schema": None, "_lineup": {}, "_forms": {}}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_schema": None, "_lineup": {}, "_forms": {}}
 
     def _for_env(self, env: EnvBase) -> Self:
         twin = copy(self)

@@ -1,5 +1,8 @@
 """What follows from steps that nobody writes in place, and from merging a reset's rows once."""
 
+import warnings
+from itertools import islice
+
 import pytest
 import torch
 from gymnasium import spaces
@@ -210,3 +213,22 @@ def test_a_text_and_a_tensor_under_one_key_pass_through_transforms():
     talker, seer = env.rollout(3)["next", "agents"].unbind(1)
     assert all(isinstance(text, str) for text in talker["observation"])
     assert torch.allclose(seer["observation"][0].abs(), torch.ones(2), atol=0.01)
+
+
+@pytest.mark.parametrize("team", [False, True])
+def test_a_memory_without_a_primer_is_warned_of_at_the_first_restart(team):
+    def remembering(env):
+        def act(rows):
+            return {"action": [0] * len(rows), ("next", "hidden"): torch.ones(len(rows), 1)}
+
+        policy = ms.TeamPolicy(env, {"agents": act})
+        return env.batches(3, policy if team else lambda td: policy(td))
+
+    memory = ms.CompositeSpec(hidden=Floats((2, 1)), shape=(2,))
+    primed = ms.TransformedEnv(clock(limits=(3,)), ms.TensorDictPrimer(agents=memory))
+    bare = remembering(clock(limits=(3,)))
+    with warnings.catch_warnings(action="error"):
+        list(islice(remembering(primed), 3)), next(bare)
+    with pytest.warns(UserWarning, match="'next', 'agents', 'hidden'.*TensorDictPrimer") as caught:
+        next(bare), next(bare)
+    assert len(caught) == 1
