@@ -16,8 +16,8 @@ demo: .venv/installed-mpe
 test: .venv/installed-dev
 	$(BIN)/python -m pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
-# The tests that need neither Ray nor the heavy env families, on
-# the oldest dependencies that pyproject.toml allows.
+# The tests that neither start Ray nor need the heavy env families, on the oldest dependencies
+# that pyproject.toml allows. RLlib installs only beside those, so its tests run here alone.
 test-floors: .venv-floors/installed
 	.venv-floors/bin/python -m pytest $(SIDE_BY_SIDE) -m "not install and not newest" $(CORE_TESTS) $(PYTEST_ARGS)
 
@@ -65,5 +65,5 @@ $(PUFFERLIB)/installed: | $(BIN)/python
 	sed -n '/^dependencies/,/^]/s/ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
 		> .venv-floors/floors.txt
 	.venv-floors/bin/python -m pip install --disable-pip-version-check \
-		-c constraints.txt -c .venv-floors/floors.txt -e ".[test]"
+		-c constraints.txt -c .venv-floors/floors.txt -e ".[test-floors]"
 	touch $@

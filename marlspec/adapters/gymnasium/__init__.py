@@ -1,4 +1,4 @@
-"""Gymnasium envs with a `Tuple` of spaces, one for each agent."""
+"""Gymnasium envs with several agents, which are the parts of tuples or the keys of dicts."""
 
 from marlspec.adapters.gymnasium.build import from_gymnasium
 

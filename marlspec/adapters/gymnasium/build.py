@@ -1,17 +1,18 @@
 """The way in from Gymnasium."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
 import gymnasium
-import numpy as np
 from gymnasium.envs import registration
 
-from marlspec.adapters.gymnasium.tuples import TupleTeam
+from marlspec.adapters.gymnasium.dicts import DictDriver, DictTeam, speaks_in_dicts
+from marlspec.adapters.gymnasium.tuples import TupleTeam, speaks_in_tuples
+from marlspec.adapters.pettingzoo.drivers import ParallelDriver
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, Rule, route_kinds
+from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, Rule, is_for_the_env, route_kinds
 from marlspec.data.errors import SpecError
 from marlspec.specs.base import Device, TensorSpec
 
@@ -24,17 +25,21 @@ class GymnasiumEnv(PettingZooEnv):
     """
 
     def __init__(
-        self, team: TupleTeam, groups: Rule, kinds: Rule | None, info: Any, device: Device | None
+        self,
+        env: Any,
+        groups: Rule,
+        kinds: Rule | None,
+        state: bool,
+        info: Any,
+        device: Device | None,
     ) -> None:
-        # The probing reset draws from a fixed stream, or no seed could repeat a run of lbforaging,
-        # whose episodes depend on the one before.
-        inner = team.env.unwrapped
-        own, inner.np_random = inner.np_random, np.random.default_rng(0)
-        try:
-            super().__init__(team, groups, None, False, info, False, device, kinds=kinds)
-        finally:
-            inner.np_random = own
-        self._team, self.unwrapped = team, team.env
+        team = _team_of(env)
+        driver = DictDriver(team) if isinstance(team, DictTeam) else ParallelDriver(team)
+        with team.probing():
+            super().__init__(
+                team, groups, None, state, info, False, device, kinds=kinds, driver=driver
+            )
+        self._team, self.unwrapped = team, env
 
     def render(self) -> Any:
         return self._team.render()
@@ -45,21 +50,40 @@ def from_gymnasium(
     *,
     groups: str | Mapping[str, Sequence[Hashable]] = "all",
     kinds: str | Mapping[str, Sequence[Hashable]] | None = NOT_GIVEN,
+    state: bool = NOT_GIVEN,
     info: bool | TensorSpec | None = None,
     device: Device | None = None,
     **kwargs: Any,
 ) -> GymnasiumEnv:
-    """Adapts a Gymnasium env whose spaces are `Tuple`s, with a part for each agent.
+    """Adapts a Gymnasium env with several agents, which speaks in tuples or in dicts by agent id.
 
-    The agents are `"agent_0"`, `"agent_1"` and so on, and the data has the layout of
-    `from_pettingzoo`. Rewards and flags may be one for each agent or one for all. The env is reset
-    once to learn its layout.
+    The data has the layout of `from_pettingzoo`. The env is reset once to learn its layout.
+    Rewards and flags may be one for each agent, or one for all.
+
+    **In tuples**, as in lbforaging and rware, both spaces are `Tuple`s with a part for each
+    agent. The agents are `"agent_0"`, `"agent_1"` and so on, and all act in each step.
+
+    **In dicts**, as in RLlib's `MultiAgentEnv`, the agents keep their ids. That needs no `ray`.
+
+    - The spaces are `observation_spaces` and `action_spaces`, or `get_observation_space(id)` and
+      `get_action_space(id)`, or two `Dict`s with the same keys. The agents are `possible_agents`,
+      or else the keys of the spaces, or else `_agent_ids` or `agents`. A set of ids is sorted.
+    - Those who get an observation, and haven't finished, act next, and only their actions are
+      sent. So the agents may take turns, and `"mask"` says whose it is.
+    - An agent is present from its first observation or reward until its own true flag or that of
+      `"__all__"`, and doesn't come back. The episode ends when nobody is left.
+    - A reward may come for anyone at any time. A missing one is 0, and a missing flag is false.
+      One for all is a number, or the only entry, `"__all__"`; it goes to those who are present.
 
     Args:
-        env: An env, or an id. `"package:id"` first imports the package that registers it.
+        env: An env, or an id. `"package:id"` first imports the package that registers it. One
+            that speaks in dicts needn't have Gymnasium's base class.
         groups: `"all"`, `"kind"`, `"name"`, `"agent"` or a dict, as for `from_pettingzoo`.
         kinds: `"name"` or a dict, as for `from_pettingzoo`.
-        info: As for `from_pettingzoo`. Each agent gets the env's info.
+        state: Whether to add `env.state()` under `"state"`, as for `from_pettingzoo`; by default
+            not. An id whose env has such a parameter gets it instead.
+        info: As for `from_pettingzoo`. An entry of the env's info that is named after an agent is
+            that agent's, and each agent gets all the others.
         device: Where the data is put.
         **kwargs: For `gymnasium.make`, if the env is given by its id.
 
@@ -67,25 +91,84 @@ def from_gymnasium(
         The env, with the Gymnasium env as `unwrapped`.
 
     Raises:
-        SpecError: For an unknown id, or an env that has no spaces for each agent.
+        SpecError: For an unknown id, or an env that has no spaces for each agent. In a reset or a
+            step, for dicts that name an unknown agent, or that leave nobody to act while the
+            episode goes on.
 
     >>> env = from_gymnasium("lbforaging:Foraging-8x8-2p-1f-v3")
     >>> env.groups, env.rollout(5)["agents", "observation"].shape
     ({'agents': ['agent_0', 'agent_1']}, torch.Size([5, 2, 9]))
+
+    Two players who take turns, for three moves:
+
+    >>> from gymnasium.spaces import Discrete
+    >>> class Turns(gymnasium.Env):
+    ...     observation_spaces = action_spaces = {"x": Discrete(4), "o": Discrete(4)}
+    ...
+    ...     def reset(self, seed=None, options=None):
+    ...         self.moves = 0
+    ...         return {"x": 0}, {}
+    ...
+    ...     def step(self, actions):
+    ...         self.moves += 1
+    ...         mover = "xo"[self.moves % 2]
+    ...         return {mover: self.moves}, {}, {"__all__": self.moves == 3}, {}, {}
+    >>> from_gymnasium(Turns()).rollout(9)["agents", "mask"].tolist()
+    [[True, False], [False, True], [True, False]]
     """
     kinds, kwargs = route_kinds(kinds, _makers_of(env), kwargs)
-    if isinstance(env, gymnasium.Env):
+    state, kwargs = route_state(state, _makers_of(env), kwargs)
+    if _is_env(env):
         if kwargs:
             raise TypeError(f"can't pass {sorted(kwargs)} to an env that is already made")
-        return GymnasiumEnv(TupleTeam(env), groups, kinds, info, device)
+        return GymnasiumEnv(env, groups, kinds, state, info, device)
     if not isinstance(env, str | gymnasium.envs.registration.EnvSpec):
         raise TypeError(f"expected a gymnasium.Env or its id, found {_what(env)}")
     made = _make(env, kwargs)
     try:
-        return GymnasiumEnv(TupleTeam(made), groups, kinds, info, device)
+        return GymnasiumEnv(made, groups, kinds, state, info, device)
     except BaseException:
         made.close()
         raise
+
+
+def route_state(
+    state: Any, makers: Iterable[Any], arguments: dict[str, Any]
+) -> tuple[bool, dict[str, Any]]:
+    """The adapter's `state`, and the env's arguments: only one of the two gets the value."""
+    if state is NOT_GIVEN:
+        return False, arguments
+    if is_for_the_env("state", makers, could_be_ours=isinstance(state, bool)):
+        return False, {**arguments, "state": state}
+    if not isinstance(state, bool | None):
+        raise TypeError(f"expected True or False as state, found {state!r}")
+    return bool(state), arguments
+
+
+def _is_env(env: Any) -> bool:
+    """Whether it is a Gymnasium env, or one of no library's that speaks in dicts."""
+    if isinstance(env, gymnasium.Env):
+        return True
+    # PettingZoo's envs have dicts of spaces too, and methods in place of `observation_space`.
+    if isinstance(env, type) or callable(getattr(env, "observation_space", None)):
+        return False
+    is_foreign = bool(_packages_of(env) & {"gym", "gymnasium", "pettingzoo"})
+    return not is_foreign and hasattr(env, "step") and speaks_in_dicts(env)
+
+
+def _team_of(env: Any) -> DictTeam | TupleTeam:
+    if speaks_in_dicts(env):
+        return DictTeam(env)
+    if speaks_in_tuples(env):
+        return TupleTeam(env)
+    observations, actions = (
+        type(getattr(env, name, None)).__name__ for name in ("observation_space", "action_space")
+    )
+    raise SpecError(
+        f"expected spaces for each agent, found {observations} observations and {actions} actions. "
+        "If it speaks in dicts by agent, give it the dicts observation_spaces and action_spaces. "
+        "If it is a single-agent env, wrap its spaces and values in tuples, as a team of one."
+    )
 
 
 def _makers_of(env: Any) -> Iterator[Any]:
@@ -121,10 +204,14 @@ def _make(name: Any, arguments: dict[str, Any]) -> gymnasium.Env[Any, Any]:
         ) from None
 
 
+def _packages_of(env: object) -> set[str]:
+    return {cls.__module__.partition(".")[0] for cls in type(env).__mro__}
+
+
 def _what(env: object) -> str:
     if isinstance(env, gymnasium.vector.VectorEnv):
         return "a vector of them: adapt each env, and batch those with SerialEnv or ParallelEnv"
-    packages = {cls.__module__.partition(".")[0] for cls in type(env).__mro__}
+    packages = _packages_of(env)
     if "gym" in packages:
         return "one of the old gym package: wrap it in Shimmy's GymV26CompatibilityV0 or V21"
     return f"{type(env).__name__}{': see from_pettingzoo' * ('pettingzoo' in packages)}"

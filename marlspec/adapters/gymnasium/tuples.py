@@ -1,37 +1,34 @@
 """A Gymnasium env with a space for each agent, behind PettingZoo's Parallel API."""
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import gymnasium
 from gymnasium import spaces
-from pettingzoo import ParallelEnv
 
+from marlspec.adapters.gymnasium.base import GymnasiumTeam, infos_for_each
 from marlspec.adapters.spaces import codec_for
 from marlspec.data.arrays import as_numbers, to_array
 from marlspec.data.errors import SpecError
 from marlspec.data.values import describe
 
 
-class TupleTeam(ParallelEnv):  # type: ignore[misc]
+def speaks_in_tuples(env: Any) -> bool:
+    """Whether both of an env's spaces are `Tuple`s."""
+    both = getattr(env, "observation_space", None), getattr(env, "action_space", None)
+    return all(isinstance(space, spaces.Tuple) for space in both)
+
+
+class TupleTeam(GymnasiumTeam):
     """The agents are `"agent_0"` and so on. One is in the episode while its flags are false."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
         observations, actions = env.observation_space, env.action_space
-        if not (isinstance(observations, spaces.Tuple) and isinstance(actions, spaces.Tuple)):
-            raise SpecError(
-                "expected Tuple spaces with a part for each agent, found "
-                f"{type(observations).__name__} observations and {type(actions).__name__} actions: "
-                "this looks like a single-agent env; as a team of one, wrap its spaces and values "
-                "in tuples"
-            )
         if len(observations) != len(actions) or not len(actions):
             raise SpecError(
                 "expected an observation space and an action space for each agent, found "
                 f"{len(observations)} and {len(actions)}: a single-agent env's Tuples are no team"
             )
-        self.env, self.metadata = env, env.metadata
         self.possible_agents = [f"agent_{i}" for i in range(len(actions))]
         self.agents: list[str] = []
         pairs = zip(observations.spaces, actions.spaces)
@@ -45,14 +42,14 @@ class TupleTeam(ParallelEnv):  # type: ignore[misc]
         return self._spaces[agent][1]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
-        observations, info = _results(self.env.reset(seed=seed, options=options), 2, "reset")
+        observations, info = self.raw_reset(seed, options)
         self.agents = list(self.possible_agents)
         return self._each(observations, "an observation"), self._infos(info)
 
     def step(self, actions: dict[str, Any]) -> tuple[Any, ...]:
         self._latest_actions |= actions
         everyone = (actions[a] if a in actions else self._idle(a) for a in self.possible_agents)
-        observations, reward, *flags, info = _results(self.env.step(tuple(everyone)), 5, "step")
+        observations, reward, *flags, info = self.raw_step(tuple(everyone))
         terminated, truncated = (self._numbers(flag, "flag") for flag in flags)
         self.agents = [a for a in self.possible_agents if not (terminated[a] or truncated[a])]
         by_agent = [self._each(observations, "an observation"), terminated, truncated]
@@ -60,16 +57,6 @@ class TupleTeam(ParallelEnv):  # type: ignore[misc]
             involved = dict.fromkeys([*actions, *self.agents])
             by_agent = [{agent: values[agent] for agent in involved} for values in by_agent]
         return by_agent[0], self._numbers(reward, "reward"), *by_agent[1:], self._infos(info)
-
-    def render(self) -> Any:
-        inner, mode = self.env.unwrapped, self.env.render_mode
-        # lbforaging and rware keep the old `mode` argument, and without it always open a window.
-        if mode == "rgb_array" and "mode" in inspect.signature(inner.render).parameters:
-            return inner.render(mode=mode)  # type: ignore[call-arg]
-        return self.env.render()
-
-    def close(self) -> None:
-        self.env.close()
 
     def _idle(self, agent: str) -> Any:
         """The env takes a whole tuple, so one who has finished gets a first option, or about 0."""
@@ -99,23 +86,7 @@ class TupleTeam(ParallelEnv):  # type: ignore[misc]
         """A Gymnasium env has one info, so each agent gets it, with its own part of the masks."""
         if not isinstance(info, Mapping):
             return self._each(info, "one info dict, or one")
-        shared = {name: value for name, value in info.items() if name not in self._spaces}
-        infos = {agent: shared.copy() for agent in self.possible_agents}
+        masks = {}
         if info.get("action_mask") is not None:
-            for agent, mask in self._each(info["action_mask"], "an info['action_mask']").items():
-                infos[agent]["action_mask"] = mask
-        for agent in info.keys() & infos.keys():
-            infos[agent] |= (
-                info[agent] if isinstance(info[agent], Mapping) else {agent: info[agent]}
-            )
-        return infos
-
-
-def _results(result: Any, count: int, method: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != count:
-        found = len(result) if isinstance(result, tuple | list) else describe(result)
-        raise SpecError(
-            f"expected the env's {method}() to return {count} values as Gymnasium's do, "
-            f"found {found}"
-        )
-    return result
+            masks = self._each(info["action_mask"], "an info['action_mask']")
+        return infos_for_each(info, self._spaces, masks)

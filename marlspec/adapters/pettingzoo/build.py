@@ -42,7 +42,9 @@ def from_pettingzoo(
             `groups="kind"` these are the groups. A factory with such a parameter gets it instead.
         roster: For an env without `possible_agents`: a list of ids, a list of `Slots`, or a number
             of slots for each kind seen at the first reset.
-        state: Whether to add `env.state()` under `"state"`.
+        state: Whether to add `env.state()` under `"state"`. Without a `state_space`, the spec has
+            the structure, shapes and dtypes of the first state, and no bounds. Python's floats
+            get torch's default dtype, and what is no number is kept as non-tensor data.
         info: `None` drops infos. A composite spec names the entries wanted of each agent. `True`
             makes tensors of the numbers that the first reset reports, and keeps all else in a
             dict at `(group, "info", "other")`, or at the root's `"info"` if it is no agent's.

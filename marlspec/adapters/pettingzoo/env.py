@@ -13,6 +13,7 @@ from marlspec.adapters.pettingzoo.game import Game
 from marlspec.adapters.pettingzoo.intake import Intake
 from marlspec.adapters.pettingzoo.loading import close
 from marlspec.adapters.pettingzoo.roster import Roster
+from marlspec.adapters.pettingzoo.state import state_space_of
 from marlspec.adapters.pettingzoo.turns import TurnDriver, is_turn_based
 from marlspec.adapters.spaces import codec_for
 from marlspec.data.buffer import Buffer
@@ -56,16 +57,16 @@ class PettingZooEnv(BufferEnv):
         reset_options: Mapping[str, Any] | None = None,
         has_reward_spaces: bool = False,
         kinds: grouping.Rule | None = None,
+        driver: Driver | None = None,
     ) -> None:
         super().__init__((), device)
-        if state and getattr(env, "state_space", None) is None:
-            raise SpecError(f"state=True needs a state_space, and {env} has none")
         self.unwrapped = env
         self._wishes = _Wishes(groups, roster, state, info, reset_options, has_reward_spaces, kinds)
-        self._turn_based = is_turn_based(env)
-        self._driver: Driver = (
-            TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
-        )
+        if driver is None:
+            driver = TurnDriver(env, observe_idle) if is_turn_based(env) else ParallelDriver(env)
+        self._driver: Driver = driver
+        self._turn_based = not isinstance(driver, ParallelDriver)
+        """Whether an agent may be present and not act."""
         self._intake = Intake()
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
@@ -145,7 +146,7 @@ class PettingZooEnv(BufferEnv):
                 for i, sampler in codec.samplers.items():
                     self._samplers[(name, "action", *codec.leaves[i][0]), position] = sampler
         roles = team.env_specs(self._seats, specs)
-        state_codec = codec_for(self.unwrapped.state_space) if state else None
+        state_codec = codec_for(state_space_of(self.unwrapped)) if state else None
         if state_codec is not None:
             roles["observation"]["state"] = state_codec.spec
         if info is True and "info" not in self.groups and self._has_shared_infos(first):

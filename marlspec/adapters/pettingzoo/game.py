@@ -5,7 +5,7 @@ from typing import Any
 
 from marlspec.adapters.pettingzoo import infos, slips
 from marlspec.adapters.pettingzoo.cohort import Cohort
-from marlspec.adapters.pettingzoo.drivers import Driver, RawStep
+from marlspec.adapters.pettingzoo.drivers import Driver, ParallelDriver, RawStep
 from marlspec.adapters.pettingzoo.intake import ALL, Intake, Target
 from marlspec.adapters.pettingzoo.roster import Roster, Seat, no_agents
 from marlspec.adapters.pettingzoo.turns import TurnDriver
@@ -130,6 +130,8 @@ class Game:
         for seat in self.seats:
             seat.acts = seat.present and seat.agent in acting
             seat.observed = (seat.present or seat.leaving) and seat.agent in raw_step.observations
+        if not self._settled:
+            slips.warn_of_blind_moves(intake, roster)
         for cohort in self.cohorts:
             cohort.reseat()
         self.agents = [seat.agent for seat in self.seats]
@@ -145,7 +147,7 @@ class Game:
         slips.note_missing_observations(self._intake, self._roster)
         if isinstance(self.driver, TurnDriver):
             slips.note_unequal_sums(self._intake, self._roster, self.driver.ledger)
-        elif not raw_step.is_first:
+        elif isinstance(self.driver, ParallelDriver) and not raw_step.is_first:
             slips.note_missing_results(self._intake, self._roster, raw_step)
 
     def _take_shared_infos(self, given: Mapping[Any, Any]) -> None:

@@ -20,7 +20,7 @@ Listing = dict[str, list[Hashable]]
 Rule = str | Mapping[str, Sequence[Hashable]]
 
 NOT_GIVEN: Any = MISSING
-"""The default of `kinds`, as a factory with that parameter gets even an explicit `None`."""
+"""The default of `kinds` and the like, as a factory with that parameter gets even a `None`."""
 
 
 def sort_agents(
@@ -42,21 +42,25 @@ def sort_agents(
 def route_kinds(
     kinds: Any, makers: Iterable[Any], arguments: dict[str, Any]
 ) -> tuple[Rule | None, dict[str, Any]]:
-    """The adapter's `kinds`, and the env's arguments: only one of the two gets the value.
-
-    `makers` are the callables that the arguments pass through, outermost first. It is theirs if
-    one has such a parameter, or if all take any keyword and the value names no kinds.
-    """
+    """The adapter's `kinds`, and the env's arguments: only one of the two gets the value."""
     if kinds is NOT_GIVEN:
         return None, arguments
+    if is_for_the_env("kinds", makers, could_be_ours=kinds is None or _is_a_rule(kinds)):
+        return None, {**arguments, "kinds": kinds}
+    return kinds, arguments
+
+
+def is_for_the_env(name: str, makers: Iterable[Any], *, could_be_ours: bool) -> bool:
+    """Whether an argument that the adapter also knows is the env's.
+
+    `makers` are the callables that the arguments pass through, outermost first. It is theirs if
+    one has such a parameter, or if all take any keyword and the value can't be the adapter's.
+    """
     parameters = [parameters_of(maker) for maker in makers]
     is_open = bool(parameters) and all(
         any(each.kind is each.VAR_KEYWORD for each in own.values()) for own in parameters
     )
-    is_ours = kinds is None or _is_a_rule(kinds)
-    if any("kinds" in own for own in parameters) or (is_open and not is_ours):
-        return None, {**arguments, "kinds": kinds}
-    return kinds, arguments
+    return any(name in own for own in parameters) or (is_open and not could_be_ours)
 
 
 def parameters_of(maker: Any) -> Mapping[str, inspect.Parameter]:

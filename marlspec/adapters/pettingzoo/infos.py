@@ -157,7 +157,7 @@ def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Leaf]]:
         if isinstance(value, Mapping):
             yield from _numbers(value, key)
         elif (array := as_numbers(value)) is not None and array.size:
-            yield key, _leaf_for(array, typed=hasattr(value, "dtype"))
+            yield key, leaf_for(array, typed=hasattr(value, "dtype"))
 
 
 def _precision(leaf: Leaf) -> int:
@@ -166,7 +166,7 @@ def _precision(leaf: Leaf) -> int:
     return dtype.itemsize if dtype is not None and dtype.is_floating_point else 0
 
 
-def _leaf_for(array: np.ndarray, typed: bool) -> Leaf:
+def leaf_for(array: np.ndarray, typed: bool) -> Leaf:
     """Python's floats aren't `typed`, and get torch's default dtype if they fit it."""
     dtype = TORCH_DTYPES.get(array.dtype, torch.float64)
     if dtype is torch.bool:

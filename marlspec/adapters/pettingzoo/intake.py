@@ -135,7 +135,7 @@ class Intake:
                 seat, key, f"expected numbers of shape {shape}, found {describe(value)}", Code.TYPE
             )
             return None
-        if shape == (1,) and isinstance(value, int | float | np.generic):
+        if shape == (1,) and not array.ndim:
             array = array.reshape(1)
             if has_space:
                 self.note(seat, key, "reshaped a single number to (1,)", Code.SHAPE, is_fault=False)

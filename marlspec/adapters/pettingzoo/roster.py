@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from gymnasium import Space, spaces
+from gymnasium import Env, Space, spaces
 
 from marlspec.adapters.spaces import codec_for
 from marlspec.adapters.spaces.codec import Codec
@@ -231,6 +231,8 @@ def _space(env: Any, name: str, agent: Any) -> Any:
     method = getattr(env, name, MISSING)
     cure = f"define {name}(self, agent), which returns a Gymnasium space"
     if not callable(method):
+        if isinstance(env, Env):
+            cure = "for a Gymnasium env, such as RLlib's, use from_gymnasium"
         raise SpecError(f"expected a method as the env's {name}, found {describe(method)}: {cure}")
     try:
         return method(agent)

@@ -44,6 +44,17 @@ def warn_of_info_masks(
                 warn_of_ignored_mask(intake, seat, "infos")
 
 
+def warn_of_blind_moves(intake: Intake, roster: Roster) -> None:
+    """Tells of agents who are to act, and have no observation."""
+    for seat in roster.seats:
+        if seat.acts and not seat.observed:
+            problem = (
+                "expected an observation, found it missing, and the agent acts all the same: "
+                "if only those who are observed act, as in RLlib, use from_gymnasium"
+            )
+            intake.warn(seat, ("observation",), problem, Code.MISSING, is_fault=True)
+
+
 def note_returns(intake: Intake, roster: Roster, raw_step: RawStep) -> None:
     """For a check: tells of agents who come back. Call it before they are seated."""
     for seat in roster.seats:
@@ -53,11 +64,11 @@ def note_returns(intake: Intake, roster: Roster, raw_step: RawStep) -> None:
 
 
 def note_missing_observations(intake: Intake, roster: Roster) -> None:
-    """For a check: tells of agents who act or leave unobserved."""
+    """For a check: tells of agents who leave unobserved."""
     for seat in roster.seats:
-        if (seat.leaving or seat.acts) and not seat.observed:
+        if seat.leaving and not seat.observed:
             problem = "expected an observation, found it missing"
-            intake.note(seat, ("observation",), problem, Code.MISSING, is_fault=seat.present)
+            intake.note(seat, ("observation",), problem, Code.MISSING, is_fault=False)
 
 
 def note_missing_results(intake: Intake, roster: Roster, raw_step: RawStep) -> None:

@@ -85,6 +85,8 @@ class IndexCodec(ArrayCodec):
 
     def split(self, value: Any) -> list[Any]:
         array = None if self.is_plain else as_numbers(value)
+        if array is not None and not array.ndim and self.leaf.shape == (1,):
+            array = array.reshape(1)  # A single number is taken, and needs the offset too.
         if array is None or array.shape[array.ndim - self.leaf.ndim :] != self.leaf.shape:
             return [value]  # The caller's check of the form finds what is wrong, if anything.
         if array.dtype.kind == "f":

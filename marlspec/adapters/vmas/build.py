@@ -13,6 +13,7 @@ from marlspec.adapters.vmas.env import VmasEnv
 from marlspec.adapters.vmas.stream import Stream
 from marlspec.data.errors import SpecError
 from marlspec.data.values import describe
+from marlspec.envs.seeding import read_seed
 from marlspec.specs.base import Device, TensorSpec, as_device
 
 # These arguments of `vmas.make_env` choose the form of its results, which the adapter must know.
@@ -65,6 +66,8 @@ def from_vmas(
         if kwargs.get(name, value) != value:
             raise TypeError(f"from_vmas lays out the data itself: leave out {name}=")
     seed, render_mode = kwargs.pop("seed", None), kwargs.pop("render_mode", "rgb_array")
+    if seed is not None:
+        seed = read_seed(seed)
     if render_mode not in ("rgb_array", "human"):
         raise ValueError(f"expected render_mode 'rgb_array' or 'human', found {render_mode!r}")
     place = torch.get_default_device() if device is None else as_device(device)

@@ -167,5 +167,5 @@ def test_state():
     assert env.reset(seed=0)["state"].tolist() == raw.state().tolist()
     assert env.rand_step()["next", "state"].tolist() == raw.state().tolist()
     check_env_specs(env, steps=3)
-    with pytest.raises(SpecError, match="state=True needs a state_space, and rps_v2 has none"):
+    with pytest.raises(SpecError, match="state=True needs a state.. method.*rps_v2 has none"):
         from_pettingzoo("classic/rps-v2", state=True)
