@@ -116,6 +116,58 @@ def test_probing_leaves_the_envs_generator_alone():
     assert raw.np_random.random() == np.random.default_rng(7).random()
 
 
+class Hoarder(Pair):
+    """Keeps the generator of its first reset."""
+
+    def reset(self, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        rng = vars(self).setdefault("rng", self.np_random)
+        self.changes["reward"] = lambda t: rng.random()
+        return super().reset()
+
+
+def test_an_env_that_keeps_its_first_generator_differs_unless_it_is_seeded():
+    def rewards(seed):
+        env = ms.from_gymnasium(Hoarder())
+        if seed is not None:
+            env.set_seed(seed)
+        return env.rollout(3)["next", "agents", "reward"][:, 0, 0].tolist()
+
+    assert rewards(None) != rewards(None)
+    raw = Hoarder()
+    raw.reset(seed=5)
+    assert rewards(5) == pytest.approx([raw.step((4, 0))[1] for _ in range(3)])
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "steps", "flag"),
+    [
+        (FORAGING, {}, 50, "terminated"),
+        (FORAGING, {"max_episode_steps": 49}, 49, "truncated"),
+        ("rware:rware-tiny-2ag-v2", {"max_steps": 4}, 4, "terminated"),
+        ("rware:rware-tiny-2ag-v2", {"max_steps": None, "max_episode_steps": 4}, 4, "truncated"),
+    ],
+)
+def test_the_flags_at_a_step_limit_are_as_the_manual_says(name, arguments, steps, flag):
+    env = ms.from_gymnasium(name, **arguments)
+    data = env.rollout(99, lambda data: data.update(env.full_action_spec.zero()))
+    assert len(data) == steps
+    assert [key for key in ("terminated", "truncated") if data["next", key][-1]] == [flag]
+
+
+@pytest.mark.parametrize("space", [None, spaces.Box(0, 3, (2,), np.float64)])
+def test_state(space):
+    raw = Pair()
+    with pytest.raises(ms.SpecError, match=r"needs a state\(\) method.*Pair has none"):
+        ms.from_gymnasium(raw, state=True)
+    with pytest.raises(TypeError, match="True or False as state, found 'level 1'"):
+        ms.from_gymnasium(raw, state="level 1")
+    raw.state, raw.state_space = lambda: np.full(2, raw.time, np.float64), space
+    env = ms.from_gymnasium(gymnasium.Wrapper(raw), state=True)
+    assert env.rollout(9)["next", "state"].tolist() == [[1, 1], [2, 2], [3, 3]]
+    assert env.observation_spec["state"].is_in(torch.full((2,), 4.0).double()) == (space is None)
+
+
 def test_it_runs_in_a_vector_as_alone():
     env = ms.from_gymnasium(Pair())
     with ms.SerialEnv(2, lambda: ms.from_gymnasium(Pair())) as vector:

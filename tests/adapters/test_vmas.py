@@ -204,8 +204,9 @@ def test_a_stream_neither_disturbs_nor_is_disturbed():
 def test_unseeded_envs_differ_and_a_seed_argument_seeds():
     first, second = (ms.from_vmas("simple", 1).reset()["agents", "observation"] for _ in range(2))
     assert (first != second).any()
-    seeded = ms.from_vmas("simple", 1, seed=4).reset()["agents", "observation"]
-    same(seeded[:, 0], vmas.make_env("simple", 1).reset(seed=4)[0])
+    for seed in 4, np.int64(4), torch.tensor(4):
+        seeded = ms.from_vmas("simple", 1, seed=seed).reset()["agents", "observation"]
+        same(seeded[:, 0], vmas.make_env("simple", 1).reset(seed=4)[0])
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,25 @@ def test_every_command_takes_it(source, tmp_path):
     assert {row[2] for row in saved} == {str(expected.shape[-1])}
 
 
+def test_a_team_that_speaks_in_dicts():
+    words, env = (
+        ("toy_envs:in_dicts", "--from", "gymnasium"),
+        ms.from_gymnasium(toy_envs.in_dicts()),
+    )
+    assert "0 faults" in run("check", *words, "--steps", 9).stdout
+    env.set_seed(2)
+    earners = env.by_agent(env.rollout(6)["next"])
+    expected = {name: own["reward"].sum() for name, own in earners.items()}
+    assert returns(run("rollout", *words, "--seed", 2).stdout) == expected
+
+
+def test_state_goes_to_a_gymnasium_factory_that_has_such_a_parameter():
+    words = "--from", "gymnasium", "--arg", "state=true"
+    specs = ms.from_json(run("inspect", "toy_envs:in_dicts", *words, "--json").stdout)
+    assert specs == ms.from_gymnasium(toy_envs.in_dicts(state=True)).specs
+    assert "needs a state()" in run("inspect", "toy_envs:InDicts", *words, status=2).stderr
+
+
 def test_a_batch_is_shown_as_one_env():
     output = run("inspect", *SOURCES["vmas"]).stdout
     assert "Batch size: (3,)" in output

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import marlspec as ms
+from tests.adapters.dict_teams import InDicts
 
 
 class Team(ParallelEnv):
@@ -142,6 +143,10 @@ def limited(groups="all"):
 
 def foraging(players=2):
     return gymnasium.make(f"lbforaging:Foraging-5x5-{players}p-1f-v3", disable_env_checker=True)
+
+
+def in_dicts(state=False):
+    return InDicts(ids=["x", "y"], masks="info" if state else None)
 
 
 def scenario():

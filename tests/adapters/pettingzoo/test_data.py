@@ -293,6 +293,54 @@ def test_a_structured_state(toy):
     assert "state" not in from_pettingzoo(raw).reset().keys()
 
 
+@pytest.mark.filterwarnings("ignore:.*'place'.*cast from float64")
+@both_forms
+def test_a_state_without_a_space_is_like_the_first(toy):
+    raw = toy()
+    with pytest.raises(SpecError, match=r"state=True needs a state\(\) method"):
+        from_pettingzoo(raw, state=True)
+    raw.state = lambda: {
+        "map": np.full((2, 3), raw.time, np.uint8),
+        "parts": (np.zeros(2), np.array([True, raw.time > 1])),
+        "place": [raw.time, 0.5],
+        "time": raw.time,
+        "note": f"t{raw.time}",
+    }
+    env = from_pettingzoo(raw, state=True)
+    state = env.rollout(2)["next", "state"]
+    found = {key: (leaf.dtype, leaf[1].tolist()) for key, leaf in state.items(True, True)}
+    assert found == {
+        "map": (torch.uint8, [[2] * 3] * 2),
+        ("parts", "0"): (torch.float64, [0, 0]),
+        ("parts", "1"): (torch.bool, [True, True]),
+        "place": (torch.float32, [2, 0.5]),
+        "time": (torch.int64, 2),
+    }
+    assert list(state["note"]) == ["t1", "t2"]
+    check_env_specs(env, steps=3)
+    raw.state = lambda: np.zeros(raw.time + 1)
+    with pytest.raises(SpecError, match=r"'state': expected shape \(1,\), found \(2,\)"):
+        from_pettingzoo(raw, state=True).rollout(1)
+
+
+@pytest.mark.parametrize("form", [np.int64, np.array, torch.tensor])
+@pytest.mark.parametrize(
+    ("space", "expected"), [(box(1), 5), (spaces.MultiDiscrete([9], start=[2]), 3)]
+)
+def test_a_single_number_serves_for_shape_one(form, space, expected):
+    env = from_pettingzoo(Together(Role(space), see=lambda *_: form(5)))
+    assert env.rollout(2)["next", "agents", "observation"].tolist() == [[[expected]]] * 2
+
+
+def test_an_agent_who_acts_unobserved_is_warned_of_once():
+    def hide(time, observations, *_):
+        del observations[f"a_{time % 2}"]
+
+    with pytest.warns(UserWarning, match="agent 'a_1', key 'observation'.*from_gymnasium") as told:
+        from_pettingzoo(Together(edit=hide)).rollout(9)
+    assert len(told) == 1
+
+
 @both_forms
 def test_seeds_and_options_reach_the_env(toy):
     raw = toy()

@@ -1,4 +1,4 @@
-"""Generated envs: any spaces, lifetimes, masks and ids, in both forms."""
+"""Generated envs: any spaces, lifetimes, masks and ids, in PettingZoo's two forms and in dicts."""
 
 import warnings
 from functools import partial
@@ -10,7 +10,8 @@ from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from marlspec import SerialEnv, Slots, check_env_specs, from_pettingzoo
+from marlspec import SerialEnv, Slots, check_env_specs, from_gymnasium, from_pettingzoo
+from tests.adapters import dict_teams
 from tests.adapters.pettingzoo import slips
 from tests.adapters.pettingzoo.oracle import play_beside
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, box
@@ -49,15 +50,21 @@ id_forms = st.sampled_from(["a_{}".format, int, lambda i: ("team", i), lambda i:
 
 
 @st.composite
-def toys(draw):
-    """A function that makes the env, and the arguments to adapt it with."""
+def casts(draw):
+    """Roles of a few kinds. The first is there from the start."""
     kinds = draw(st.lists(st.tuples(any_space, indices | any_space), min_size=1, max_size=3))
     roles = []
     for i in range(draw(st.integers(1, 4))):
         joins = draw(st.integers(0, 3)) if i else 0
         leaves = joins + draw(st.integers(1 if joins == 0 else 0, 7))
         roles.append(Role(*draw(st.sampled_from(kinds)), joins, leaves, draw(st.booleans())))
-    slots = draw(st.booleans())
+    return roles
+
+
+@st.composite
+def toys(draw):
+    """A function that makes the env, and the arguments to adapt it with."""
+    roles, slots = draw(casts()), draw(st.booleans())
     make = partial(
         draw(st.sampled_from(BOTH_FORMS)),
         *roles,
@@ -79,6 +86,24 @@ def test_any_env_is_adapted_exactly(toy, seed):
     make, arguments = toy
     env = from_pettingzoo(make(), **arguments)
     assert play_beside(env, make(), seed)["done"]
+    check_env_specs(env, steps=8, seed=seed)
+
+
+@pytest.mark.filterwarnings("ignore:step.*expected an observation")  # Of those who leave unseen.
+@settings(phases=[Phase.generate])
+@given(casts(), st.data())
+def test_any_env_that_speaks_in_dicts_is_adapted_exactly(roles, data):
+    make = partial(
+        dict_teams.InDicts,
+        *roles,
+        ids=list(map(data.draw(id_forms), range(len(roles)))),
+        masks=data.draw(st.sampled_from([None, "observation", "info"])),
+        form=data.draw(st.sampled_from(dict_teams.SPACE_FORMS)),
+        terse=data.draw(st.booleans()),
+    )
+    groups, seed = data.draw(st.sampled_from(["all", "kind"])), data.draw(st.integers(0, 9))
+    env, raw = from_gymnasium(make(), groups=groups), make()
+    dict_teams.play_beside(env, raw, raw.script, seed)
     check_env_specs(env, steps=8, seed=seed)
 
 
