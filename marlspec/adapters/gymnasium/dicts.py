@@ -39,7 +39,7 @@ class DictTeam(GymnasiumTeam):
 
     def _space(self, name: str, agent: Any) -> Any:
         """Raises `LookupError` if the agent has none."""
-        whole = getattr(self.env, name, None)
+        whole: Any = getattr(self.env, name, None)
         has_a_part = isinstance(whole, spaces.Dict) and agent in whole.spaces
         if has_a_part and whole is not getattr(innermost(self.env), name, None):
             space = whole[agent]  # A wrapper's, which the inner env's tables don't know of.

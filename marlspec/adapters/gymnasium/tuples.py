@@ -32,6 +32,7 @@ class TupleTeam(GymnasiumTeam):
         self.possible_agents = [f"agent_{i}" for i in range(len(actions))]
         self.agents: list[str] = []
         pairs = zip(observations.spaces, actions.spaces)
+        self._spaces: dict[str, tuple[spaces.Space[Any], spaces.Space[Any]]]
         self._spaces = dict(zip(self.possible_agents, pairs))
         self._latest_actions: dict[str, Any] = {}
 

@@ -36,7 +36,7 @@ def _space_like(value: Any) -> Space[Any]:
     has_arrays = isinstance(value, tuple) and any(getattr(part, "ndim", 0) for part in value)
     if array is not None and not has_arrays:
         if array.dtype == bool:
-            return spaces.Box(0, 1, array.shape, bool)  # type: ignore[arg-type]
+            return spaces.Box(0, 1, array.shape, bool)
         return space_from_spec(leaf_for(array, typed=hasattr(value, "dtype")))
     if isinstance(value, tuple | list):
         return spaces.Tuple(map(_space_like, value))
