@@ -169,6 +169,10 @@ def test_infos_and_masks_by_agent_or_for_all():
     data = play(raw, info=True)
     assert data["agents", "action"][data["agents", "mask"]].tolist() == [3, 4, 5]
     assert data["agents", "info", "time"].tolist() == [[0, 0, 0], [1, 1, 1], [0, 7, 0]]
+    env = ms.from_gymnasium(raw)
+    agent = ms.deploy(env, ms.TeamPolicy(env, {"agents": None}))
+    calls = [raw.first, *((step[0], step[4]) for step in raw.steps[:2])]
+    assert [agent(*call) for call in calls] == [{"a": 3}, {"b": 4}, {"a": 5}]
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,11 @@ def test_each_agent_gets_the_info_and_its_part_of_the_masks():
     assert raw.actions == [(6, 0)] * 3
     assert data["next", "agents", "info", "time"].tolist() == [[1, 1], [2, 2], [3, 3]]
     assert data["agents", "info", "own"][0].tolist() == [0, 7]
+    env = ms.from_gymnasium(raw)
+    agent = ms.deploy(env, ms.TeamPolicy(env, {"agents": None}))
+    observations, info = raw.reset()
+    by_id = dict(zip(env.groups["agents"], observations))
+    assert [agent(by_id, info) for _ in range(3)] == [{"agent_0": 6, "agent_1": 0}] * 3
     listed = ms.from_gymnasium(Pair(info=lambda t: [{"x": 1}, {"x": 2}]), info=True)
     assert listed.reset()["agents", "info", "x"].tolist() == [1, 2]
 

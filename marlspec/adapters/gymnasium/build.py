@@ -40,6 +40,7 @@ class GymnasiumEnv(PettingZooEnv):
                 team, groups, None, state, info, False, device, kinds=kinds, driver=driver
             )
         self._team, self.unwrapped = team, env
+        self._infos_by_agent = team.infos_by_agent
 
     def render(self) -> Any:
         return self._team.render()

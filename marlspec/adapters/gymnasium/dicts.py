@@ -1,6 +1,7 @@
 """A Gymnasium env that speaks in dicts by agent id, as RLlib's do, and its driver."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from gymnasium import spaces
@@ -30,6 +31,7 @@ class DictTeam(GymnasiumTeam):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.possible_agents = _agents_of(env)
+        self.infos_by_agent = partial(_infos, set(self.possible_agents))
 
     def observation_space(self, agent: Any) -> Any:
         return self._space("observation_space", agent)
@@ -168,15 +170,18 @@ class DictDriver:
     def _infos(self, info: Any) -> Mapping[Any, Any]:
         if not isinstance(info, dict | Mapping):
             raise SpecError(f"{self._when()}: expected a dict as the info, found {describe(info)}")
-        if not info:
-            return info
-        masks = info.get("action_mask")
-        if not (isinstance(masks, Mapping) and masks.keys() <= self._agents):
-            return infos_for_each(info, self._agents, {})
-        return infos_for_each({**info, "action_mask": None}, self._agents, masks)
+        return self._team.infos_by_agent(info) if info else info
 
     def _when(self) -> str:
         return f"in step {self._steps} of the episode" if self._steps else "after the env's reset()"
+
+
+def _infos(agents: set[Any], info: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Each agent's info. An `"action_mask"` beside the agents' entries is by agent, or for all."""
+    masks = info.get("action_mask")
+    if isinstance(masks, Mapping) and masks.keys() <= agents:
+        return infos_for_each({**info, "action_mask": None}, agents, masks)
+    return infos_for_each(info, agents, {})
 
 
 def _shares_one_space(env: Any) -> bool:

@@ -69,6 +69,8 @@ class PettingZooEnv(BufferEnv):
         self._driver: Driver = driver
         self._turn_based = not isinstance(driver, ParallelDriver)
         """Whether an agent may be present and not act."""
+        self._infos_by_agent: Callable[[Any], Mapping[Any, Any]] = dict
+        """From the infos as the raw env gives them. It doesn't refer to that env."""
         self._intake = Intake()
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
@@ -191,6 +193,7 @@ class PettingZooEnv(BufferEnv):
             masked=bool(served.mask_of),
             keeps_all_infos=self._wishes.info is True,
             all_act=type(self._driver) is ParallelDriver,
+            infos_by_agent=self._infos_by_agent,
         )
         return partial(PettingZooStandIn, plan)
 

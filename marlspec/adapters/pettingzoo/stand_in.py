@@ -1,6 +1,6 @@
 """An adapted env without its raw env, for a deployed policy: the caller brings the observations."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ class Blueprint(NamedTuple):
     Attributes:
         spaces: Each agent's observation space and action space.
         all_act: Whether everyone who is present acts in each step.
+        infos_by_agent: Each agent's info, from what the raw env gives as its infos.
     """
 
     specs: CompositeSpec
@@ -36,6 +37,7 @@ class Blueprint(NamedTuple):
     masked: bool
     keeps_all_infos: bool
     all_act: bool
+    infos_by_agent: Callable[[Any], Mapping[Any, Any]]
 
     def observation_space(self, agent: Hashable) -> Any:
         return self.spaces[agent][0]
@@ -85,7 +87,8 @@ class PettingZooStandIn(StandIn):
         left = [] if is_first else [agent for agent in self._present if agent not in staying]
         seen = {agent: observations[agent] for agent in (*present, *left) if agent in observations}
         ended = dict.fromkeys(left, True)
-        self._driver.raw_step = RawStep(seen, infos or {}, {}, ended, {}, present, movers, left)
+        infos = self._plan.infos_by_agent(infos) if infos else {}
+        self._driver.raw_step = RawStep(seen, infos, {}, ended, {}, present, movers, left)
         if is_first:
             if not movers:
                 raise SpecError("expected an agent who acts at an episode's start, found none")
