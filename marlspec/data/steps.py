@@ -56,7 +56,7 @@ class Step(NamedTuple):
         if self.form is None:
             assert self.extras is not None
             return self.extras
-        columns = {a: _copy(x) for a, x in self.columns.items()} if copy else self.columns
+        columns = _copies(self.columns) if copy else self.columns
         data = self.form.join(columns)
         if self.extras is not None:
             data = overlay(copied(self.extras) if copy else self.extras, data)
@@ -157,7 +157,8 @@ class StepForm:
             columns = {a: x for a, x in columns.items() if not _overlaps(a[0], loose)}
             extras = copied(overlay(data, None, key_tree([NEXT, *(key for key, _ in columns)])))
         following = data.get("next", None)
-        return Step(columns, extras, self, None if following is None else self.split(following))
+        written = None if following is None else self.split(following)
+        return Step(_copies(columns), extras, self, written)
 
     def join(self, columns: Mapping[Address, Values]) -> TensorDictBase:
         """A tensordict that holds these very values, where their memory allows it."""
@@ -236,7 +237,7 @@ class StepForm:
         if type(values) is list:
             values = gathered(values)
         if isinstance(values, Tensor) and values.shape[1 : len(shape) + 1] == shape:
-            columns[address] = _copy(values)
+            columns[address] = values
             return
         shape = self._shape_at(address, shape)
         if type(values) is not Block or len(values.shape) > len(shape):
@@ -244,8 +245,12 @@ class StepForm:
             return
         if not values.entries and not self._is_group(key):
             loose.add(key)
+        is_plain = values.shape == shape and not self.loose
         for name, inner in values.entries.items():
-            self._collect(((*key, name), kind), inner, shape, columns, loose)
+            if is_plain and type(inner) is Tensor:
+                columns[(*key, name), kind] = inner
+            else:
+                self._collect(((*key, name), kind), inner, shape, columns, loose)
 
     def _is_group(self, key: Key) -> bool:
         return len(key) == 1 and key[0] in self.groups
@@ -289,8 +294,19 @@ def widened(flags: Tensor, like: Tensor) -> Tensor:
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.is_contiguous() else tensor.contiguous()
+def _copies(columns: Columns) -> Columns:
+    """Contiguous copies. Most columns are flags, so one kernel copies all of one shape."""
+    copies = dict(columns)
+    flags: dict[torch.Size, list[Address]] = {}
+    for address, tensor in columns.items():
+        if tensor.dtype is torch.bool and tensor.is_cpu:
+            flags.setdefault(tensor.shape, []).append(address)
+        else:
+            copies[address] = tensor.clone() if tensor.is_contiguous() else tensor.contiguous()
+    for shape, addresses in flags.items():
+        whole = torch.cat([columns[address] for address in addresses]).contiguous()
+        copies.update(zip(addresses, whole.unsafe_split_with_sizes([shape[0]] * len(addresses))))
+    return copies
 
 
 @lru_cache(maxsize=256)
