@@ -43,8 +43,18 @@ def consolidate_spec(
 ) -> Spec:
     """A copy of `spec` in which no key is exclusive to some members of a stack.
 
-    A member that lacks a key gets a placeholder of the owners' class, dtype and rank, which holds
-    no elements wherever there is a dim to make 0.
+    A member that lacks a key gets a placeholder with the class, dtype and rank of the *owners*,
+    the members that have it. Placeholders are full specs: they sample, validate and print. A
+    second call changes nothing. The placeholder depends on what the owners have:
+
+    - Leaves whose shapes differ: 0 in the dims that differ. `(5, 6)` and `(5, 8)` give `(5, 0)`.
+    - Leaves of one shape: the member's own dims, then 0s. `(4, 20, 3)` in members of shape `(4,)`
+      gives `(4, 0, 0)`. A one-hot or binary placeholder holds only the empty tensor.
+    - Scalars, such as a discrete action, have no dim to make 0. The placeholder is a real scalar
+      like the first owner's, which `consolidate_data` fills with the value nearest 0. Nothing in
+      the data tells it from a real entry, so give the key a dim of size 1 if you need to know.
+    - Composites: an empty composite of that shape, filled by these rules.
+    - Lazy stacks of leaves: a lazy stack of placeholders.
 
     Args:
         spec: Any spec. It is left as it is.
@@ -53,7 +63,8 @@ def consolidate_spec(
             stack.
 
     Raises:
-        SpecError: If the owners of a key differ in class, rank or dtype.
+        SpecError: If the owners of an exclusive key differ in class, rank or dtype, or some have a
+            composite and others a leaf. Leaves under a key that all members have may differ.
 
     >>> from marlspec import UnboundedContinuousTensorSpec
     >>> scout = CompositeSpec(lidar=UnboundedContinuousTensorSpec((20, 3)))
@@ -84,7 +95,8 @@ def consolidate_spec(
 def consolidate_data(data: Any, spec: TensorSpec) -> Any:
     """`data` with the values of the placeholders added, so that the consolidated `spec` holds it.
 
-    The result shares its tensors with `data`, which is left as it is.
+    `spec` may be consolidated or not. The result shares its tensors with `data`, which is left as
+    it is.
     """
     if not is_composite(spec):
         return data

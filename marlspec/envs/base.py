@@ -69,10 +69,14 @@ class EnvBase(ABC):
 
     A subclass calls this constructor, sets its specs, and defines `_reset`, `_step` and
     `_set_seed`. Without other specs it has one float reward and the three done flags at the root.
+    Its own `step`, `reset`, `_step` or `_reset` runs in every rollout, also under a transform or
+    in a vector.
 
     Attributes:
         batch_size: The dims that lead every spec and all data.
-        device: Where the data lies. With `None` it lies where the specs' leaves do.
+        device: Where the data lies. With `None` it lies where the specs' leaves do, and
+            `generator` and the default reward and flags go where the action specs are. An adapted
+            env is on torch's default device.
         reset_options: The `options` of the latest `reset`, for `_reset` to read.
         kinds: The ids of each named kind's agents, as `by_agent` has them; `None` if the kinds
             have no names. Every agent is of one kind, a kind lies in one group, and its agents
@@ -136,12 +140,20 @@ class EnvBase(ABC):
     def _reset(self, tensordict: Any = None) -> Any:
         """Starts an episode and returns its first observations.
 
-        If `tensordict` has a `"_reset"` entry, only those envs of the batch start again.
+        If `tensordict` has a `"_reset"` entry, only those envs of the batch start again. The other
+        rows of the result are then taken from `tensordict`, where it has them.
         """
 
     @abstractmethod
     def _step(self, tensordict: Any) -> Any:
-        """Takes the actions in `tensordict`, and returns observations, rewards and done flags."""
+        """Takes the actions in `tensordict`, and returns observations, rewards and done flags.
+
+        Missing flags are derived from the others, at the root and in groups: `done` alone counts
+        as terminated, and no flag at all as not done. Given flags are taken as they are, so a
+        `done` that is given must be set whenever one of the other two is.
+
+        `step` hands out these very tensors, so don't change them in place later.
+        """
 
     @abstractmethod
     def _set_seed(self, seed: int) -> None:
@@ -251,6 +263,9 @@ class EnvBase(ABC):
     def set_seed(self, seed: int) -> None:
         """Seeds the env and `generator`, so that what follows can be repeated.
 
+        A random rollout then doesn't depend on torch's global generator. `generator` gets a hash
+        of the seed, so it doesn't repeat the draws of another generator with the same seed.
+
         Raises:
             ValueError: The seed doesn't fit 64 bits.
         """
@@ -285,8 +300,9 @@ class EnvBase(ABC):
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes the actions in `tensordict`, and writes what follows under `"next"`.
 
-        With a bool `"_step"` entry only those envs of a vector move. The others keep their data,
-        and earn nothing.
+        With a bool `"_step"` entry only those envs of a vector move. The others, which may have
+        finished, keep their data and earn nothing, whatever their actions. The entry holds for one
+        step: `step_mdp` drops it.
 
         Returns:
             `tensordict` itself. What a policy wrote under `"next"` stays, unless the env gives it.
@@ -298,7 +314,10 @@ class EnvBase(ABC):
 
     @built_in
     def step_mdp(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """The input of the following step: `"next"` moved to the root, less actions and rewards."""
+        """The input of the following step: `"next"` moved to the root, less actions and rewards.
+
+        Entries that no spec has, such as a policy's own, are kept.
+        """
         following = tensordict.get("next", None)
         if following is None:
             raise KeyError("expected a tensordict with the key 'next': call step first")
@@ -307,6 +326,9 @@ class EnvBase(ABC):
     @built_in
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Writes random actions that obey the `"action_mask"` entries of `tensordict`.
+
+        A mask is a bool observation beside an `"action"`, nested like it. One with nothing legal
+        is ignored.
 
         Returns:
             `tensordict`. Without one, a new one with just actions, which obey the latest masks.
@@ -338,11 +360,13 @@ class EnvBase(ABC):
 
         Args:
             max_steps: The most steps to take.
-            policy: From a tensordict to one with actions. By default `rand_action`.
+            policy: From a tensordict to one with actions, the same or a new one. All that it writes
+                is kept, with gradients. By default `rand_action`.
             break_when_any_done: Whether to stop when an episode ends. If not, finished envs start
                 again, and `"next"` keeps their final observations.
             return_contiguous: Whether each agent's entries are single tensors over time. If not,
-                the result is a lazy stack of steps, which dynamic specs need.
+                the result is a lazy stack of steps, which dynamic specs need, as does a policy
+                whose keys or shapes vary.
             auto_reset: Whether to reset first. If not, `tensordict` is where to go on from.
             tensordict: The input of the first reset, or of the first step. A whole step, such as
                 the last of another rollout, is gone on from at its `"next"`.
@@ -370,7 +394,8 @@ class EnvBase(ABC):
 
         It resets when the first is asked for, and restarts finished envs. Joined, the batches equal
         one `rollout(..., break_when_any_done=False)`, but no gradient passes between them. If the
-        env is reset or stepped between two batches, they warn and go on from there.
+        env is reset or stepped between two batches, they warn and go on from there. If an env
+        inside it is, they warn and reset.
 
         With `in_workers`, each worker of a `ParallelEnv` or a `RayEnv` collects a whole batch from
         its own envs, with its own copy of the policy and of the transforms around the vector. Any
@@ -435,6 +460,9 @@ class EnvBase(ABC):
 
         A new env that loads it gives, from its next `reset()`, what this one gives from its next,
         if this one was seeded and draws only from its seeds. The running episode isn't kept.
+
+        To keep more, such as a curriculum's level, override this and `load_state_dict`, and add
+        entries to the dict that `super()` gives.
 
         >>> from marlspec import from_pettingzoo
         >>> env, twin = (from_pettingzoo("mpe2.simple_v3") for _ in range(2))

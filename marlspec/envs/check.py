@@ -32,21 +32,37 @@ def check_env_specs(
 ) -> None:
     """Takes random steps, over several episodes if need be, and checks all data against the specs.
 
-    If the data is sound, the env is run again to see that it obeys its seed and, in a batch,
-    `"_reset"`. What an adapter puts right or ignores, such as float64 for a float32 space, gives a
-    warning, and so do a run that doesn't repeat and `rewards` that disagree with `last()`.
+    Each sort of fault is told once for each agent and key, at its first step, with a count. Step 0
+    is the reset. In a batch a finding also names its env; apart from that, an empty `Transform`
+    or a vector around the env changes no finding. The zeros of an unobserved agent are no fault,
+    though a plain `is_in` counts them.
+
+    What an adapter puts right or ignores, such as float64 for a float32 space, gives a warning.
+    So do `env.rewards` that disagree with `last()`: both sums are told, for the first turn at
+    which they differ and for the episode.
+
+    If the data is sound, the env is run again:
+
+    - The same seed must give exactly the same data, infos aside, over the first 64 MB. If not, a
+      warning names the first step, agent and key that differ. That is no fault, since an env that
+      draws from the global `random`, or keeps state across `reset`, still runs.
+    - A batch is given a `"_reset"` for no env, for the first and for all. It is a fault if the
+      others start again too, or the first doesn't. It is only a warning if the envs were always
+      seen to end together, or if the env raises in a partial reset.
+
+    A `SpecError` that leaves no way to go on, such as a newcomer without a slot, is the last line
+    of the report. Any other exception comes through, with the earlier findings as its notes.
 
     Args:
-        env: The env, which is seeded and reset. Its transforms' statistics stay as they were.
+        env: The env, which is seeded and reset, so its running episode is lost. Its transforms'
+            statistics stay as they were.
         return_contiguous: Whether a rollout must also stack over time. By default it must, unless
             the specs are dynamic.
         steps: How many steps to take.
         seed: The env's seed.
 
     Raises:
-        SpecError: With each undeclared or missing key and each wrong shape, dtype or value once,
-            by its first step, the agent's id and the key. Also for a batch whose envs end at
-            different times and which ignores `"_reset"`.
+        SpecError: If there are faults. The message shows 20, and `violations` has them all.
 
     >>> from marlspec import from_pettingzoo
     >>> check_env_specs(from_pettingzoo("mpe2.simple_v3"), steps=5)

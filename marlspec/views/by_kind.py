@@ -24,8 +24,10 @@ class ByKind:
     """A team's data as one dense entry per kind, without padding.
 
     The entries have the kinds' names, or else are `"kind_0"`, `"kind_1"`, ..., in the order of the
-    kinds' first members. Data may have any leading dims and any subset of the keys. A key that the
-    spec lacks is carried along for each kind whose members all hold it in one shape and dtype.
+    kinds' first members. Each has its members along the agent dim, in the team's order.
+
+    Data may have any leading dims and any subset of the keys. A key that the spec lacks is carried
+    along for each kind whose members all hold it in one shape and dtype, and otherwise left out.
 
     Args:
         stack: A stack of composites, or an env, whose `kinds` give the names. A dense composite is
@@ -90,12 +92,13 @@ class ByKind:
     def inverse(self, dense: TensorDictBase | Mapping[str, Any]) -> TensorDictBase:
         """The team's data from a tensordict or a dict of kinds.
 
-        It has the form of the env's group, or of the spec that came with `members`. For a spec
-        alone it is lazy unless there is one kind. The members of a kind that `dense` lacks get no
-        entries.
+        It has the form of the env's group, or of the spec that came with `members`, which for
+        `env.agent_spec()` is always lazy. For a spec alone it is lazy unless there is one kind.
+        The members of a kind that `dense` lacks get no entries.
 
         Raises:
-            SpecError: If an entry doesn't fit, or the kinds of a dense group differ in theirs.
+            SpecError: If an entry doesn't fit. Also if the group is dense and its kinds differ in
+                keys, shapes or dtypes, since it can't hold an entry for only some agents.
         """
         given = entries_of(dense)
         if given is None:

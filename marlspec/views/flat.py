@@ -39,8 +39,12 @@ class Flat:
     """A composite's data as one float vector, or a stack's as one per member, padded with zeros.
 
     Leaves follow each other in the spec's order, with indices as one-hots. The spec's batch dims
-    stay. Data needs every key of the spec and may have others, which are ignored. The dtype is
-    torch's default, or float64 if a leaf has that; integers are as exact as that dtype is.
+    stay. A stack inside a composite is laid out kind by kind, without padding. Data needs every
+    key of the spec and may have others, which are ignored.
+
+    The dtype is torch's default, or float64 if a leaf has that. In float32, integers are exact up
+    to `2**24`. In compiled code, an index outside its spec is a `RuntimeError` that names only the
+    key.
 
     Attributes:
         spec: The spec of the vectors.

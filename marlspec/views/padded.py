@@ -32,21 +32,30 @@ class Padded:
     """A team's data as one dense tensordict, with every key at its largest size.
 
     Data may have any leading dims and any subset of the keys. A key that the spec lacks is carried
-    along if all members hold it in one shape and dtype.
+    along if all members hold it in one shape and dtype, and otherwise left out.
+
+    An env's own `"action_mask"` is padded like any other key. That lines up with the attribute
+    `action_mask` for a single index, but not for multi-discrete actions of different sizes: use
+    `ByKind` for those.
 
     Args:
         stack: A stack of composites. A dense composite is one kind along its last dim.
         value: What fills the end of each dim, and the keys that a member lacks. Bools are always
-            padded with False. A key whose dtype can't hold `value` gets a wider one.
+            padded with False, so a padded mask allows nothing new. An index spec that can't hold
+            `value` becomes a bounded one, and a dtype that can't becomes int64 or float64.
+            `inverse` restores both.
 
     Attributes:
-        spec: The spec of the dense form, padding included.
+        spec: The spec of the dense form. Bounds stay each member's own, and a padded element is
+            fixed at `value`.
         mask: For each key, True on real entries.
         action_mask: For each index or one-hot key but bool flags, which options each member has,
-            in the form that `distribution` takes as its mask.
+            in the form that `distribution` takes as its mask. A member that lacks the key, or an
+            element of a multi-discrete one, has no option there.
 
     Raises:
-        SpecError: For a dynamic dim, or a key with two classes, ranks or dtypes.
+        SpecError: For a dynamic dim, a key with two classes, ranks or dtypes, non-tensor data of
+            two shapes, or a stack of unlike members inside a member.
 
     >>> from marlspec import DiscreteTensorSpec, UnboundedContinuousTensorSpec as Real
     >>> scout = CompositeSpec(observation=Real(1), action=DiscreteTensorSpec(3))

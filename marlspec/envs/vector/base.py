@@ -80,7 +80,7 @@ class VectorEnv(BufferEnv):
         """Calls a method of each raw env, and gives the list of results.
 
         The raw env is `unwrapped`, or the env itself if it has none. A wrapper of PettingZoo's
-        that lacks the method is looked through.
+        that lacks the method is looked through. Under a transform, the vector is `env.base_env`.
 
         Raises:
             AttributeError: An env has no such method. None is called then.

@@ -35,9 +35,23 @@ _PROGRAM = (
 class ParallelEnv(RemoteEnv):
     """`n` envs in worker processes, as one env of batch size `(n,)`. It gives `SerialEnv`'s data.
 
-    Fixed-size entries travel through shared memory, and only dynamic and non-tensor ones are
-    pickled. If an env raises or a worker dies, the error is a `RuntimeError` that names the env;
-    a hang is a `TimeoutError`. Either closes this env, as Ctrl-C does. It needs a POSIX system.
+    Fixed-size entries travel through shared memory, which doesn't count against `/dev/shm`. Only
+    dynamic and non-tensor ones are pickled. If an env raises or a worker dies, the error is a
+    `RuntimeError` that names the env; a hang is a `TimeoutError`. Either closes this env, as
+    Ctrl-C does. It needs a POSIX system, and can't be copied or pickled.
+
+    The workers are forked from one new interpreter. That is safe where torch has started threads,
+    needs no `__main__` guard, and takes a few seconds. On Linux without a GPU torch is imported
+    once for all of them; elsewhere each imports its own.
+
+    A worker has one torch thread. From this process it takes the import path, torch's default
+    dtype and device, the default socket timeout, and the ids registered with PettingZoo and
+    Gymnasium. Its warnings are raised here. Its global random generators are its own, so an env
+    that draws from those differs from engine to engine.
+
+    On `close` each worker closes its envs and ends as a script does: files are flushed, and
+    `atexit` handlers run. One that takes more than 10 seconds is killed, with a warning. After a
+    failure they have 3.
 
     Args:
         n: The number of envs.

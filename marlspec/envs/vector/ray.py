@@ -43,15 +43,19 @@ class _Actor(Worker):
 class RayEnv(RemoteEnv):
     """`n` envs on Ray actors, as one env of batch size `(n,)`. It gives `SerialEnv`'s data.
 
-    It needs the `ray` extra, and fails as `ParallelEnv` does. If Ray is already initialised, that
-    connection is used and left open.
+    It needs the `ray` extra. It fails and closes as `ParallelEnv` does, and can't be copied or
+    pickled either. Its actors are set up like that one's workers, but their default device is the
+    CPU. If Ray is already initialised, that connection is used and left open.
+
+    The actors are spread over the nodes in proportion to their CPUs, so a head without any gets
+    none. They reserve no CPUs. If the job has a `runtime_env`, its modules come before those on
+    this process's import path.
 
     Args:
         n: The number of envs.
         make_env: Makes an unbatched env; or a list of `n` makers. What they import must be
             installed on every node.
-        workers: The number of actors, which are spread over the nodes that have CPUs. By default
-            one for each of the cluster's CPUs, up to `n`.
+        workers: The number of actors. By default one for each of the cluster's CPUs, up to `n`.
         timeout: The seconds that a step or a reset may take. Starting up has 120 more.
         address: The cluster to join. By default that of `RAY_ADDRESS`; without it a local Ray is
             started, and ended on `close`.
