@@ -10,6 +10,7 @@ from benchmarks import (
     collection,
     envs,
     policies,
+    rows,
     scaling,
     specs,
     step_profile,
@@ -50,5 +51,5 @@ if __name__ == "__main__":
     policy_rows = policies.main()
     step_profile.main()
     draw(specs.main(), policy_rows)
-    for module in (batches, training, transforms, vmas, views, envs, scaling):
+    for module in (batches, training, rows, transforms, vmas, views, envs, scaling):
         module.main()

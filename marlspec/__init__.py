@@ -59,6 +59,7 @@ __all__ = [
     "from_vmas",
     "gae",
     "load",
+    "n_step",
     "num_params",
     "own_turns",
     "save",

@@ -53,6 +53,7 @@ from .storage import load as load
 from .storage import save as save
 from .training.advantages import gae as gae
 from .training.chunking import chunks as chunks
+from .training.lookahead import n_step as n_step
 from .training.returns import episode_returns as episode_returns
 from .training.team_policy import TeamPolicy as TeamPolicy
 from .training.turns import OwnTurns as OwnTurns

@@ -1,5 +1,6 @@
 """Generalised advantage estimates along each agent's own moves."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.values import describe
-from marlspec.training.lives import Timeline, all_true, next_true
+from marlspec.training.lives import Timeline, all_true, require_share
 
 
 class Advantages(NamedTuple):
@@ -34,6 +35,10 @@ def gae(
     which it is to move again, or in which its life ends. There the return goes on from
     `next_values`, or from 0 if the agent was terminated. The chain of advantages stays within
     the life and the rollout. A reward after a life's end is in no move, and gets a warning.
+    A NaN or an infinity reaches only the moves whose returns hold it.
+
+    Steps where the root's `"filled"` is false, as `chunks` and `env.episodes` pad them, are
+    skipped: no move there is valid, and the step before them is like a rollout's last.
 
     Args:
         rollout: Steps with batch size `(*envs, time)`.
@@ -63,9 +68,8 @@ def gae(
     >>> bool(target[0, 0] == game["next", "agents", "reward"][-1, 0])
     True
     """
-    for name, factor in {"gamma": gamma, "lmbda": lmbda}.items():
-        if not 0 <= factor <= 1:
-            raise ValueError(f"expected {name} in [0, 1], found {factor}")
+    require_share("gamma", gamma)
+    require_share("lmbda", lmbda)
     lives = Timeline(rollout, group)
     lives.require_free_slots()
     lives.warn_of_gaps()
@@ -76,24 +80,18 @@ def gae(
     if lives.is_late(reward, slice(None)):
         lives.warn_of_late_rewards()
 
-    terminated = lives.of_all(lambda kind: lives.after.flag(kind, "terminated"))
-    known = lives.stops & (terminated | lives.of_all(lives.after.observed))
-    goes_on = known & ~terminated
-    if not all_true(lives.stops):
-        # A move without an outcome gets the last step's answer, which is no.
-        known = known.gather(-1, next_true(lives.stops).clamp_(max=shape[-2] - 1))
-    valid = lives.moves & known
-    chained = goes_on & ~lives.ends
-    chained[..., :-1] &= valid[..., 1:]
+    valid, goes_on, chained = lives.returns()
 
     def by_agent(given: Tensor) -> Tensor:
         return given.detach().reshape(shape).movedim(-1, 0).to(reward.device).contiguous()
 
     # The steps of a move add up to its TD error, and only its outcome discounts what follows.
     error = reward - _only(by_agent(values), valid)
-    error.add_(_only(by_agent(next_values), goes_on), alpha=gamma)
+    if gamma:
+        error.add_(_only(by_agent(next_values), goes_on), alpha=gamma)
     weight = _ones(~lives.stops, dtype).add_(_ones(chained, dtype), alpha=gamma * lmbda)
-    _add_what_follows(error, weight)
+    is_finite = bool(error.abs().sum().isfinite())
+    _add_what_follows(error, weight, Tensor.addcmul_ if is_finite else _add_unless_cut)
 
     def as_values(found: Tensor, dtype: torch.dtype) -> Tensor:
         return found.movedim(0, -1).contiguous().to(values.device, dtype).reshape(values.shape)
@@ -102,20 +100,26 @@ def gae(
     return Advantages(advantage, values.detach() + advantage, as_values(valid, torch.bool))
 
 
-def _add_what_follows(sums: Tensor, weights: Tensor) -> None:
+def _add_what_follows(sums: Tensor, weights: Tensor, add: Callable[..., Tensor]) -> None:
     """`sums[t] += weights[t] * sums[t + 1]` from the end of the last dim. It uses `weights` up.
 
-    Each round joins the steps in pairs, so a thousand steps take ten rounds.
+    Each round joins the steps in pairs, so a thousand steps take ten rounds. `add` does what
+    `addcmul_` does.
     """
     steps = sums.shape[-1]
     if steps > 1:
         first, second = slice(0, steps - 1, 2), slice(1, steps, 2)
         own = weights[..., first]
-        sums[..., first].addcmul_(own, sums[..., second])
+        add(sums[..., first], own, sums[..., second])
         own.mul_(weights[..., second])
-        _add_what_follows(sums[..., ::2], weights[..., ::2])
+        _add_what_follows(sums[..., ::2], weights[..., ::2], add)
         second = slice(1, steps - 1, 2)
-        sums[..., second].addcmul_(weights[..., second], sums[..., 2::2])
+        add(sums[..., second], weights[..., second], sums[..., 2::2])
+
+
+def _add_unless_cut(sums: Tensor, weights: Tensor, later: Tensor) -> Tensor:
+    """A slower `addcmul_`, in which a weight of 0 stops a NaN or an infinity too."""
+    return sums.addcmul_(weights, later.where(weights != 0, 0))
 
 
 def _only(values: Tensor, flags: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from marlspec.data.layout import holders
 from marlspec.data.teams import gathered, kinds_in, split_team
 from marlspec.data.values import MISSING, describe, is_lazy
 from marlspec.training import rows
+from marlspec.training.picking import singles
 
 
 class Agents:
@@ -31,7 +32,7 @@ class Agents:
     def __init__(self, node: Any, kinds: Kinds, key: Key) -> None:
         self.kinds, self.key = kinds, key
         self.lead = tuple(node.batch_size[:-1])
-        self._node = node
+        self.node = node
         self._slices: list[Agents] = []
         self._parts: Sequence[Values] = ()
         if _is_in_slices(node):
@@ -56,7 +57,7 @@ class Agents:
         whole = gathered(found)
         if not isinstance(whole, Tensor):
             raise self.error(kind, key, "expected tensors of one shape and dtype, found others")
-        return whole.movedim(0, self._node.stack_dim + 1) if self._slices else whole
+        return whole.movedim(0, self.node.stack_dim + 1) if self._slices else whole
 
     def first_tensor(self, kind: int, name: str) -> Tensor | None:
         """A kind's entry, or the first leaf under it, where that can be had without members."""
@@ -89,7 +90,7 @@ class Agents:
 
     @cached_property
     def _by_position(self) -> np.ndarray:
-        return np.moveaxis(rows.singles(self._node.copy(), self._node.ndim), -1, 0)
+        return np.moveaxis(singles(self.node.copy(), self.node.ndim), -1, 0)
 
     def error(self, kind: int, key: Key, problem: str) -> SpecError:
         """An error about an entry of the kind's first agent."""

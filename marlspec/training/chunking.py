@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.values import describe
 from marlspec.training.lives import filled_steps, require_count, require_steps
-from marlspec.training.picking import Picks
+from marlspec.training.picking import padded_rows
 
 
 def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
@@ -53,11 +53,7 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
     used = filled.any(1)
     if not used.any():
         raise ValueError("expected a rollout of at least one step, found only padding")
-
-    pieces: TensorDictBase = Picks(index[used], rollout.ndim, filled[used])(rollout)
-    pieces.set("filled", filled[used])
-    pieces.names = [None, "time"]
-    return pieces
+    return padded_rows(rollout, index[used], filled[used])
 
 
 def _refuse_other_filled(rollout: TensorDictBase) -> None:

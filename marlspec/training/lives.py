@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from functools import cached_property
 from numbers import Integral
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -37,12 +38,12 @@ class Side:
 
     def observed(self, kind: int) -> Tensor:
         observed = self.agents.flag(kind, "observed")
-        return self._for_all(kind, self._filled(True)) if observed is None else observed
+        return self._for_all(kind, _everywhere(self.root, True)) if observed is None else observed
 
     def flag(self, kind: int, name: str) -> Tensor:
         """A done flag: the agents' own, or else the root's."""
         own = self.agents.flag(kind, name)
-        return self._for_all(kind, self.root_flag(name)) if own is None else own
+        return self._for_all(kind, any_flag(self.root, name)) if own is None else own
 
     def get(self, kind: int, name: str) -> Tensor | None:
         """An entry: the agents' own, or else the root's."""
@@ -52,30 +53,31 @@ class Side:
         shared = self.root.get(name, None)
         return self._for_all(kind, shared) if isinstance(shared, Tensor) else None
 
-    def root_flag(self, key: str | Key) -> Tensor:
-        """For each env and step, whether any flag under this key is set."""
-        flag = self.root.get(key, None)
-        if flag is None:
-            return self._filled(False)
-        further = flag.shape[self.root.ndim :].numel()
-        flag = flag.bool().reshape(*self.agents.lead, further)
-        return flag[..., 0] if further == 1 else flag.any(-1)  # type: ignore[no-any-return]
-
     def _for_all(self, kind: int, values: Tensor) -> Tensor:
         return values.expand(len(self.agents.kinds.members[kind]), *values.shape)
 
-    def _filled(self, value: bool) -> Tensor:
-        device = self.root.device or self.root.get("done", self.root).device
-        return torch.full(self.agents.lead, value, device=device)
+
+class Returns(NamedTuple):
+    """Flags of shape `(agents, *envs, time)` that say which rewards and values a move gets."""
+
+    valid: Tensor
+    """At a move: its outcome is in the rollout, and is a termination or is observed."""
+    goes_on: Tensor
+    """At an outcome: it is observed and no termination, so its value counts."""
+    chained: Tensor
+    """At an outcome: the next step is a valid move of the same life."""
 
 
 class Timeline:
     """A group's part in a rollout. Every tensor here has shape `(agents, *envs, time)`.
 
+    Padding is in no life, and cuts a row as the end of a rollout does.
+
     Args:
         kinds: How to sort the agents, if there are as many. By default, as the data has them.
 
     Attributes:
+        filled: The step isn't padding, without the agents' dim; `None` if the rollout doesn't say.
         was_to_act: The agent's mask is true in this step.
         acting: The same, and its env doesn't rest.
         born: A life begins in this step, or an episode does. The first step doesn't count as such.
@@ -86,7 +88,9 @@ class Timeline:
     """
 
     def __init__(self, rollout: TensorDictBase, group: str, kinds: Kinds | None = None) -> None:
-        following = _following(rollout, group)
+        require_steps(rollout)
+        _require_group(rollout, group)
+        following = following_of(rollout)
         before = with_agent_dim(rollout.get(group), rollout.ndim, (group,))
         after = following.get(group, None)
         if after is None:
@@ -98,16 +102,17 @@ class Timeline:
         self.before = Side(Agents(before, kinds, (group,)), rollout)
         self.after = Side(Agents(after, kinds, ("next", group)), following)
 
-        self.over = self._episode_ends()
-        self.was_present = self.of_all(self.before.present)
-        self.is_present = self.of_all(self.after.present)
-        self.acting, self.to_act = self.of_all(self.before.acting), self.of_all(self.after.acting)
-        self.was_to_act = self.acting
+        self.filled = filled_steps(rollout)
+        self.over = self._in_steps(env_flag(following, "done"))
+        self.was_present = self._in_steps(self.of_all(self.before.present))
+        self.is_present = self._in_steps(self.of_all(self.after.present))
+        self.acting = self._in_steps(self.of_all(self.before.acting))
+        self.was_to_act, self.to_act = self.acting, self.of_all(self.after.acting)
         if "_step" in rollout.keys():
             # An agent whose env rests is to move only once that goes on.
-            moving = self.before.root_flag("_step")
-            self.acting = self.acting & moving
-            self.to_act = self.to_act & pad(moving[..., 1:], (0, 1), value=True)
+            resting = self._in_steps(~any_flag(rollout, "_step"))
+            self.acting = self.acting & ~resting
+            self.to_act = self.to_act & ~pad(resting[..., 1:], (0, 1), value=False)
         self.alive = self.was_present | self.is_present
         self.moves = self.acting & self.alive
         gone = self.over | ~self.is_present
@@ -120,6 +125,31 @@ class Timeline:
             born |= self._new_occupant
         born[..., 1:] |= self.over[..., :-1]
         return born
+
+    @cached_property
+    def outcomes(self) -> Tensor:
+        """For each step, the first from it on that stops; the last step if none does."""
+        if all_true(self.stops):
+            return self.times()
+        return next_true(self.stops).clamp_(max=self.stops.shape[-1] - 1)
+
+    def times(self) -> Tensor:
+        """For each step, its own time."""
+        return torch.arange(self.alive.shape[-1], device=self.alive.device).expand_as(self.alive)
+
+    def returns(self) -> Returns:
+        """How each move's return goes on."""
+        terminated = self.of_all(lambda kind: self.after.flag(kind, "terminated"))
+        known = self._in_steps(self.stops & (terminated | self.of_all(self.after.observed)))
+        goes_on = known & ~terminated
+        if not all_true(self.stops):
+            # A move without an outcome gets the last step's answer, which is no.
+            known = known.gather(-1, self.outcomes)
+        valid = self.moves & known
+        chained = goes_on & ~self.ends
+        chained[..., :-1] &= valid[..., 1:]
+        chained[..., -1] = False
+        return Returns(valid, goes_on, chained)
 
     def of_all(self, of_kind: Callable[[int], Tensor]) -> Tensor:
         """All agents' values, from a function that gives one kind's."""
@@ -137,7 +167,9 @@ class Timeline:
         if reward is None:
             keys = f"{('next', self.group, 'reward')} or ('next', 'reward')"
             raise KeyError(f"expected a rollout with a reward, under {keys}")
-        return reward
+        if self.filled is None:
+            return reward
+        return reward.where(widened(self.filled[None], reward), 0)
 
     def is_late(self, reward: Tensor, agents: slice | Tensor) -> bool:
         """Whether any of these agents has a reward outside its lives."""
@@ -184,7 +216,14 @@ class Timeline:
             return False
         old, new = (values[0].reshape(*self.over.shape, -1) for values in (old, new))
         old, new = old[..., 1:, :], new[..., :-1, :]
-        return bool((((old != new) & (new == new)).any(-1) & ~self.over[..., :-1]).any())
+        differs = ((old != new) & (new == new)).any(-1) & ~self.over[..., :-1]
+        if self.filled is not None:
+            differs &= self.filled[..., 1:] & self.filled[..., :-1]
+        return bool(differs.any())
+
+    def _in_steps(self, flags: Tensor) -> Tensor:
+        """The flags, but false in padding."""
+        return flags if self.filled is None else flags & self.filled
 
     @cached_property
     def _new_occupant(self) -> Tensor | None:
@@ -196,17 +235,46 @@ class Timeline:
         if not changes:
             return None
         never = self.kinds.split(torch.zeros_like(self.alive), 0)
-        return self.of_all(lambda kind: changes.get(kind, never[kind]))
+        return self._in_steps(self.of_all(lambda kind: changes.get(kind, never[kind])))
 
-    def _episode_ends(self) -> Tensor:
-        """The root's `"done"`. Without one, an env starts again at any other."""
-        following = self.after.root
-        over = self.after.root_flag("done")
-        if "done" not in following.keys():
-            for key in following.keys(True, True):
-                if isinstance(key, tuple) and key[-1] == "done":
-                    over = over | self.after.root_flag(key)
-        return over
+
+def root_timeline(rollout: TensorDictBase) -> Timeline:
+    """The root as one more agent, who moves in every step, and whose lives are the episodes."""
+    following = following_of(rollout)
+    ends = {name: env_flag(following, name) for name in ("done", "terminated")}
+    present = torch.ones_like(ends["done"])[..., None]
+    agent = tensordict_of({"present": present}, present.shape)
+    before = {name: rollout.get(name) for name in ("filled", "_step") if name in rollout.keys()}
+    after = {"root": agent, **ends}
+    if "reward" in following.keys():
+        after["reward"] = following.get("reward")
+    before |= {"root": agent, "next": tensordict_of(after, rollout.batch_size)}
+    return Timeline(tensordict_of(before, rollout.batch_size), "root")
+
+
+def env_flag(root: TensorDictBase, name: str) -> Tensor:
+    """The root's flag. An env without a `"done"` there starts again at any other."""
+    flag = any_flag(root, name)
+    if "done" not in root.keys():
+        for key in root.keys(True, True):
+            if isinstance(key, tuple) and key[-1] == name:
+                flag = flag | any_flag(root, key)
+    return flag
+
+
+def any_flag(root: TensorDictBase, key: str | Key) -> Tensor:
+    """For each env and step, whether any flag under this key is set."""
+    flag = root.get(key, None)
+    if flag is None:
+        return _everywhere(root, False)
+    further = flag.shape[root.ndim :].numel()
+    flag = flag.bool().reshape(*root.batch_size, further)
+    return flag[..., 0] if further == 1 else flag.any(-1)  # type: ignore[no-any-return]
+
+
+def _everywhere(root: TensorDictBase, value: bool) -> Tensor:
+    device = root.device or root.get("done", root).device
+    return torch.full(root.batch_size, value, device=device)
 
 
 def all_true(flags: Tensor) -> bool:
@@ -242,6 +310,12 @@ def require_count(name: str, count: int) -> int:
     return int(count)
 
 
+def require_share(name: str, factor: float) -> None:
+    """Raises unless it can be a discount."""
+    if not 0 <= factor <= 1:
+        raise ValueError(f"expected {name} in [0, 1], found {factor}")
+
+
 def require_steps(rollout: TensorDictBase) -> None:
     """Raises unless it is a tensordict with steps along its last batch dim."""
     if not is_node(rollout):
@@ -257,15 +331,17 @@ def require_steps(rollout: TensorDictBase) -> None:
         raise SpecError(f"expected time as the last batch dim, found the dims {rollout.names}")
 
 
-def _following(rollout: TensorDictBase, group: str) -> TensorDictBase:
-    """The `"next"` entry of what must be a rollout with this group."""
-    require_steps(rollout)
+def _require_group(rollout: TensorDictBase, group: str) -> None:
     if not is_node(rollout.get(group, None)):
         groups = [name for name in rollout.keys() if is_node(rollout.get(name)) and name != "next"]
         raise KeyError(
             f"expected a rollout with the group {group!r}, and keys such as {(group, 'mask')}; "
             f"pass group= one of {groups}"
         )
+
+
+def following_of(rollout: TensorDictBase) -> TensorDictBase:
+    """The `"next"` entry, which a rollout must have."""
     following: TensorDictBase | None = rollout.get("next", None)
     if following is None:
         raise KeyError("expected a rollout with the key 'next'")

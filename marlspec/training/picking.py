@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import is_non_tensor
+from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from marlspec.data.block_stack import BlockStack, tensordict_of
 from marlspec.data.blocks import Block
 from marlspec.data.overlay import copied
 from marlspec.data.values import is_lazy, is_node, unwrap_objects, wrap_objects
-from marlspec.training import rows
 
 # Torch can't index these.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -76,14 +75,63 @@ class Picks:
 
     def _of_slices(self, stack: Any) -> Any:
         """Steps that lie apart, as those with a dynamic dim do, stay apart."""
-        found = rows.singles(stack.copy(), self._ndim).reshape(-1)[self._index.tolist()]
+        found = singles(stack.copy(), self._ndim).reshape(-1)[self._index.tolist()]
         blank, zeroed = set(self._blank.tolist()), Picks(torch.tensor(0), 0, torch.tensor(False))
         copies = [zeroed(one) if i in blank else copied(one) for i, one in enumerate(found)]
-        return _stacked(rows.objects(copies).reshape(self._shape))
+        return _stacked(np.fromiter(copies, object, len(copies)).reshape(self._shape))
 
 
-def _stacked(singles: np.ndarray) -> Any:
-    """The inverse of `rows.singles`."""
-    if not singles.ndim:
-        return singles.item()
-    return BlockStack(*(_stacked(singles[i, ...]) for i in range(len(singles))), stack_dim=0)
+def padded_rows(rollout: TensorDictBase, index: Tensor, filled: Tensor) -> TensorDictBase:
+    """The steps at `index` of the flattened rollout, with `"filled"`, blank where that is false.
+
+    Both tensors have shape `(rows, time)`.
+    """
+    data: TensorDictBase = Picks(index, rollout.ndim, filled)(rollout)
+    data.set("filled", filled)
+    data.names = [None, "time"]
+    return data
+
+
+def at_times(node: Any, times: Tensor) -> Any:
+    """A copy in which each step holds the entries of another, of the same env.
+
+    Args:
+        node: A tensordict with batch size `(*envs, time)`.
+        times: For each step, the one to copy.
+    """
+    return Picks(_positions(times), times.ndim)(node)
+
+
+def at_own_times(group: Any, times: Tensor) -> Any:
+    """`at_times` for a group, with `times` of shape `(agents, *envs, time)`."""
+    dim = times.ndim - 1
+    if not is_lazy(group) or group.stack_dim != dim:
+        steps = (times + _positions(torch.zeros_like(times[0]))).movedim(0, -1)
+        agents = torch.arange(len(times), device=times.device)
+        return Picks(steps * len(agents) + agents, steps.ndim)(group)
+    blocks = getattr(group, "blocks", None)
+    if blocks is None:
+        return BlockStack(*map(at_times, group.tensordicts, times), stack_dim=dim)
+    picks = [Picks(_positions(own), own.ndim) for own in group.kinds.split(times, 0)]
+    return BlockStack.of(group.kinds, [b.map(p.of_tensor) for b, p in zip(blocks, picks)], dim)
+
+
+def _positions(times: Tensor) -> Tensor:
+    """Positions along the last dim, as positions in the flattened batch."""
+    starts = torch.arange(0, times.numel(), times.shape[-1], device=times.device)
+    return times + starts.reshape(*times.shape[:-1], 1)
+
+
+def singles(node: Any, ndim: int) -> np.ndarray:
+    """An array with the tensordict at each position of the first `ndim` batch dims."""
+    if not ndim:
+        return np.fromiter([node], object, 1).reshape(())
+    dim = node.stack_dim if is_lazy(node) and node.stack_dim < ndim else 0
+    return np.stack([singles(part, ndim - 1) for part in node.unbind(dim)], dim)
+
+
+def _stacked(nodes: np.ndarray) -> Any:
+    """The inverse of `singles`."""
+    if not nodes.ndim:
+        return nodes.item()
+    return BlockStack(*(_stacked(nodes[i, ...]) for i in range(len(nodes))), stack_dim=0)

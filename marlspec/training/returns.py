@@ -2,8 +2,10 @@
 
 import warnings
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torch.nn.functional import pad
 
 from marlspec.data.steps import widened
 from marlspec.training.lives import Timeline, last_true
@@ -13,6 +15,7 @@ def episode_returns(rollout: TensorDictBase, group: str = "agents") -> list[Tens
     """For each agent, the return of each of its lives that ended in this rollout.
 
     It reads `RewardSum`'s entry, so a life that began in an earlier rollout counts in full.
+    Steps where the root's `"filled"` is false are padding, and no life ends in them.
 
     Args:
         rollout: Steps with batch size `(*envs, time)`, from an env under `RewardSum`.
@@ -56,11 +59,12 @@ def _sums(lives: Timeline, kind: int) -> Tensor:
         )
     # The root's sum runs from the episode's start, which a life may have missed.
     index = lives.kinds.indices[kind]
+    filled = torch.ones_like(lives.over) if lives.filled is None else lives.filled
     start = last_true(lives.born[index])
     missed = earlier.gather(start.ndim - 1, widened(start.clamp(min=0), sums).expand_as(sums))
-    missed = missed.where(widened(start >= 0, sums), 0)
-    goes_on = (lives.alive & ~lives.ends)[index][..., -1]
-    if missed.select(start.ndim - 1, -1)[goes_on].any():
+    missed = missed.where(widened(start > last_true(~filled), sums), 0)
+    is_last = ~pad(filled[..., 1:], (0, 1), value=False)
+    if missed[(lives.alive & ~lives.ends)[index] & is_last].any():
         warnings.warn(
             f"an agent of {lives.group!r} arrived during an episode and outlives the rollout. It "
             "has no reward of its own, so the return that a later rollout gives for it will "

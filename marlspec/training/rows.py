@@ -13,7 +13,7 @@ from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Key, show_dtype
 from marlspec.data.overlay import copied
 from marlspec.data.teams import gathered
-from marlspec.data.values import is_lazy, lazy_stack, unwrap_objects, wrap_objects
+from marlspec.data.values import lazy_stack, unwrap_objects, wrap_objects
 
 Table: TypeAlias = Block | np.ndarray
 """A block with the rows as its members, and arrays of objects for non-tensor data.
@@ -25,14 +25,6 @@ Rows that don't stack, such as those with a dynamic dim, are an array of their t
 def objects(items: Sequence[Any]) -> np.ndarray:
     """An array of these very objects, whatever they hold."""
     return np.fromiter(items, object, len(items))
-
-
-def singles(node: Any, ndim: int) -> np.ndarray:
-    """An array with the tensordict at each position of the first `ndim` batch dims."""
-    if not ndim:
-        return objects([node]).reshape(())
-    dim = node.stack_dim if is_lazy(node) and node.stack_dim < ndim else 0
-    return np.stack([singles(part, ndim - 1) for part in node.unbind(dim)], dim)
 
 
 def table_of(part: Values, ndim: int) -> Block | None:

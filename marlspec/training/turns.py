@@ -13,7 +13,7 @@ from marlspec.data.steps import widened
 from marlspec.data.values import describe, is_node
 from marlspec.envs.flags import FLAGS
 from marlspec.training import rows
-from marlspec.training.lives import Timeline, last_true, next_true
+from marlspec.training.lives import Timeline, filled_steps, last_true, next_true
 from marlspec.training.rows import Table
 
 _START_ANEW = "pass consecutive rollouts of one env, as env.batches gives, or make a new OwnTurns"
@@ -29,6 +29,8 @@ def own_turns(rollout: TensorDictBase, group: str = "agents") -> list[TensorDict
     agent's next turn, the last row's `"next"` is from the last step, where `"observed"` may be
     false. `OwnTurns` keeps such a move for the following rollout, and takes batches.
 
+    Padding at the end, as in one of `env.episodes`, is left out.
+
     Args:
         rollout: Steps with batch size `(time,)`.
         group: The agents' group.
@@ -37,7 +39,7 @@ def own_turns(rollout: TensorDictBase, group: str = "agents") -> list[TensorDict
         A tensordict of batch size `(moves,)` for each agent.
 
     Raises:
-        ValueError: If the rollout is batched.
+        ValueError: If the rollout is batched, or has padding elsewhere than at its end.
         KeyError: If it lacks the group or a reward.
 
     >>> from marlspec import from_pettingzoo
@@ -49,8 +51,8 @@ def own_turns(rollout: TensorDictBase, group: str = "agents") -> list[TensorDict
         raise ValueError(
             f"expected an unbatched rollout, found {describe(rollout)}: pass rollout[i] for env i"
         )
+    rollout = _without_padding(rollout)
     lives, steps = Timeline(rollout, group), len(rollout)
-    outcomes = next_true(lives.stops).clamp(max=steps - 1)
     owners = _owners(lives.acting, lives.born)
     parts = []
     for kind, index in enumerate(lives.kinds.indices):
@@ -58,7 +60,7 @@ def own_turns(rollout: TensorDictBase, group: str = "agents") -> list[TensorDict
         agent, time = moves.nonzero(as_tuple=True)
         found = _Moves(
             rows.taken(before, agent * steps + time),
-            agent * steps + outcomes[index][agent, time],
+            agent * steps + lives.outcomes[index][agent, time],
             _gathered(lives.reward(kind), owners[index])[agent, time],
             moves.sum(1).tolist(),
         )
@@ -100,11 +102,17 @@ class OwnTurns:
 
         Raises:
             SpecError: If the rollout has other envs, agents or entries than the last one, or
-                plainly doesn't go on from it. The kept moves stay as they are.
+                plainly doesn't go on from it, or has `"filled"`, as the rows of `chunks` and
+                `env.episodes` don't go on from any. The kept moves stay as they are.
             KeyError: If it lacks the group or a reward.
         """
         last = self._last
         lives = Timeline(rollout, self.group, last and last.kinds)
+        if lives.filled is not None:
+            raise SpecError(
+                "key 'filled': expected consecutive rollouts, as env.batches gives, found padded "
+                "rows, which go on from no others: use n_step, or own_turns on each row"
+            )
         lives.require_free_slots()
         lives.warn_of_gaps()
         kinds = range(len(lives.kinds.members))
@@ -215,6 +223,20 @@ class _Cut(NamedTuple):
                 "expected a rollout that goes on from the last one, found other agents present "
                 f"or to move{env}: {_START_ANEW}"
             )
+
+
+def _without_padding(rollout: TensorDictBase) -> TensorDictBase:
+    filled = filled_steps(rollout)
+    if filled is None:
+        return rollout
+    steps = int(filled.sum())
+    if not filled[:steps].all():
+        raise SpecError(
+            "key 'filled': expected padding only after the last step, "
+            f"found it in step {int((~filled).nonzero()[0])}"
+        )
+    steps_only: TensorDictBase = rollout[:steps]
+    return steps_only
 
 
 def _closed(

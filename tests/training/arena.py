@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby, product
 
 import torch
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from tensordict import LazyStackedTensorDict, TensorDict
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, is_non_tensor
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, Role, box
@@ -208,3 +209,41 @@ def tracks(rollout):
     flat = rollout.clone().reshape(-1, rollout.shape[-1])
     each = [flat[i] for i in range(len(flat))]
     return [[Track(env, agent) for env in each] for agent in range(rollout["agents"].shape[-1])]
+
+
+def holed(rollout, data):
+    """The rollout with some steps marked as padding. Their values stay, and mustn't count."""
+    holes = data.draw(st.lists(st.integers(0, rollout.numel() - 1), min_size=1, max_size=6))
+    filled = torch.ones(rollout.numel(), dtype=torch.bool).index_fill(0, torch.tensor(holes), False)
+    return rollout.set("filled", filled.reshape(rollout.shape))
+
+
+def runs_of(rollout):
+    """The index of each run of one env's steps that has no padding."""
+    filled = rollout.get("filled", torch.ones(rollout.shape, dtype=torch.bool))
+    for env in product(*map(range, rollout.shape[:-1])):
+        for is_filled, run in groupby(range(rollout.shape[-1]), filled[env].tolist().__getitem__):
+            if is_filled:
+                times = list(run)
+                yield (*env, slice(times[0], times[-1] + 1))
+
+
+def entries(data):
+    """Every entry as plain values, and a lazy stack as a list of its members."""
+    if isinstance(data, torch.Tensor) or is_non_tensor(data):
+        return data.tolist()
+    if isinstance(data, LazyStackedTensorDict):
+        return [entries(member) for member in data.copy().unbind(data.stack_dim)]
+    return {name: entries(value) for name, value in data.items()}
+
+
+def odd_rollout():
+    """Two envs with a state, texts, and an agent with keys of its own."""
+    rollout = Arena(batch=(2,)).rollout(7, break_when_any_done=False)
+    numbers = torch.arange(1, 15).reshape(2, 7)
+    for side in rollout, rollout["next"]:
+        texts = torch.stack([NonTensorData(f"step {i}") for i in range(14)]).reshape(2, 7)
+        side.update({"state": {"map": torch.rand(2, 7, 3)}, "text": texts})
+        own = {"lidar": {"range": numbers.to(torch.uint16)}, "none": torch.ones(2, 7, 0)}
+        side["agents"].unbind(2)[1].update(own | {"text": texts})
+    return rollout

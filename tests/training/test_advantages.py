@@ -11,7 +11,19 @@ from torchrl.objectives.value import GAE
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
-from tests.training.arena import LATE, Arena, cut, envs, in_blocks, quickly, tracks, vector
+from tests.training.arena import (
+    EXTRAS,
+    LATE,
+    Arena,
+    cut,
+    envs,
+    holed,
+    in_blocks,
+    quickly,
+    runs_of,
+    tracks,
+    vector,
+)
 
 
 def plain_gae(rollout, values, next_values, gamma, lmbda):
@@ -44,8 +56,9 @@ def assert_matches_the_loop(rollout, tail=(), held=None):
     for place, advantage in plain_gae(rollout, values, next_values, 0.9, 0.7).items():
         expected[place], valid[place] = advantage, 1
     assert torch.equal(result.valid, valid.bool().reshape(values.shape))
-    torch.testing.assert_close(result.advantage, expected.reshape(values.shape))
-    assert torch.equal(result.target, values + result.advantage)
+    torch.testing.assert_close(result.advantage, expected.reshape(values.shape), equal_nan=True)
+    expected = values + result.advantage
+    torch.testing.assert_close(result.target, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.filterwarnings(LATE)
@@ -110,6 +123,58 @@ def test_estimates_that_are_not_used_may_be_anything():
     found = ms.gae(rollout, values, next_values)
     assert torch.equal(found.advantage, expected.advantage)
     assert not found.advantage.requires_grad and not found.target.requires_grad
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_value_stays_in_its_episode(bad):
+    env = ms.from_pettingzoo(Together(Role(), length=2, pay=lambda *_: 1))
+    values, next_values = torch.zeros(2, 6, 1)
+    next_values[-1] = bad
+    rollout = env.rollout(6, break_when_any_done=False)
+    found = ms.gae(rollout, values, next_values, gamma=1, lmbda=1).advantage[:, 0]
+    torch.testing.assert_close(found, torch.tensor([2, 1, 2, 1, bad, bad]), equal_nan=True)
+    assert ms.gae(rollout, values, next_values, lmbda=0).advantage[:5, 0].tolist() == [1] * 5
+    assert ms.gae(rollout, values, next_values, gamma=0).advantage[:, 0].tolist() == [1] * 6
+
+
+@pytest.mark.filterwarnings(LATE)
+@quickly(max_examples=15)
+@given(envs(), st.sampled_from([torch.nan, torch.inf]), st.data())
+def test_a_bad_reward_reaches_only_the_returns_that_hold_it(env, bad, data):
+    rollout = env.rollout(16, break_when_any_done=False)
+    key = ("next", "reward") if "reward" in env.reward_keys else ("next", "agents", "reward")
+    times = torch.tensor(data.draw(st.lists(st.integers(0, 15), min_size=1, max_size=3)))
+    rollout[key] = rollout[key].index_fill(rollout.ndim - 1, times, bad)
+    assert_matches_the_loop(rollout)
+
+
+@pytest.mark.filterwarnings(LATE)
+@quickly(max_examples=15)
+@given(envs(), st.data())
+def test_padding_cuts_a_row_into_rollouts_of_their_own(env, data):
+    rollout = holed(env.rollout(14, break_when_any_done=False), data)
+    padding, estimates = ~rollout["filled"], torch.randn(2, *rollout["agents"].shape)
+    estimates[:, padding] = torch.nan
+    found = ms.gae(rollout, *estimates)
+    assert not found.valid[padding].any() and not found.advantage[padding].any()
+    for where in runs_of(rollout):
+        expected = ms.gae(rollout[where].exclude("filled"), *(own[where] for own in estimates))
+        torch.testing.assert_close([part[where] for part in found], list(expected))
+
+
+@pytest.mark.parametrize("has", [EXTRAS, ["mask"], []])
+def test_padding_gets_no_warning_and_no_move(has):
+    rows = ms.chunks(Arena(has=[*has, "reward"]).rollout(7, break_when_any_done=False), 5)
+    with warnings.catch_warnings(action="error"):
+        valid = ms.gae(rows.rename_(None), *torch.zeros(2, 2, 5, 3)).valid
+    assert valid.any() and not valid[1, 2:].any()
+
+
+def test_an_envs_own_entry_named_filled_is_no_padding():
+    rollout, values = Arena().rollout(9, break_when_any_done=False), torch.ones(9, 3)
+    expected = ms.gae(rollout, values, values)
+    for own in torch.zeros(9), torch.zeros(9, 4, dtype=torch.bool):
+        torch.testing.assert_close(ms.gae(rollout.set("filled", own), values, values), expected)
 
 
 @pytest.mark.parametrize("late", [0, 1])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import Role, Together
-from tests.training.arena import Arena, cut, envs, in_blocks, quickly, tracks
+from tests.training.arena import Arena, cut, envs, holed, in_blocks, quickly, runs_of, tracks
 
 
 def summed(env, steps):
@@ -26,6 +26,23 @@ def test_any_piece_of_any_rollout(env, steps, data):
         expected = [[life.total for life in own if life.end in times] for own in lives]
         assert [own.tolist() for own in ms.episode_returns(piece)] == expected
         assert in_blocks(piece)
+
+
+@pytest.mark.filterwarnings("ignore:an agent of 'agents' arrived during")
+@quickly(max_examples=15)
+@given(envs(), st.data())
+def test_padding_cuts_a_row_into_rollouts_of_their_own(env, data):
+    rollout = holed(summed(env, 14), data)
+    runs = [ms.episode_returns(rollout[where].exclude("filled")) for where in runs_of(rollout)]
+    expected = [torch.cat(own).tolist() for own in zip(*runs)]
+    assert [own.tolist() for own in ms.episode_returns(rollout)] == expected
+
+
+def test_whole_episodes_have_a_return_each():
+    episodes = ms.TransformedEnv(Arena(batch=(2,), has=["reward"]), ms.RewardSum()).episodes(5)
+    assert not episodes["filled"].all()
+    expected = episodes["next", "agents", "reward"].sum((1, 3))
+    assert torch.equal(torch.stack(ms.episode_returns(episodes), 1), expected)
 
 
 def test_a_dead_agent_counts_once():
@@ -47,6 +64,8 @@ def test_a_newcomer_who_outlives_the_rollout_with_the_root_reward_gets_a_warning
     time = (comes.any(-1) & rollout["episode_reward"][:, 0].bool()).nonzero()[0, 0]
     with pytest.warns(UserWarning, match="what the team got before it came"):
         ms.episode_returns(rollout[: time + 1])
+    with pytest.warns(UserWarning, match="what the team got before it came"):
+        ms.episode_returns(ms.chunks(rollout[: time + 1], 40))
 
 
 @pytest.mark.parametrize("has", [["reward"], []])

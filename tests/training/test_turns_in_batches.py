@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, box
-from tests.training.arena import LATE, Arena, cut, envs, quickly, tracks
+from tests.training.arena import LATE, Arena, cut, entries, envs, quickly, tracks
 
 
 def plain_rows(own, times):
@@ -122,3 +122,19 @@ def test_a_rollout_that_does_not_follow_is_refused_and_changes_nothing():
     for found, expected in zip(turns(rest), undisturbed(rest)):
         assert len(found) == 2 and (found == expected).all()
     assert [len(own) for own in turns(rollout)] == [3, 3]
+
+
+def test_padded_rows_are_refused():
+    episodes = Arena(batch=(2,)).episodes(2)
+    with pytest.raises(ms.SpecError, match="'filled': expected consecutive rollouts"):
+        ms.OwnTurns()(episodes)
+
+
+def test_own_turns_leaves_out_the_padding_at_the_end():
+    rollout = Arena().rollout(7, break_when_any_done=False)
+    (padded,) = ms.chunks(rollout, 10)
+    found = [entries(own) for own in ms.own_turns(padded)]
+    assert found == [entries(own) for own in ms.own_turns(rollout)]
+    padded["filled"][2] = False
+    with pytest.raises(ms.SpecError, match="only after the last step, found it in step 2"):
+        ms.own_turns(padded)
