@@ -104,7 +104,8 @@ def train(networks, view, envs, total, progress):
             curve.append((steps, returns.mean().item()))
         progress.update(task, completed=steps)
         if steps >= total:
-            return steps, curve
+            break
+    return steps, curve
 
 
 def make_envs(count):

@@ -13,9 +13,10 @@ import pytest
 import torch
 from gymnasium import spaces
 from pettingzoo import ParallelEnv
+from rich.progress import Progress
 
 import marlspec as ms
-from examples import mappo, recurrent, self_play
+from examples import mappo, recurrent, self_play, vdn
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CHORES = "tests.test_training_examples:Chores"
@@ -198,12 +199,60 @@ def test_self_play_counts_each_game_once_and_for_its_own_seat():
     assert found[0] == wins / 8
 
 
-def test_vdn_trains_from_the_replay_buffer(run, tmp_path):
-    result = run("vdn.py", "--steps", 1000, "--episodes", 20)
-    assert [steps for steps, _ in result["curve"]] == [500, 1000]
-    assert result["return"] < 0
-    weights = torch.load(tmp_path / "weights.pt")
-    assert [weights[f"kind_{i}.net.0.weight"].shape[1] for i in range(2)] == [3, 11]
+class Promises(ms.EnvBase):
+    """Two unlike agents are paid at the end of five steps, if both first took the hinted action."""
+
+    def __init__(self, envs):
+        super().__init__((envs,))
+        self.observation_spec = self._team("observation", ms.UnboundedContinuousTensorSpec, (2, 3))
+        self.action_spec = self._team("action", ms.DiscreteTensorSpec, (2, 3))
+        self.reward_spec = self._team("reward", ms.UnboundedContinuousTensorSpec, (1, 1))
+
+    def _team(self, name, spec, sizes):
+        team = torch.stack([ms.CompositeSpec({name: spec(size)}) for size in sizes])
+        return {"agents": team.expand(*self.batch_size, 2)}
+
+    def _set_seed(self, seed):
+        pass
+
+    def _reset(self, tensordict=None):
+        data, self._time = self.observation_spec.zero(), 0
+        self._hints = torch.randint(2, (*self.batch_size, 2))
+        for agent, hint in zip(data["agents"].unbind(1), self._hints.T):
+            agent["observation"].scatter_(1, hint[:, None], 1)
+        return data
+
+    def _step(self, tensordict):
+        if not self._time:
+            self._kept = (tensordict["agents", "action"] == self._hints).all(1, keepdim=True)
+        self._time += 1
+        data, over = self.observation_spec.zero(), torch.full_like(self._kept, self._time == 5)
+        data["agents", "reward"] = (10.0 * self._kept * over)[:, None].repeat(1, 2, 1)
+        return data.set("terminated", over)
+
+
+def test_vdn_learns_what_only_n_steps_can_show():
+    # Later observations are blank, so no one-step target depends on the first action.
+    torch.manual_seed(0)
+    envs = ms.TransformedEnv(Promises(50), ms.RewardSum())
+    envs.set_seed(0)
+    view = ms.ByKind(envs.agent_spec())
+    networks = torch.nn.ModuleDict({kind: vdn.QNetwork(spec) for kind, spec in view.specs.items()})
+    _, curve = vdn.train(networks, view, envs, 3000, Progress(disable=True))
+    assert curve[0][1] < 3
+    assert vdn.evaluate(envs, {kind: network.best for kind, network in networks.items()}) == 10
+
+
+def test_vdn_writes_its_files_and_has_a_baseline_that_lifts_the_ball(run, tmp_path):
+    result = run("vdn.py", "--steps", 1, "--episodes", 10)
+    assert result["steps"] == vdn.ENVS * vdn.BATCH
+    assert result["return_scripted"] > 25
+    network = vdn.QNetwork(ms.ByKind(vdn.make_envs(1).agent_spec()).specs["kind_0"])
+    torch.nn.ModuleDict({"kind_0": network}).load_state_dict(torch.load(tmp_path / "weights.pt"))
+    normalize = ms.Normalize(frozen=True)
+    envs = ms.TransformedEnv(vdn.make_envs(10), normalize)
+    normalize.load_state_dict(torch.load(tmp_path / "statistics.pt"))
+    assert vdn.evaluate(envs, {"agents": network.best}) == pytest.approx(result["return"])
 
 
 def test_recurrent_carries_a_memory_of_each_agents_own_width():

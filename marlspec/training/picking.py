@@ -1,5 +1,6 @@
 """Copies of data at chosen positions of its first batch dims, with every key of every agent."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -47,24 +48,27 @@ class Picks:
             return BlockStack(*map(self, value.tensordicts), stack_dim=dim)
         return BlockStack.of(value.kinds, [self._of_block(block) for block in blocks], dim)
 
-    def of_tensor(self, tensor: Tensor, start: int = 0) -> Tensor:
-        """The copy of a tensor whose batch dims begin at `start`."""
+    def of_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.dtype in _SIGNED:
-            return self.of_tensor(tensor.view(_SIGNED[tensor.dtype]), start).view(tensor.dtype)
-        front, batch = tensor.shape[:start], tensor.shape[start : start + self._ndim]
-        back = tensor.shape[start + self._ndim :]
-        flat = tensor.reshape(*front, batch.numel(), *back)
+            return self.of_tensor(tensor.view(_SIGNED[tensor.dtype])).view(tensor.dtype)
+        count, back = tensor.shape[: self._ndim].numel(), tensor.shape[self._ndim :]
+        # Single values are picked several times as fast without a dim of their own.
+        flat = tensor.reshape(count, back.numel()).squeeze(1)
         # A policy's entries may be on another device than the env's.
-        found = flat.index_select(start, self._index.to(tensor.device))
+        found = flat.index_select(0, self._index.to(tensor.device))
         if len(self._blank):
-            found.index_fill_(start, self._blank.to(tensor.device), 0)
-        return found.reshape((*front, *self._shape, *back))
+            found.index_fill_(0, self._blank.to(tensor.device), 0)
+        return found.reshape((*self._shape, *back))
 
     def _of_block(self, block: Block) -> Block:
-        found = block.map(lambda tensor: self.of_tensor(tensor, 1))
-        found.rebatch((*self._shape, *block.shape[self._ndim :]), [])
+        """The members become one more batch dim, which is faster than picking along the second."""
+        members = torch.arange(block.count, device=self._index.device)[:, None]
+        index = members * math.prod(block.shape[: self._ndim]) + self._index
+        picks = Picks(index.reshape(block.count, *self._shape), self._ndim + 1)
+        picks._blank = (members * len(self._index) + self._blank).flatten()
+        found = block.map(picks.of_tensor)
         for inner in found.walk():
-            inner.names = None
+            inner.shape, inner.names = (*self._shape, *inner.shape[self._ndim :]), None
         return found
 
     def _of_objects(self, value: Any) -> Any:
