@@ -19,6 +19,7 @@ from .distributions import distribution as distribution
 from .distributions import num_params as num_params
 from .envs.base import EnvBase as EnvBase
 from .envs.check import check_env_specs as check_env_specs
+from .envs.deployment import deploy as deploy
 from .envs.transforms.agent_index import AgentIndex as AgentIndex
 from .envs.transforms.apply import Apply as Apply
 from .envs.transforms.base import Compose as Compose
@@ -28,9 +29,11 @@ from .envs.transforms.counters import RewardSum as RewardSum
 from .envs.transforms.counters import StepCounter as StepCounter
 from .envs.transforms.env import TransformedEnv as TransformedEnv
 from .envs.transforms.frame_stack import FrameStack as FrameStack
+from .envs.transforms.init_tracker import InitTracker as InitTracker
 from .envs.transforms.normalize import Normalize as Normalize
 from .envs.transforms.primer import TensorDictPrimer as TensorDictPrimer
 from .envs.transforms.rescale import RescaleActions as RescaleActions
+from .envs.transforms.scale_rewards import ScaleRewards as ScaleRewards
 from .envs.vector.processes import ParallelEnv as ParallelEnv
 from .envs.vector.ray import RayEnv as RayEnv
 from .envs.vector.serial import SerialEnv as SerialEnv
