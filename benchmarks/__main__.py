@@ -10,6 +10,7 @@ from benchmarks import (
     collection,
     envs,
     policies,
+    rows,
     scaling,
     specs,
     step_profile,
@@ -52,5 +53,5 @@ if __name__ == "__main__":
     workers.main()
     policy_rows = policies.main()
     draw(specs.main(), policy_rows)
-    for module in (batches, training, transforms, vmas, views, envs, scaling):
+    for module in (batches, training, rows, transforms, vmas, views, envs, scaling):
         module.main()
