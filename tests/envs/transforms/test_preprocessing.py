@@ -185,7 +185,8 @@ def test_a_frozen_follower_sees_the_statistics_live_and_leaves_them():
     follower = ms.Normalize(clip=None, stats=leader.stats, frozen=True)
     # In a vector, each env gets a copy of the transform.
     judges = under(clock(), follower), ms.SerialEnv(2, lambda: under(clock(), follower))
-    assert judges[0].rollout(2)["agents"][1, 0]["observation"].tolist() == [1, 1]
+    with pytest.warns(UserWarning, match="has no statistics"):
+        assert judges[0].rollout(2)["agents"][1, 0]["observation"].tolist() == [1, 1]
     training = under(ms.SerialEnv(3, clock), leader)
     training.rollout(4)
     for judge in judges:
