@@ -16,6 +16,7 @@ from pettingzoo import ParallelEnv
 
 import marlspec as ms
 from examples import mappo, recurrent, self_play
+from tests.adapters.pettingzoo.toys import InTurns, Role, box
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CHORES = "tests.test_training_examples:Chores"
@@ -214,3 +215,35 @@ def test_recurrent_carries_a_memory_of_each_agents_own_width():
         assert not hidden[0].any()
         assert hidden[1:].any(-1).all()
         assert torch.equal(hidden[1:], following["hidden"][:-1])
+
+
+def in_turns():
+    return InTurns(Role(box(2)), Role(box(3), joins=1, leaves=3), Role(box(2)))
+
+
+@pytest.mark.parametrize("task", [recurrent.Errands, in_turns])
+def test_recurrent_replays_a_chunk_as_it_was_played(task):
+    torch.manual_seed(0)
+    env = recurrent.make_env(task, 3)
+    env.set_seed(0)
+    specs = zip(env.groups["agents"], env.agent_spec().unbind(0))
+    actors = {agent: recurrent.Actor(spec) for agent, spec in specs}
+    batch = next(env.batches(22, ms.TeamPolicy(env, actors)))
+    for agent, steps in env.by_agent(ms.chunks(batch, 8)).items():
+        moves = steps["mask"]
+        assert steps["is_init"][:, 1:].any() and steps["hidden"][:, 0].any() and not moves.all()
+        torch.testing.assert_close(actors[agent].log_probs(steps)[moves], steps["log_prob"][moves])
+
+
+def test_recurrent_learns_what_needs_memory():
+    torch.manual_seed(0)
+    env = recurrent.make_env(recurrent.Errands, recurrent.ENVS)
+    env.set_seed(0)
+    actors = recurrent.train(env, 1500)
+    # Without memory, the best are 0.25 and 0.5.
+    returns = recurrent.evaluate(env, actors, 200)
+    assert returns["waiter"] > 0.6 and returns["archer"] > 0.65
+    for actor in actors.values():
+        actor.memory = False
+    returns = recurrent.evaluate(env, actors, 200)
+    assert returns["waiter"] < 0.4 and returns["archer"] < 0.6
