@@ -172,7 +172,8 @@ def train(env, episodes, memory=True):
                 optimiser.step()
         ended += int(batch["next", "done"].sum())
         if ended >= episodes:
-            return actors
+            break
+    return actors
 
 
 def evaluate(env, actors, episodes):
