@@ -1,6 +1,7 @@
 """A PettingZoo env behind the `EnvBase` API."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ from marlspec.adapters.pettingzoo.game import Game
 from marlspec.adapters.pettingzoo.intake import Intake
 from marlspec.adapters.pettingzoo.loading import close
 from marlspec.adapters.pettingzoo.roster import Roster
+from marlspec.adapters.pettingzoo.stand_in import Blueprint, PettingZooStandIn
+from marlspec.adapters.pettingzoo.state import state_space_of
 from marlspec.adapters.pettingzoo.turns import TurnDriver, is_turn_based
 from marlspec.adapters.spaces import codec_for
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
 from marlspec.data.values import MISSING
-from marlspec.envs.buffered import BufferEnv, Runner
+from marlspec.envs.buffered import BufferEnv, Runner, StandIn
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
 from marlspec.envs.stepping import own_options
@@ -56,16 +59,18 @@ class PettingZooEnv(BufferEnv):
         reset_options: Mapping[str, Any] | None = None,
         has_reward_spaces: bool = False,
         kinds: grouping.Rule | None = None,
+        driver: Driver | None = None,
     ) -> None:
         super().__init__((), device)
-        if state and getattr(env, "state_space", None) is None:
-            raise SpecError(f"state=True needs a state_space, and {env} has none")
         self.unwrapped = env
         self._wishes = _Wishes(groups, roster, state, info, reset_options, has_reward_spaces, kinds)
-        self._turn_based = is_turn_based(env)
-        self._driver: Driver = (
-            TurnDriver(env, observe_idle) if self._turn_based else ParallelDriver(env)
-        )
+        if driver is None:
+            driver = TurnDriver(env, observe_idle) if is_turn_based(env) else ParallelDriver(env)
+        self._driver: Driver = driver
+        self._turn_based = not isinstance(driver, ParallelDriver)
+        """Whether an agent may be present and not act."""
+        self._infos_by_agent: Callable[[Any], Mapping[Any, Any]] = dict
+        """From the infos as the raw env gives them. It doesn't refer to that env."""
         self._intake = Intake()
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
@@ -145,7 +150,7 @@ class PettingZooEnv(BufferEnv):
                 for i, sampler in codec.samplers.items():
                     self._samplers[(name, "action", *codec.leaves[i][0]), position] = sampler
         roles = team.env_specs(self._seats, specs)
-        state_codec = codec_for(self.unwrapped.state_space) if state else None
+        state_codec = codec_for(state_space_of(self.unwrapped)) if state else None
         if state_codec is not None:
             roles["observation"]["state"] = state_codec.spec
         if info is True and "info" not in self.groups and self._has_shared_infos(first):
@@ -172,6 +177,25 @@ class PettingZooEnv(BufferEnv):
 
     def _runner_for(self, envs: Sequence[Any], served: Schema, buffer: Buffer) -> Runner:
         return _BatchRunner(envs, served, buffer)
+
+    def _stand_in_maker(self) -> Callable[[], StandIn]:
+        if self._roster.has_slots:
+            raise SpecError("expected an env whose agents have fixed places, found one with slots")
+        if self._wishes.state:
+            raise SpecError("expected an env without state=True, as only the raw env has the state")
+        served = self._served
+        plan = Blueprint(
+            served.specs,
+            served.groups,
+            self.kinds if self._schema.names else None,
+            self._samplers,
+            {seat.name: seat.codecs.spaces for seat in self._roster.seats},
+            masked=bool(served.mask_of),
+            keeps_all_infos=self._wishes.info is True,
+            all_act=type(self._driver) is ParallelDriver,
+            infos_by_agent=self._infos_by_agent,
+        )
+        return partial(PettingZooStandIn, plan)
 
     def _shows_masks(self, first: RawStep) -> bool:
         """Whether the first reset has masks that the spaces don't declare."""
