@@ -38,6 +38,7 @@ def run(script, folder):
     code = f"""
 import os, runpy, sys
 os.chdir({str(folder)!r})
+os.environ.update(RL_LOGGING_LEVEL="WARNING", PYGAME_HIDE_SUPPORT_PROMPT="1")
 sys.argv = [{str(script)!r}]
 os.dup2(os.open("output.log", os.O_WRONLY | os.O_CREAT), 1)
 os.dup2(os.open("errors.log", os.O_WRONLY | os.O_CREAT), 2)
