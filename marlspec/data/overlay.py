@@ -38,17 +38,17 @@ def parts_of(stack: Any) -> Sequence[Any]:
     return parts
 
 
-def _aligned(lazy: Any, *nodes: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def aligned(lazy: Any, *nodes: Any) -> tuple[list[Any], Callable[..., Any]]:
     """The matching parts of some tensordicts, cut as `lazy` is, and how to stack such parts."""
     dim, blocks = lazy.stack_dim, getattr(lazy, "blocks", None)
     if blocks is not None:
         kinds = lazy.kinds
         found = [[None] * len(blocks) if n is None else whole_blocks(n, kinds, dim) for n in nodes]
         if None not in found and all(n is None or n.batch_size == lazy.batch_size for n in nodes):
-            return found, lambda parts: BlockStack.of(kinds, parts, dim)
+            return found, lambda parts, dim=dim: BlockStack.of(kinds, parts, dim)
     count = lazy.batch_size[dim]
     members = [[None] * count if n is None else _batched_like(n, lazy).unbind(dim) for n in nodes]
-    return members, lambda parts: BlockStack(*parts, stack_dim=dim)
+    return members, lambda parts, dim=dim: BlockStack(*parts, stack_dim=dim)
 
 
 def _is_nested(value: Any) -> bool:
@@ -73,7 +73,7 @@ def _batched_like(data: Any, other: Any) -> Any:
 def overlay(old: Any, new: Any, not_old: KeyTree = _NO_KEYS, not_new: KeyTree = _NO_KEYS) -> Any:
     """Fresh tensordicts with the entries of `new` over those of `old`. Either may be `None`."""
     if type(old if new is None else new) is not Block and (is_lazy(new) or is_lazy(old)):
-        (olds, news), stack = _aligned(new if is_lazy(new) else old, old, new)
+        (olds, news), stack = aligned(new if is_lazy(new) else old, old, new)
         return stack([overlay(a, b, not_old, not_new) for a, b in zip(olds, news)])
     olds, news = _without(old, not_old), _without(new, not_new)
     entries = olds | news
@@ -117,7 +117,7 @@ def merge(target: Any, source: Any, *, overwrite: bool = True) -> Any:
     """
     if type(target) is not Block and (is_lazy(target) or is_lazy(source)):
         lazy = target if is_lazy(target) else source
-        (targets, sources), stack = _aligned(lazy, target, source)
+        (targets, sources), stack = aligned(lazy, target, source)
         if type(targets[0]) is Block and not all(map(editing.can_update, targets, sources)):
             targets, sources = (td.unbind(lazy.stack_dim) for td in (target, source))
             stack = lambda parts: BlockStack(*parts, stack_dim=lazy.stack_dim)  # noqa: E731
@@ -156,7 +156,7 @@ def where(mask: Tensor, new: Any, old: Any) -> Any:
             if type(new) is Block:
                 return _like(new, entries)
             return TensorDict(entries, new.batch_size, new.device)
-        dim, ((news, olds), stack) = lazy.stack_dim, _aligned(lazy, new, old)
+        dim, ((news, olds), stack) = lazy.stack_dim, aligned(lazy, new, old)
         if type(news[0]) is Block:
             masks = lazy.kinds.split(mask, dim) if dim < mask.ndim else [mask[None]] * len(news)
         else:

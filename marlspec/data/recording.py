@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +10,23 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.data.block_stack import BlockStack, tensordict_of
-from marlspec.data.errors import Key, Place
-from marlspec.data.recorder import CHUNK, Recorder, changed, gained, lost
-from marlspec.data.shapes import Shape
-from marlspec.data.steps import NEXT, Address, Columns, Step, StepForm
+from marlspec.data.blocks import Block
+from marlspec.data.errors import Code, Key, Place, SpecError, show_dtype
+from marlspec.data.overlay import aligned, key_tree, overlay
+from marlspec.data.shapes import Shape, spliced
+from marlspec.data.steps import NEXT, NO_KEYS, Address, Columns, Keys, Step, StepForm
+from marlspec.data.values import (
+    MISSING,
+    describe,
+    is_lazy,
+    is_node,
+    unwrap_objects,
+    wrap_objects,
+)
 
+_WAY_OUT = "run check_env_specs, or if this is meant, call rollout with return_contiguous=False"
+_CHUNK = 64
+"""Steps are joined this many at a time, as a small tensor's bookkeeping outweighs its data."""
 _LARGE = 2**16
 """From this many bytes on, a column goes straight to its place in the result, if there is one."""
 
@@ -39,7 +52,7 @@ class Recording:
                 show only some steps later, or in `finish`.
         """
         if self._contiguous:
-            self._before.add(now, elsewhere=self._after)
+            self._before.add(now, elsewhere=self._after.keys)
             self._after.add(after)
         else:
             self._steps.append(now._replace(next=after))
@@ -75,18 +88,23 @@ class _Half:
         self._pending: list[Columns] = []
         self._chunks: dict[Address, list[Tensor]] = {}
         self._whole: Columns = {}
-        self._extras = Recorder(len(form.batch_size), key)
-        self._has_extras = False
+        self._extras: list[TensorDictBase | None] = []
+        self.keys: Keys = NO_KEYS
+        """Those of the first step."""
 
-    def add(self, step: Step, elsewhere: "_Half | None" = None) -> None:
-        """A key that the first step lacked may be one that `elsewhere` keeps."""
-        columns = step.columns
+    def add(self, step: Step, elsewhere: Keys = NO_KEYS) -> None:
+        """A key that the first step lacked is left out if it is one that is kept `elsewhere`.
+
+        That is a memory that a policy writes under `"next"`, and finds at the root from then on.
+        """
         if not self._count:
             self._start(step)
-        elif columns.keys() != self._first.keys():
-            self._require_keys(columns, elsewhere)
-        if self._has_extras or step.extras is not None:
-            self._add_extras(step.extras, elsewhere)
+        elif step.extras is not None or step.columns.keys() != self._first.keys():
+            if only_there := elsewhere - self.keys:
+                step = step.without(only_there)
+            self._require_keys(step.columns)
+        self._extras.append(step.extras)
+        columns = step.columns
         if self._whole:
             columns = dict(columns)
             for address, whole in self._whole.items():
@@ -94,7 +112,7 @@ class _Half:
                 whole.select(self._axis, self._count).copy_(columns.pop(address))
         self._pending.append(columns)
         self._count += 1
-        if len(self._pending) == CHUNK:
+        if len(self._pending) == _CHUNK:
             self._compact()
 
     def finish(self) -> Step:
@@ -104,12 +122,15 @@ class _Half:
             chunks = self._chunks.pop(address, None) or [self._whole.pop(address)]
             columns[address] = chunks[0] if len(chunks) == 1 else torch.cat(chunks, self._axis)
         form = self._form.with_batch_size((*self._form.batch_size, self._count))
-        return Step(columns, self._extras.finish() if self._has_extras else None, form)
+        if all(extras is None for extras in self._extras):
+            return Step(columns, None, form)
+        model = next(extras for extras in self._extras if extras is not None)
+        nothing = overlay(model, None, key_tree(Step.of(model).keys()))
+        each = [nothing if extras is None else extras for extras in self._extras]
+        return Step(columns, _over_time(each, self._axis - 1, Place(self._key)), form)
 
     def _start(self, step: Step) -> None:
-        self._first, self._has_extras = step.columns, step.extras is not None
-        if not self._has_extras:
-            self._extras.add(tensordict_of({}, self._form.batch_size))
+        self._first, self.keys = step.columns, frozenset(step.keys())
         for address, tensor in step.columns.items():
             if self._length is not None and tensor.nbytes >= _LARGE and not tensor.requires_grad:
                 self._whole[address] = self._room_for(address, tensor, self._length)
@@ -124,13 +145,7 @@ class _Half:
             return _empty(tensor, (agents, *envs, length, *own))
         return _empty(tensor, (*envs, length, agents, *own)).movedim(axis, 0)
 
-    def _add_extras(self, extras: TensorDictBase | None, elsewhere: "_Half | None") -> None:
-        if extras is None:
-            extras = tensordict_of({}, self._form.batch_size)
-        self._extras.add(extras, self._count, None if elsewhere is None else elsewhere._extras)
-
     def _compact(self) -> None:
-        """Joins the pending steps, as a small tensor's bookkeeping outweighs its data."""
         pending, self._pending = self._pending, []
         if not pending:
             return
@@ -140,28 +155,90 @@ class _Half:
             chunks.append(torch.stack(parts, self._axis))
 
     def _require_alike(self, address: Address, parts: list[Tensor], start: int) -> None:
-        first = previous = self._first[address]
-        shape, dtype, device = first.shape, first.dtype, first.device
-        for step, part in enumerate(parts, start):
-            if part is previous:
-                continue
-            if part.dtype is not dtype or part.shape != shape or part.device != device:
-                raise changed(self._place(address), 0, first[0], part[0], step)
-            previous = part
+        first = self._first[address]
+        if (step := _first_unlike(first, parts)) is not None:
+            raise _misfit(self._place(address), first[0], parts[step][0], start + step)
 
-    def _require_keys(self, columns: Columns, elsewhere: "_Half | None") -> None:
-        for address in self._first:
-            if address not in columns:
-                raise lost(self._place(address), 0, self._count)
-        for address in columns:
-            if address not in self._first and not (elsewhere and address in elsewhere._first):
-                raise gained(self._place(address), self._count)
+    def _require_keys(self, columns: Columns) -> None:
+        for address in self._first.keys() ^ columns.keys():
+            first, found = (own.get(address, MISSING) for own in (self._first, columns))
+            raise _misfit(self._place(address), first, found, self._count)
 
     def _place(self, address: Address) -> Place:
         key, kind = address
         group = self._form.groups.get(key[0])
         member = () if group is None or not group.is_lazy else group.kinds.members[kind][:1]
         return Place((*self._key, *key), members=[member])
+
+
+def _over_time(steps: Sequence[Any], axis: int, at: Place) -> Any:
+    """Any like values as one with time at `axis`. It is lazy where they are, but not in time."""
+    first = steps[0]
+    for step, value in enumerate(steps):
+        if _sort_of(value) != _sort_of(first):
+            raise _misfit(at, first, value, step)
+    if isinstance(first, Tensor):
+        if (unlike := _first_unlike(first, steps)) is not None:
+            raise _misfit(at, first, steps[unlike], unlike)
+        return torch.stack(list(steps), axis)
+    if lazy := [value for value in steps if is_lazy(value)]:
+        dim, (parts, stack) = lazy[0].stack_dim, aligned(lazy[0], *steps)
+        results = []
+        for i, own in enumerate(zip(*parts)):
+            member = lazy[0].kinds.members[i][0] if type(own[0]) is Block else i
+            results.append(_over_time(own, axis - (dim < axis), at.inside([member])))
+        return stack(results, dim + (dim >= axis))
+    if _sort_of(first) != "tensordict":
+        return wrap_objects(np.stack([unwrap_objects(value, first.shape) for value in steps], axis))
+    entries = {}
+    for name in dict.fromkeys(name for value in steps for name in value.keys()):
+        own = [value.get(name, MISSING) for value in steps]
+        # A block's tensors have its members in front.
+        in_block = type(first) is Block and isinstance(own[0], Tensor)
+        entries[name] = _over_time(own, axis + 1 if in_block else axis, at.child(name))
+    shape = spliced(first.shape, axis, axis, (len(steps),))
+    if type(first) is Block:
+        return Block(entries, first.count, shape, first.device)
+    return tensordict_of(entries, shape, first.device)
+
+
+def _sort_of(value: Any) -> str:
+    if type(value) is Block or is_node(value):
+        return "tensordict"
+    if value is MISSING:
+        return "nothing"
+    return "tensor" if isinstance(value, Tensor) else "object"
+
+
+def _first_unlike(first: Tensor, parts: Sequence[Tensor]) -> int | None:
+    """`torch.stack` would promote a dtype without a word."""
+    shape, dtype, device, previous = first.shape, first.dtype, first.device, first
+    for i, part in enumerate(parts):
+        if part is previous:
+            continue
+        if part.dtype is not dtype or part.shape != shape or part.device != device:
+            return i
+        previous = part
+    return None
+
+
+def _misfit(at: Place, first: Any, found: Any, step: int) -> SpecError:
+    """The error for an entry that a later step has in another form. Steps count from 0 here."""
+    if first is MISSING:
+        problem, code = "missing in the first step but present", Code.UNDECLARED
+    elif found is MISSING:
+        problem, code = "present in the first step but missing", Code.MISSING
+    else:
+        problem = f"expected {_in_words(first)} as in the first step, found {_in_words(found)}"
+        code = Code.OTHER
+    return at.error(0, f"{problem} in step {step + 1}; {_WAY_OUT}", code)
+
+
+def _in_words(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return describe(value)
+    device = "" if value.is_cpu else f" on {value.device}"
+    return f"shape {tuple(value.shape)} and dtype {show_dtype(value.dtype)}{device}"
 
 
 def _empty(like: Tensor, shape: Shape) -> Tensor:
