@@ -35,7 +35,8 @@ def gae(
     which it is to move again, or in which its life ends. There the return goes on from
     `next_values`, or from 0 if the agent was terminated. The chain of advantages stays within
     the life and the rollout. A reward after a life's end is in no move, and gets a warning.
-    A NaN or an infinity reaches only the moves whose returns hold it.
+    A NaN or an infinity reaches only the moves whose returns hold it. Where everyone always acts,
+    the result is that of TorchRL's `GAE`.
 
     Steps where the root's `"filled"` is false, as `chunks` and `env.episodes` pad them, are
     skipped: no move there is valid, and the step before them is like a rollout's last.

@@ -17,6 +17,10 @@ def episode_returns(rollout: TensorDictBase, group: str = "agents") -> list[Tens
     It reads `RewardSum`'s entry, so a life that began in an earlier rollout counts in full.
     Steps where the root's `"filled"` is false are padding, and no life ends in them.
 
+    Where only the root has a reward, its sum can't tell when an agent arrived in an earlier
+    rollout. That life's return then runs from the episode's start, and the call on the earlier
+    rollout warns of it.
+
     Args:
         rollout: Steps with batch size `(*envs, time)`, from an env under `RewardSum`.
         group: The agents' group.

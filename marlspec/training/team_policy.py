@@ -38,6 +38,18 @@ class TeamPolicy(StepPolicy):
     `"log_prob"` and `("next", "hidden")`. Agents that get no value for an entry hold zeros there,
     except under `"next"` and in the env's own entries, where they keep what they had.
 
+    - The rows are dense, unless the env has dynamic specs: then they may be a lazy stack. Only
+      `None` can serve an action with a dynamic dim.
+    - An action is cast to its spec's dtype. It may be a list, as for texts, or a mapping of a
+      composite action's parts. A callable may also return its input, as a `TensorDictModule` does,
+      and the entries that it has set are written.
+    - Return the same entries when `k` is 0. An entry keeps its first shape and dtype within a kind,
+      so that the rollout stacks. An output with a wrong shape, or without an action, is a
+      `SpecError` that names the agent and the key, and nothing is written.
+    - Gradients flow into the entries. Collect under `torch.no_grad()` if you don't need them.
+    - The policy is an `nn.Module`, and `copy.deepcopy` copies its `networks`. It can't see a
+      network that a plain function uses. Random actions come from `env.generator`.
+
     Args:
         env: The env to act in. A copy of the policy shares it.
         policies: From an agent's id, a kind's name or a group's name to a callable, or to `None`

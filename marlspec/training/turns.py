@@ -77,6 +77,15 @@ class OwnTurns:
     gradients. Over all calls the rows are those of `own_turns` for the whole run, less the moves
     that are still open. A reward after a life's end is in no row, and gets one warning.
 
+    Each call gives a flat tensordict for each agent, by env and then by time. It may have no rows,
+    which TorchRL's replay buffers refuse, so test `if len(rows)`. A row has the agent's entries at
+    its move. Under `"next"` it has the move's reward, and the entries at the outcome.
+
+    Pass consecutive rollouts, batched or not, as `env.batches` gives them, and make a new
+    `OwnTurns` after a reset. A rollout with other envs, agents or entries than the last is a
+    `SpecError`, and the kept moves stay. So is one that starts with other agents present or to move
+    while a move is open.
+
     Args:
         group: The agents' group.
 

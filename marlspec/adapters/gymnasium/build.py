@@ -62,7 +62,8 @@ def from_gymnasium(
     Rewards and flags may be one for each agent, or one for all.
 
     **In tuples**, as in lbforaging and rware, both spaces are `Tuple`s with a part for each
-    agent. The agents are `"agent_0"`, `"agent_1"` and so on, and all act in each step.
+    agent. The agents are `"agent_0"`, `"agent_1"` and so on, and all act in each step. For one
+    who is out, the env gets the first option of a discrete space, or the value nearest 0.
 
     **In dicts**, as in RLlib's `MultiAgentEnv`, the agents keep their ids. That needs no `ray`.
 

@@ -31,6 +31,31 @@ def from_pettingzoo(
 ) -> PettingZooEnv:
     """Adapts a PettingZoo env, Parallel or turn-based. It is reset once to learn its layout.
 
+    The env needs PettingZoo's methods, but not its base class. Ids may be any hashable values. A
+    step before a reset, after the end, or after the env has raised is a `RuntimeError`.
+
+    - **Names.** Before PettingZoo 1.27, only its own envs' ids are known, with their version. A
+      group can't have the name of a root key, such as `"next"` or `"state"`. With `groups="name"`,
+      ids that are bare numbers are in `"agents"`. A factory with `**kwargs` gets `kinds` if that is
+      neither `"name"` nor a dict from names to ids.
+    - **Observations.** A dict of just `observation` and `action_mask` is unwrapped if the action
+      has options to mask, also under a space for the inner value alone. An unobserved agent holds
+      zeros, which needn't be in its spec, or `None` for non-tensor data.
+    - **Vector rewards** have the shape of `reward_space(agent)`. If a wrapper of your own passes
+      that method on, a trial of up to 100 steps shows whether it weighs them into one number.
+    - **Turns.** A finished agent's flags are set at once. It leaves, with its last observation,
+      when the env gives it its `None` turn, as a rule in the same step. The episode lasts as long
+      as `agent_iter()`, so all the games of a `MultiEpisodeEnv` are one.
+    - **Infos.** An entry that a step lacks is zero. With `info=True`, integers stay integers, and a
+      value that no longer fits its tensor, as 0.5 after an integer, is zero there and goes to
+      `"other"`. A float past `2**24` doesn't fit float32: it gets float64 if the first reset has
+      it, and else goes to `"other"`. A spec is one agent's, or has a member for each.
+    - **Seeds.** An env that was never seeded is reset with `seed=None`. If it raises in that first
+      reset, or in giving its spaces, it is tried again with a seed from the system's entropy, and
+      from then on gets a new one in place of `None`.
+    - **A number as the roster** takes the kinds of seed 0, or of a seed that is set before the
+      first `reset`. The specs change with that seed.
+
     Args:
         env: An env, a module name (`"mpe2.simple_tag_v4"`), `"module:factory"`, a factory, or an
             id of PettingZoo's registry (`"classic/tictactoe-v3"`). A name gives the Parallel form

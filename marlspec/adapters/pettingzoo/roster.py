@@ -22,7 +22,16 @@ _WRAPPING = {"observation", "action_mask"}
 
 @dataclass(frozen=True)
 class Slots:
-    """Room for `count` agents with these spaces, in an env whose agents aren't known up front."""
+    """Room for `count` agents with these spaces, in an env whose agents aren't known up front.
+
+    Slots are named `slot_0`, `slot_1` and so on in `env.groups`. A newcomer takes a slot of its
+    kind that was free before this step, and the slot's flags start afresh. If there is none, a
+    `SpecError` names the agent and says how to make room.
+
+    `env.occupants` says who is where, with `None` for a free slot. A leaver is still listed in the
+    step in which it leaves. In the data, `"occupant"` numbers a slot's agents from 1 in each
+    episode, and is 0 until the first one comes.
+    """
 
     count: int
     observation_space: Space[Any]

@@ -38,6 +38,16 @@ def spec_from_space(space: Space[Any]) -> TensorSpec:
     keys `"0"`, `"1"`, .... `Sequence` and `Graph` get dynamic dims. `Text` and custom spaces are
     non-tensor data.
 
+    - A spec keeps its space's dtype and rank. A subclass of a space counts as its base.
+    - The branches of a `OneOf` that aren't chosen hold their value nearest 0, and are ignored in an
+      action.
+    - A `Sequence` is non-tensor data if its items hold a dynamic or a non-tensor part, and so are a
+      `Graph`'s nodes and edges. A graph with no edges has them at length 0.
+
+    Raises:
+        SpecError: Two keys of a `Dict` are one string, as `1` and `"1"` are.
+        TypeError: The space is of the old `gym` package.
+
     >>> spec_from_space(spaces.Sequence(spaces.Discrete(3, start=1)))
     DiscreteTensorSpec(n=3, shape=(-1,), dtype=int64)
     """

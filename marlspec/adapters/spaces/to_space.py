@@ -53,8 +53,12 @@ def space_from_spec(spec: TensorSpec) -> Space[Any]:
     A one-hot becomes the space of its index, a leading dynamic dim a stacked `Sequence`, and a
     lazy stack a `Tuple` of its members.
 
+    bfloat16 becomes float32, a bound at int64's limit is open, and a leaf with no elements is an
+    empty `Box`. Gymnasium 1.2 has graphs only of `Box` and `Discrete`, so there any other comes
+    back as a `Dict`.
+
     Raises:
-        SpecError: No space fits, as with a dynamic dim that isn't the first.
+        SpecError: No space fits, as with a dynamic dim or a lazy stack's dim that isn't the first.
 
     >>> space_from_spec(CompositeSpec(move=OneHotDiscreteTensorSpec(5)))
     Dict('move': Discrete(5))

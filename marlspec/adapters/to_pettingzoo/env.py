@@ -29,6 +29,18 @@ def to_pettingzoo(env: EnvBase) -> ParallelEnv:
     Action masks are in `info["action_mask"]`, and also in the observation if the raw env has them
     there. In a turn-based env a step is one move, by `info["active_agent"]`.
 
+    - If two groups share an id, all ids become `"{group}_{id}"`. An env with slots shows its
+      occupants, and has no `possible_agents`.
+    - If the env itself gives an agent other entries than `"observation"`, it sees a `Dict` of all,
+      and likewise for actions. An agent with no entries sees the root's.
+    - An unobserved agent gets the value of its space nearest 0. For real ones in a turn-based env,
+      adapt it with `observe_idle=True`.
+    - At the episode's end, an agent without a flag gets the root's, or is truncated.
+    - An agent that has left is told nothing more, as PettingZoo requires, so a later reward isn't
+      passed on. Your own env gets the action nearest 0 for it. In an env without `"present"`, it
+      leaves at its first done flag and doesn't come back.
+    - An illegal action for an adapted env is a `SpecError`, and the episode can go on.
+
     Raises:
         SpecError: The env is batched, has no agents, or has an action that belongs to none.
 

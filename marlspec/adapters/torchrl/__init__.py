@@ -18,11 +18,16 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     TorchRL env's, no generators. TorchRL's `TransformedEnv` and its collectors leave out the
     state of a plain env, so save this one's beside theirs. Loading a state that lacks it warns.
 
+    A `"_step"` entry and `break_when_all_done=True` work as in TorchRL's own vectors. After
+    `env.to(device)` our env stays where it is, and the data is moved both ways.
+
     Returns:
         A `torchrl.envs.EnvBase` or a `torchrl.data.TensorSpec`.
 
     Raises:
-        SpecError: TorchRL can't hold the spec, as with a Box beside a Discrete in one group.
+        SpecError: TorchRL can't hold the spec: a key differs in class, rank or dtype within a
+            stack, as a Box beside a Discrete does (use `groups="kind"`), or `Composite` reserves
+            it, as it does `"shape"`.
 
     >>> from marlspec import DiscreteTensorSpec
     >>> type(to_torchrl(DiscreteTensorSpec(3))).__name__
@@ -41,8 +46,18 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
 def from_torchrl(spec: Any) -> Any:
     """Our env or spec for one of TorchRL's. It needs the `torchrl` extra.
 
+    For an env:
+
+    - Without a `group_map` that fits the specs, the groups are found from the actions.
+    - A missing done flag is derived from the others. Only the root `"done"` ends an episode, if
+      there is one. A partial reset restarts the same rows there.
+    - Random actions obey an `"action_mask"` beside the action. A mask that is only in a spec gets a
+      warning. Actions are passed on unchecked.
+    - `set_seed`, `reset(options=...)` and `render` call the TorchRL env's, the last with
+      `mode="rgb_array"` if it takes a mode.
+
     Args:
-        spec: A TorchRL env or spec. A mask that a spec holds is left behind.
+        spec: A TorchRL env or spec. A spec's mask is left behind, as is an entry that is `None`.
 
     Returns:
         For a spec, a `TensorSpec`. For an env, an `EnvBase` that drives it, with the same keys and
@@ -50,7 +65,7 @@ def from_torchrl(spec: Any) -> Any:
         `state_dict` includes the TorchRL env's.
 
     Raises:
-        SpecError: We have no such spec, as with `Choice`.
+        SpecError: We have no such spec, as with `Choice` or a `Categorical` of unknown size.
 
     >>> from torchrl.data import Categorical
     >>> from_torchrl(Categorical(3))

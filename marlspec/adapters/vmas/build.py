@@ -35,17 +35,26 @@ def from_vmas(
     The data has the layout of `from_pettingzoo`, stays in torch, and carries gradients from
     actions to what follows. The env has a random stream of its own.
 
+    All agents stay until their env ends. Rollouts restart just the envs that have ended, and
+    stepping one without a reset is an error. A bad action is refused before any env moves. A reset
+    of the whole batch starts a new graph, and so does each of `env.batches`.
+
+    The first episode after `set_seed(s)` is that of VMAS's `reset(seed=s)`. No other env or global
+    generator disturbs the stream or is disturbed by it, and `state_dict` holds it. Some scenarios
+    draw a part of their world once, when it is made. That draw uses the argument `seed`, which also
+    calls `set_seed`, or 0 without one.
+
     Args:
-        scenario: The name of one of VMAS's scenarios, or a `BaseScenario` object.
+        scenario: The name of one of VMAS's scenarios, or a `BaseScenario` object of its own.
         num_envs: How many copies VMAS simulates at once.
         groups: `"all"`, `"kind"`, `"name"`, `"agent"` or a dict, as for `from_pettingzoo`.
         kinds: `"name"` or a dict, as for `from_pettingzoo`.
         info: `None` drops infos. A composite spec names the entries wanted of each agent. `True`
-            keeps those that the first reset reports.
+            keeps those that the first reset reports, as tensors, and warns of later ones.
         device: Where the simulation runs and the data lies.
         **kwargs: For `vmas.make_env` and the scenario, such as `max_steps`, `continuous_actions`
-            or `n_agents`. `grad_enabled` is true unless given. `render_mode` is `"rgb_array"` or
-            `"human"`.
+            or `n_agents`. `grad_enabled` is true unless given. `render_mode` says what
+            `env.render(env_index=0)` does: `"rgb_array"`, the default, or `"human"`.
 
     Returns:
         The env, with the VMAS env as `unwrapped`.

@@ -26,6 +26,10 @@ class Transform:
     A subclass overrides what it needs. Each spec method gets a copy, which it may change, and
     returns the new composite.
 
+    The inner env's `_step` gets the outer tensordict, with observations as the transform has
+    changed them, so undo in `_inv_call` what it must read. In a partial reset, the rows that go on
+    hold the inner env's latest observations, and are restored afterwards.
+
     Attributes:
         parent: The `TransformedEnv`. In a spec method, its specs are the ones so far.
 

@@ -30,6 +30,9 @@ class Normalize(WithStatistics):
     once, before it is standardised, unless it is infinite or NaN. An unobserved agent shows zeros,
     and an absent one's reward of 0 stays 0. An `"action_mask"` somewhere under `key` stays too.
 
+    The result is `(x - mean) / sqrt(var + 1e-8)`, within `clip`, and the statistics are float64.
+    On rewards, this erases a bonus for staying alive, which `ScaleRewards` keeps.
+
     Args:
         key: An observation or a reward, in every group and at the root.
         clip: The greatest size of a result; `None` for no limit.

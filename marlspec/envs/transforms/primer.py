@@ -36,6 +36,13 @@ class TensorDictPrimer(StepTransform):
     If `"next"` is left over from the step before, as after `td.update(env.step_mdp(td))`, only the
     values that have changed since count as written.
 
+    Specs under a group's name, as `env.groups` has it, add to that group. Any other name adds an
+    entry at the root. A stack gives each agent an entry of its own size, and makes a dense group
+    lazy throughout. A partial reset fills only the envs that restart.
+
+    Describe one env: in a batch of 3, `h=spec` of shape `(3, 2)` gives `(3, 3, 2)`. A spec that has
+    the batch's dim already goes in `CompositeSpec(h=spec, shape=(3,))`.
+
     Args:
         primers: The specs to add: a composite, a dict, or a stack with a member for each agent of
             the env's group. They are merged into the observation spec, and expanded to the env's
