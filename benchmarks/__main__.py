@@ -9,6 +9,7 @@ from benchmarks import (
     batches,
     collection,
     envs,
+    mapped,
     policies,
     scaling,
     specs,
@@ -52,5 +53,5 @@ if __name__ == "__main__":
     workers.main()
     policy_rows = policies.main()
     draw(specs.main(), policy_rows)
-    for module in (batches, training, transforms, vmas, views, envs, scaling):
+    for module in (batches, training, transforms, vmas, views, mapped, envs, scaling):
         module.main()

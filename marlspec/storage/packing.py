@@ -57,13 +57,19 @@ def pack(data: Any) -> tuple[str, dict[str, Tensor]]:
     # Changes in place can leave a tensordict in a state that its constructor refuses. That must
     # show now, before an earlier save is replaced by one that doesn't load.
     with inside("can't save data that tensordict can't build again"):
-        _Unpacker(pools, lambda view: view).build(Node.parse(layout), 1)
+        unpack(Node.parse(layout), pools, lambda view: view)
     return layout, pools
 
 
-def unpack(layout: Node, pools: dict[str, Tensor]) -> Any:
-    """The inverse of `pack`, on the CPU. No two tensors of the result share memory."""
-    return _Unpacker(pools, torch.clone).build(layout, 1)
+def unpack(layout: Node, pools: dict[str, Tensor], finish: Callable[[Tensor], Tensor]) -> Any:
+    """The inverse of `pack`, on the CPU. Each tensor is what `finish` makes of a pool's view."""
+    return _Unpacker(pools, finish).build(layout, 1)
+
+
+def pool_dtype(name: str) -> torch.dtype:
+    """The dtype in which a file holds the part of this name."""
+    dtype = _DTYPES.get(name, torch.uint8)
+    return torch.uint8 if dtype in _AS_BYTES else dtype
 
 
 class _Packer:
@@ -259,7 +265,7 @@ class _Unpacker:
 
     def _tensor(self, node: Node, name: str, shape: tuple[int, ...]) -> Tensor:
         dtype, pool = _DTYPES[name], self._pools.get(name)
-        stored = torch.uint8 if dtype in _AS_BYTES else dtype
+        stored = pool_dtype(name)
         if pool is None or pool.dtype is not stored or pool.ndim != 1:
             raise node.error(f"the file has no flat tensor of {name} elements")
         start = self._used[name]

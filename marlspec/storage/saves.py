@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from marlspec.data.errors import SpecError, show_dtype
 from marlspec.specs.base import TensorSpec
 from marlspec.storage.atomic import is_vacant, replacing
 from marlspec.storage.document import Node, inside, require_format
+from marlspec.storage.mapped import apart, mapped_parts
 from marlspec.storage.packing import pack, unpack
 from marlspec.storage.spec_file import parse_spec, to_json
 
@@ -74,14 +76,30 @@ def save(path: str | os.PathLike[str], data: Any, spec: TensorSpec | None = None
         file.chmod(mode)
 
 
-def load(path: str | os.PathLike[str]) -> tuple[Any, TensorSpec | None]:
+def load(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, TensorSpec | None]:
     """The data and the spec (`None` if none was given) that `save` wrote, both on the CPU.
 
-    Nothing is unpickled, and the result doesn't depend on the files afterwards.
+    Nothing is unpickled. Without `mmap`, the result doesn't depend on the files afterwards.
+
+    Args:
+        path: The folder of a save, of any format version.
+        mmap: Whether to map the file instead of reading it. Opening it and taking a minibatch then
+            need memory for the minibatch only, so the file may be larger than the memory. Its
+            length, layout and spec are checked, but not the checksums of the data. A write to the
+            data copies the pages that it touches, and never reaches the file. A later `save` to
+            `path` leaves the data as it is, but no program may change or shorten the file in place
+            while the data is in use. Non-tensor data is read at once, as complex numbers may be.
 
     Raises:
         FileNotFoundError: If there is nothing at `path`.
-        SpecError: If it isn't a save, is damaged, or has a newer format version.
+        SpecError: If it isn't a save, is short or damaged, or has a newer format version.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> with TemporaryDirectory() as folder:
+    ...     save(folder, torch.arange(5))
+    ...     minibatch = load(folder, mmap=True)[0][[4, 0]]
+    >>> minibatch
+    tensor([4, 0])
     """
     file = Path(path) / _FILE
     if not Path(path).exists():
@@ -89,13 +107,15 @@ def load(path: str | os.PathLike[str]) -> tuple[Any, TensorSpec | None]:
     if not file.is_file():
         raise SpecError(f"{path}: not a save: expected a folder with the file {_FILE}")
     with inside(file):
-        parts = _read_parts(file)
+        metadata, parts = mapped_parts(file) if mmap else _read_parts(file)
+        _require_intact(metadata, parts, checked=(_LAYOUT, _SPEC) if mmap else parts)
         spec = None
         if _SPEC in parts:
             with inside(_SPEC):
                 spec = parse_spec(_as_bytes(parts[_SPEC]).tobytes(), torch.device("cpu"))
         with inside(_LAYOUT):
-            return unpack(Node.parse(_as_bytes(parts[_LAYOUT]).tobytes()), parts), spec
+            layout = Node.parse(_as_bytes(parts[_LAYOUT]).tobytes())
+            return unpack(layout, parts, apart if mmap else torch.clone), spec
 
 
 def _require_ours(folder: Path) -> None:
@@ -119,8 +139,8 @@ def _starts_a_save(start: bytes) -> bool:
     return mark in start or (size % 8 == 0 and size < 2**16 and opening.startswith(start[8:]))
 
 
-def _read_parts(file: Path) -> dict[str, Tensor]:
-    """The file's tensors, each checked against its checksum."""
+def _read_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The file's metadata and its tensors."""
     # In one read: `safe_open` opens a file twice, and a writer may replace it in between.
     content = file.read_bytes()
     try:
@@ -128,16 +148,23 @@ def _read_parts(file: Path) -> dict[str, Tensor]:
     except (SafetensorError, KeyError) as error:  # The key is a dtype that torch lacks.
         raise SpecError(f"truncated, damaged or not a safetensors file ({error})") from None
     start = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return start.get("__metadata__") or {}, parts
+
+
+def _require_intact(
+    metadata: dict[str, Any], parts: dict[str, Tensor], checked: Collection[str]
+) -> None:
+    """Raises unless the parts are those that the header lists, and the `checked` ones unchanged."""
     with inside("header"):
-        header = Node.parse((start.get("__metadata__") or {}).get(_HEADER, "{}"))
+        header = Node.parse(str(metadata.get(_HEADER, "{}")))
         require_format(header, _FORMAT, _VERSION)
         checksums = header["sha256"].fields()
     for name in sorted({_LAYOUT, *checksums, *parts}):
         if name not in parts:
             raise SpecError(f"part {name!r} is missing: the file was edited or damaged")
-        if name not in checksums or checksums[name].value != _checksum(parts[name]):
+        expected = checksums.get(name)
+        if expected is None or (name in checked and expected.value != _checksum(parts[name])):
             raise SpecError(f"part {name!r} fails its checksum: the file was edited or damaged")
-    return parts
 
 
 def _checksum(part: Tensor) -> str:

@@ -7,6 +7,7 @@ import json
 import math
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from tensordict import NonTensorData, TensorDict, lazy_stack
@@ -73,8 +74,9 @@ def sample_team():
     return TensorDict(agents=agents, clock=torch.tensor([0.5, 1.5]), batch_size=[2], names=["time"])
 
 
-def test_the_version_2_save_loads():
-    data, spec = ms.load(V2 / "save")
+@pytest.mark.parametrize("mmap", [False, True])
+def test_the_version_2_save_loads(mmap):
+    data, spec = ms.load(V2 / "save", mmap=mmap)
     assert data[0]["agents"].kinds.members == ((0, 2, 3), (1,))
     assert anatomy(data) == anatomy([sample_team(), *sample_data()])
     assert spec is None
@@ -96,7 +98,8 @@ def test_a_spec_is_still_written_as_version_1():
     assert json.loads(sample_spec().to_json()) == json.loads((V1 / "spec.json").read_bytes())
 
 
-def test_the_version_1_save_loads():
-    data, spec = ms.load(V1 / "save")
+@pytest.mark.parametrize("mmap", [False, True])
+def test_the_version_1_save_loads(mmap):
+    data, spec = ms.load(V1 / "save", mmap=mmap)
     assert anatomy(data) == anatomy(sample_data())
     assert spec == sample_spec()

@@ -27,6 +27,8 @@ def assert_round_trip(folder, data, spec=None):
     loaded, loaded_spec = load(folder)
     assert anatomy(loaded) == before == anatomy(data)
     assert loaded_spec == spec
+    mapped, mapped_spec = load(folder, mmap=True)
+    assert (anatomy(mapped), mapped_spec) == (before, spec)
     return loaded
 
 

@@ -1,0 +1,88 @@
+"""The parts of a save as a private mapping of its file.
+
+safetensors' own mapping won't do. It opens the file twice, and a writer may replace it in between.
+And Linux refuses it for a file that is larger than the memory, since every page might be written.
+"""
+
+import mmap
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marlspec.data.errors import SpecError
+from marlspec.storage.document import Node, inside
+from marlspec.storage.packing import pool_dtype
+
+_SIZE_BYTES = 8
+"""A safetensors file starts with the size of its JSON header, which the parts follow."""
+_LARGEST_HEADER = 2**20
+# Python names this flag from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def mapped_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The file's metadata, and each of its parts as a flat tensor that hasn't been read."""
+    content = _mapped(file)
+    start = _SIZE_BYTES + int.from_bytes(content[:_SIZE_BYTES], "little")
+    if start > _LARGEST_HEADER:
+        raise SpecError("damaged or not a safetensors file")
+    _require_length(len(content), start)
+    with inside("header"):
+        fields = Node.parse(bytes(content[_SIZE_BYTES:start])).fields()
+        metadata = fields.pop("__metadata__", Node({})).fields()
+        spans = {name: _span(field["data_offsets"]) for name, field in fields.items()}
+    end = 0
+    for first, last in sorted(spans.values()):
+        if first != end:
+            raise SpecError("its parts overlap or leave a gap: the file was edited or damaged")
+        end = last
+    _require_length(len(content), start + end)
+    if len(content) > start + end:
+        raise SpecError(f"expected {start + end:,} bytes, found {len(content):,}: it is damaged")
+    parts = {}
+    for name, (first, last) in spans.items():
+        with inside("header"), fields[name].blamed():
+            parts[name] = _over(content[start + first : start + last], pool_dtype(name))
+    return {name: node.value for name, node in metadata.items()}, parts
+
+
+def apart(view: Tensor) -> Tensor:
+    """A part of a pool in the same memory, but with a storage of its own.
+
+    Otherwise to pickle or deep-copy one entry would take all the others along.
+    """
+    raw = view.reshape(-1).view(torch.uint8)
+    if raw.data_ptr() % view.itemsize:  # Complex numbers are stored as bytes, so at any address.
+        raw = raw.clone()
+    return _over(raw.numpy().data, view.dtype).view(view.shape)
+
+
+def _mapped(file: Path) -> memoryview:
+    """The file's bytes. A write copies its page, and the mapping lasts as long as any view."""
+    with file.open("rb") as opened:
+        _require_length(os.fstat(opened.fileno()).st_size, _SIZE_BYTES)
+        if sys.platform == "win32":
+            return memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
+        return memoryview(mmap.mmap(opened.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE))
+
+
+def _over(memory: memoryview, dtype: torch.dtype) -> Tensor:
+    if not memory:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+def _span(offsets: Node) -> tuple[int, int]:
+    ends = [item.integer(0) for item in offsets.items()]
+    if len(ends) != 2 or ends[0] > ends[1]:
+        raise offsets.unexpected("a start and an end")
+    return ends[0], ends[1]
+
+
+def _require_length(found: int, least: int) -> None:
+    if found < least:
+        raise SpecError(f"truncated: expected at least {least:,} bytes, found {found:,}")
