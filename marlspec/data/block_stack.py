@@ -5,7 +5,8 @@ so overriding public methods would not keep a group in blocks.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from itertools import islice
 from traceback import walk_stack
@@ -19,12 +20,12 @@ from tensordict._lazy import _LazyStackedTensorDictKeysView
 from tensordict._pytree import _register_lazy_td_node
 from tensordict._reductions import _reduce_td
 from tensordict.base import NO_DEFAULT
-from tensordict.utils import _unravel_key_to_tuple
+from tensordict.utils import _as_context_manager, _unravel_key_to_tuple
 from torch import Tensor
 
 from marlspec.data import editing
 from marlspec.data.blocks import Block, Names, Values, named, regroup, unstacked
-from marlspec.data.errors import show_some
+from marlspec.data.errors import Key, plural, show_some
 from marlspec.data.indexing import (
     MemberIndex,
     beside_stack_dim,
@@ -34,7 +35,7 @@ from marlspec.data.indexing import (
 )
 from marlspec.data.kinds import Kinds, kinds_of
 from marlspec.data.shapes import Shape, spliced
-from marlspec.data.values import MISSING
+from marlspec.data.values import MISSING, is_lazy, is_node
 
 Plain: Any = LazyStackedTensorDict
 td_utils: Any = tensordict.utils
@@ -157,6 +158,51 @@ def _never(name: str) -> Any:
 
     method.__name__ = name
     return _on_blocks(method)
+
+
+def _dropping(name: str, plain: Callable[..., Any]) -> Any:
+    """One of tensordict's operations that keep only the shared keys, with a warning of the rest."""
+
+    @wraps(plain)
+    def method(stack: "BlockStack", *args: Any, **kwargs: Any) -> Any:
+        lost = [] if kwargs.get("inplace") else list(_exclusive_keys([stack], ()))
+        if not lost:
+            return plain(stack, *args, **kwargs)
+        # Without those keys, the nested nodes have nothing to warn of again.
+        result = plain(stack.exclude(*lost), *args, **kwargs)
+        keys = show_some([key[0] if len(key) == 1 else key for key in lost])
+        warnings.warn(
+            f"{name} drops the {plural('key', len(lost))} {keys}, which only some members have: "
+            "ByKind gives dense data with every key",
+            stacklevel=_callers_level(),
+        )
+        return result
+
+    return method
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the nearest frame outside this module and tensordict."""
+    files = (frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe(1)))
+    inside = (__file__, *td_utils._LIBRARY_DIRS)
+    return next((i for i, file in enumerate(files, 1) if not file.startswith(inside)), 1)
+
+
+def _exclusive_keys(nodes: Sequence[Any], above: Key) -> Iterator[Key]:
+    """The outermost keys that some of these nodes, or of their members, lack."""
+    while any(map(is_lazy, nodes)):
+        nodes = [part for node in nodes for part in _parts(node)]
+    tables = [dict(node.items()) for node in nodes]
+    for name in dict.fromkeys(name for table in tables for name in table):
+        found = [table[name] for table in tables if name in table]
+        if len(found) < len(tables):
+            yield (*above, name)
+        elif all(type(value) is Block or is_node(value) for value in found):
+            yield from _exclusive_keys(found, (*above, name))
+
+
+def _parts(node: Any) -> Sequence[Any]:
+    return (getattr(node, "blocks", None) or node.tensordicts) if is_lazy(node) else [node]
 
 
 class BlockStack(Plain):  # type: ignore[misc]
@@ -431,6 +477,9 @@ class BlockStack(Plain):  # type: ignore[misc]
                     block.device = None if device is None else torch.device(device)
         return self._with(results)
 
+    contiguous = _dropping("contiguous()", Plain.contiguous)
+    to_tensordict = _dropping("to_tensordict()", Plain.to_tensordict)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickles as the plain class. A view would take its whole block along, so it is copied."""
         if self.is_consolidated():
@@ -574,10 +623,52 @@ class BlockStack(Plain):  # type: ignore[misc]
         spans = map(slice, np.cumsum([0, *sizes]).tolist(), np.cumsum(sizes).tolist())
         return tuple(self[(*[slice(None)] * dim, span)] for span in spans)
 
+    # Reordering. The plain class goes by the shared keys, and loses the others.
+
+    @_as_context_manager()  # type: ignore[untyped-decorator]
+    def flip(self, dims: Any) -> Any:
+        dims = np.atleast_1d(dims).tolist()
+        torch.empty([0] * self.ndim).flip(dims)  # For torch's errors.
+        result = self if dims else self.clone()
+        for dim in dims:
+            result = result._reordered(dim, lambda x, axis: x.flip(axis))
+        return result
+
+    @_as_context_manager()  # type: ignore[untyped-decorator]
+    def roll(self, shifts: Any, dims: Any = None, *, inplace: bool = False) -> Any:
+        shifts = np.atleast_1d(shifts).tolist()
+        dims = [] if dims is None else np.atleast_1d(dims).tolist()
+        torch.empty([1] * self.ndim).roll(shifts, dims)  # For torch's errors.
+        if inplace and (not dims or self.stack_dim in [dim % self.ndim for dim in dims]):
+            if any(_exclusive_keys([self], ())):
+                raise RuntimeError("can't roll members with unlike keys in place: omit inplace=")
+            return Plain.roll(self, shifts, dims, inplace=True)
+        if not dims and self.ndim > 1:
+            return _roll_flattened(self, shifts)
+        result = self
+        for shift, dim in zip(shifts, dims or [0]):
+            result = result._reordered(dim, lambda x, axis, by=shift: x.roll(by, axis))
+        return self.update(result) if inplace else result
+
+    def _reordered(self, dim: int, move: Callable[..., Any]) -> "BlockStack":
+        """A copy in which `move(tensor or tensordict, dim)` has changed the order along a dim."""
+        dim, blocks = dim % self.ndim, self.blocks
+        inner = self._inner(dim)[0]
+        if dim == self.stack_dim:
+            copies = self.clone().tensordicts
+            return self._holding([copies[i] for i in move(torch.arange(len(copies)), 0).tolist()])
+        if blocks is None:
+            return self._holding([move(member, inner) for member in self.tensordicts])
+        return self._with([block.map(lambda x: move(x, inner + 1)) for block in blocks])
+
+    def _holding(self, members: Sequence[Any]) -> "BlockStack":
+        stack = BlockStack(*members, stack_dim=self.stack_dim, stack_dim_name=self._td_dim_name)
+        return stack.lock_() if self.is_locked else stack
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        join = _JOINS.get(func)
-        result = None if join is None else join(*args, **(kwargs or {}))
+        own = _FUNCTIONS.get(func)
+        result = None if own is None else own(*args, **(kwargs or {}))
         return Plain.__torch_function__(func, types, args, kwargs) if result is None else result
 
 
@@ -602,6 +693,29 @@ def _stack(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> BlockStack 
     if len({stack.batch_size for stack in tensors}) > 1 or not -ndim <= dim < ndim:
         return None
     return _cat([stack.unsqueeze(dim) for stack in tensors], dim, out)
+
+
+def _gather(input: Any, dim: int, index: Tensor, **how: Any) -> Any:
+    if type(input) is not BlockStack or not -input.ndim <= dim < input.ndim:
+        return None
+    dim, own, blocks = dim % input.ndim, input.stack_dim, input.blocks
+    if dim < index.ndim < input.ndim and any(_exclusive_keys([input], ())):
+        # A short index would give a dense tensordict, with the agents' dim as one of the entries'.
+        rest = input.batch_size[index.ndim :]
+        index = index.reshape(*index.shape, *[1] * len(rest)).expand(*index.shape, *rest)
+    is_usual = how.get("out") is None and not how.get("sparse_grad") and index.ndim == input.ndim
+    if not is_usual or dim == own or index.shape[own] != input.batch_size[own]:
+        return _gather_shared(input, dim, index, **how)
+    inner = input._inner(dim)[0]
+    if blocks is None or not editing.named_alike(blocks):
+        pairs = zip(input.tensordicts, index.unbind(own))
+        return input._holding([member.gather(inner, part) for member, part in pairs])
+    parts = input.kinds.split(index, own)
+    return input._with([editing.gathered(b, inner, part) for b, part in zip(blocks, parts)])
+
+
+def _plain_gather(*args: Any, **kwargs: Any) -> Any:
+    return Plain.__torch_function__(torch.gather, (BlockStack,), args, kwargs)
 
 
 class _BlockKeys(_LazyStackedTensorDictKeysView):
@@ -678,7 +792,9 @@ _POINTWISE = {
     "_like.<locals>._like_td.<locals>.like",
     "_full_like.<locals>.full_like",
 }
-_JOINS: dict[Any, Any] = {torch.cat: _cat, torch.stack: _stack}
+_FUNCTIONS: dict[Any, Any] = {torch.cat: _cat, torch.stack: _stack, torch.gather: _gather}
+_gather_shared = _dropping("gather() among the members, or with out=,", _plain_gather)
+_roll_flattened = _dropping("roll() without dims", Plain.roll)
 _CHECKED = frozenset({Tensor, TensorDict, BlockStack})
 """What a list in a block may hold and still skip tensordict's checks."""
 

@@ -150,3 +150,16 @@ def joined(blocks: Sequence[Block], dim: int) -> Block | None:
             return None
     shape = spliced(first.shape, dim, dim + 1, (sum(block.shape[dim] for block in blocks),))
     return Block(entries, first.count, shape, first.device, first.names)
+
+
+def gathered(block: Block, dim: int, index: Tensor) -> Block:
+    """`gather` along the members' `dim`, with an index for each member side by side."""
+
+    def gather(tensor: Tensor) -> Tensor:
+        own = tensor.shape[index.ndim :]
+        spread = index.reshape(*index.shape, *[1] * len(own)).expand(*index.shape, *own)
+        return tensor.gather(dim + 1, spread)
+
+    result = block.map(gather)
+    result.rebatch(tuple(index.shape[1:]), block.names or [None] * len(block.shape))
+    return result
