@@ -1,10 +1,13 @@
-"""Letting `torch.compile` past work that follows from specs alone."""
+"""Letting `torch.compile` and `torch.export` past work that follows from specs alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import TypeVar, TypeVarTuple
 
-from torch.compiler import is_dynamo_compiling
+import torch
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.utils._python_dispatch import _disable_current_modes
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
@@ -14,8 +17,23 @@ class _Kept:
     """Holds what compiled code was given, where that code's guards can look it up."""
 
 
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """For making tensors that are kept for later calls, whatever mode this call is in.
+
+    Those of inference mode would break a later `backward`. Those of `torch.export` have no values,
+    and indexing by one gives arbitrary data without an error.
+    """
+    with torch.inference_mode(False):
+        if is_exporting() and not is_dynamo_compiling():
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                yield
+        else:
+            yield
+
+
 def constant(function: Callable[[*Args], T]) -> Callable[[*Args], T]:
-    """Makes `torch.compile` call a function while it traces, instead of tracing into it.
+    """Makes `torch.compile` and `torch.export` call a function, instead of tracing into it.
 
     It compiles anew for other argument objects, so they must be ones that don't change.
     """
@@ -30,8 +48,13 @@ def constant(function: Callable[[*Args], T]) -> Callable[[*Args], T]:
 
     @wraps(function)
     def call(*args: *Args) -> T:
-        result: T = getattr(_kept, keep(*args)) if is_dynamo_compiling() else function(*args)
-        return result
+        if is_dynamo_compiling():
+            result: T = getattr(_kept, keep(*args))
+            return result
+        if is_exporting():
+            with lasting_tensors():
+                return function(*args)
+        return function(*args)
 
     return call
 

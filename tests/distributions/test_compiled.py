@@ -65,3 +65,32 @@ def test_other_specs_changed_specs_and_other_batch_sizes():
     assert mode(second, torch.zeros(4, 2, 2)).tolist() == [[[2], [2]]] * 4
     second["a"] = Bounded(0, 6, (2, 1))
     assert mode(second, torch.zeros(5, 2, 2)).tolist() == [[[3], [3]]] * 5
+
+
+class Module(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, given):
+        return self.function(given)
+
+
+@pytest.mark.parametrize(("strict", "n"), [(False, 13), (True, 14)])
+def test_export_with_any_batch_size_and_eager_calls_after_it(strict, n):
+    spec = ms.CompositeSpec(
+        index=Discrete(n),
+        multi=ms.MultiDiscreteTensorSpec([2, n]),
+        nested={"hot": ms.MultiOneHotDiscreteTensorSpec([3, n]), "box": Bounded(-n, 2, 2)},
+        bits=ms.BinaryDiscreteTensorSpec(n),
+        integers=Bounded(n - 2, n, 1, dtype=torch.int8),
+        mixed=Bounded([0, 0, -math.inf, n], [1, math.inf, math.inf, n]),
+    )
+
+    def act(params):
+        head = ms.distribution(spec, params, {"multi": params[:, : n + 2] > 0})
+        return head.mode.to_dict(), head.log_prob(head.mode), head.entropy()
+
+    params, sizes = torch.randn(5, 4 * n + 20), [{0: torch.export.Dim("batch")}]
+    program = torch.export.export(Module(act), (params[:3],), dynamic_shapes=sizes, strict=strict)
+    assert_close(program.module()(params), act(params))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, to_array
+from marlspec.data.compiling import lasting_tensors
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.shapes import Shape
 
@@ -141,7 +142,7 @@ class Interval:
             low, high = self.low, self.high
             if self.dtype in _STORAGE_ONLY:
                 low, high = to_ordinal(low, self.dtype), to_ordinal(high, self.dtype)
-            with torch.inference_mode(False):
+            with lasting_tensors():
                 bounds = self._by_device[device] = low.to(device).clone(), high.to(device).clone()
         return bounds
 
