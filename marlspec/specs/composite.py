@@ -73,6 +73,9 @@ class CompositeSpec(SpecMapping):
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._entries)
+
     def __repr__(self) -> str:
         fields = [f"{name!r}: {entry!r}" for name, entry in self._entries.items()]
         if self._shape:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from marlspec.data import shapes
 from marlspec.data.errors import Key, Place, SpecError, show_key, show_some
 from marlspec.data.teams import entries_of
+from marlspec.data.values import MISSING
 from marlspec.specs.audit import FormAudit
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.cache import note_change
@@ -104,6 +105,49 @@ class SpecMapping(TensorSpec):
         with self._transaction():
             self._update(other, ())
         return self
+
+    def setdefault(self, key: NestedKey, spec: TensorSpec | Mapping[Any, Any]) -> Any:
+        """The entry, which is first set to `spec` if it is missing.
+
+        Raises:
+            KeyError: If only some members of a stack have the key.
+        """
+        if not any(self._holders(as_key(key))):
+            self.set(key, spec)
+        return self[key]
+
+    def pop(self, key: NestedKey, default: Any = MISSING) -> Any:
+        """Removes an entry and returns it; or returns `default`, if given, for a missing key.
+
+        Raises:
+            KeyError: If the key is missing and there is no default. Also, default or not, if only
+                some members of a stack have it: `del` removes such a key.
+
+        >>> from marlspec import CompositeSpec, DiscreteTensorSpec
+        >>> spec = CompositeSpec(gear=DiscreteTensorSpec(3))
+        >>> spec.pop("gear").n, spec.pop("gear", None)
+        (3, None)
+        """
+        if default is not MISSING and not any(self._holders(as_key(key))):
+            return default
+        entry = self._entry(as_key(key))
+        del self[key]
+        # A stack's nested entry was only lent by the members, who no longer hold it.
+        return entry._fork() if getattr(entry, "_borrowed", False) else entry
+
+    def popitem(self) -> tuple[str, Any]:
+        """Removes the last of `keys`, and returns it with its entry."""
+        names = list(self.keys())
+        if not names:
+            raise KeyError("expected a key to pop, found none")
+        return names[-1], self.pop(names[-1])
+
+    def clear(self) -> None:
+        """Removes all entries, exclusive ones too."""
+        self._require_unlocked()
+        with self._transaction():
+            for name in {name for part in self._parts() for name in part._entries}:
+                self._delete((name,))
 
     def select(self, *keys: NestedKey, strict: bool = True) -> Self:
         """A copy with only these keys. Members of a stack keep those that they have.

@@ -210,3 +210,37 @@ def test_a_composite_may_hold_a_ragged_leaf(shape):
     for x in spec.rand(), spec.project(spec.rand(4)), spec.encode(spec.to_numpy(spec.zero())):
         assert spec.violations(x) == []
     assert not spec.is_in(TensorDict(x=torch.zeros(2, 3), batch_size=shape))
+
+
+def test_pop_and_its_kin(spec):
+    before = spec.clone()
+    assert spec.pop(("n", "x")) == before["n", "x"]
+    assert spec.pop("absent", None) is None
+    assert spec.popitem() == ("a", before["a"])
+    assert spec.setdefault("b", Discrete(5, 2)) == LEAF
+    assert spec.setdefault("c", Discrete(5, 2)) == Discrete(5, 2)
+    assert list(spec.keys(True)) == ["b", "n", "n.y", "c"]
+    with pytest.raises(KeyError, match="no key 'a'"):
+        spec.pop("a")
+    for change in lambda: spec.pop("b"), spec.popitem, spec.clear:
+        spec.lock_()
+        with pytest.raises(RuntimeError, match="locked"):
+            change()
+    spec.unlock_().clear()
+    assert spec.is_empty()
+    with pytest.raises(KeyError, match="found none"):
+        spec.popitem()
+
+
+def test_an_exclusive_key_is_neither_popped_nor_overwritten_but_cleared():
+    team = torch.stack([Composite(lidar=LEAF), Composite()])
+    for call in team.pop, team.setdefault:
+        with pytest.raises(KeyError, match="exclusive to members 0"):
+            call("lidar", LEAF)
+    assert team[0]["lidar"] == LEAF
+    team.clear()
+    assert team.is_empty()
+
+
+def test_reversed_gives_a_composites_keys():
+    assert list(reversed(Composite(a=LEAF, b=LEAF))) == ["b", "a"]
