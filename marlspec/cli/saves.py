@@ -1,5 +1,6 @@
 """What a save holds: each agent's steps and return, and each key's range."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from marlspec.data.arrays import to_array
 from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, show_dtype
 from marlspec.data.overlay import parts_of
+from marlspec.data.shapes import spliced
 from marlspec.data.values import is_lazy, is_node
 
 
@@ -71,22 +73,25 @@ class _Tally:
     def add(self, data: TensorDictBase) -> None:
         if data.ndim:
             time = data.names.index("time") if "time" in data.names else data.ndim - 1
-            self.envs += int(np.prod(np.delete(data.batch_size, time)))
+            self.envs += math.prod(spliced(data.batch_size, time, time + 1))
         for part in _dense_parts(data):
             self._add_steps(part)
 
     def _add_steps(self, data: TensorDictBase) -> None:
-        rows, ndim = data.batch_size.numel(), data.ndim
+        rows, ndim = math.prod(data.batch_size), data.ndim
         following = data.get("next", None)
         following = following if is_node(following) else data
         self.length += rows
-        if rows and isinstance(done := following.get("done", None), Tensor):
+        if isinstance(done := following.get("done", None), Tensor) and done.numel():
             self.ends += int(done.reshape(rows, -1).bool().any(-1).sum())
         groups = [n for n, entry in following.items() if is_node(entry) and entry.ndim == ndim + 1]
         for group in groups:
-            after = following.get(group).unbind(ndim)
-            inputs = data.get(group, None)
-            before = inputs.unbind(ndim) if is_node(inputs) and inputs.ndim > ndim else after
+            results, inputs = following.get(group), data.get(group, None)
+            if not _takes_room(results):
+                continue
+            before = after = results.unbind(ndim)
+            if is_node(inputs) and inputs.ndim > ndim and _takes_room(inputs):
+                before = inputs.unbind(ndim)
             for position, (then, now) in enumerate(zip(before, after)):
                 moves = _moves(then, rows, is_input=following is not data)
                 self.steps[group, position] = self.steps.get((group, position), 0) + moves
@@ -165,6 +170,13 @@ def _leaves(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
             yield from _leaves(inner, (*key, name))
     else:
         yield key, value
+
+
+def _takes_room(group: TensorDictBase) -> bool:
+    """Whether a group has numbers. Without any, a few bytes can declare a billion agents."""
+    if is_lazy(group) and -1 in group.batch_size:
+        return all(map(_takes_room, parts_of(group)))
+    return any(isinstance(leaf, Tensor) and leaf.numel() for _, leaf in _leaves(group, ()))
 
 
 def _number(value: float) -> str:

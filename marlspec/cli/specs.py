@@ -29,6 +29,7 @@ from marlspec.specs.leaves.interface import interval_of
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
 from marlspec.specs.mapping import leaves_of
 from marlspec.specs.stack import LazyStackedTensorSpec
+from marlspec.storage import limits
 
 # The adapters give these to every agent alike, so they get one line and not a row per kind.
 _COMMON = ("reward", "mask", "present", "observed", "occupant", "done", "terminated", "truncated")
@@ -76,6 +77,9 @@ def show_specs(
             say(console, f"{tuple(spec.shape)}; the shapes below are one env's", label="Batch size")
         whole = one_env(merged(whole[role] for role in _ROLES))
     teams, outside = _teams(whole, ids)
+    # A dense group's size is one number in a file, and each agent is looked at here.
+    if ids is None and (size := sum(map(_size, teams.values()))) > limits.MEMBERS:
+        raise ValueError(f"{size:,} agents are past the limit of {limits.MEMBERS:,}: use --json")
     kinds = {
         group: _kinds(team, (names or {}).get(group), (ids or {}).get(group, ()))
         for group, team in teams.items()
@@ -117,6 +121,10 @@ def _teams(
         if entry.shape[-1] > 0 and (ids is None or name in ids)
     }
     return teams, [(key, leaf) for key, leaf in leaves_of(spec) if not key or key[0] not in teams]
+
+
+def _size(team: Any) -> int:
+    return int(team.shape[team.dim if isinstance(team, LazyStackedTensorSpec) else -1])
 
 
 def _kinds(

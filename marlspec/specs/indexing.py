@@ -44,6 +44,8 @@ def select(item: Any, size: int) -> Selection:
         if not -size <= item < size:
             raise IndexError(f"index {item} is out of range for a dim of size {size}")
         return item % size
+    if isinstance(item, slice):
+        return list(range(size)[item])
     return np.arange(size)[item].tolist()  # type: ignore[no-any-return]
 
 

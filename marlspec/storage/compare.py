@@ -81,9 +81,9 @@ class _Spot(NamedTuple):
     """For each group of an env, what to call the agent at each position."""
 
     def agents(self, positions: Sequence[int]) -> str:
-        """These members of the group on the way, by id; empty if their ids aren't known."""
+        """These rising positions of the group on the way, by id; empty if ids aren't known."""
         names = self.names.get(self.key[_GROUP_DEPTH - 1], []) if self.is_in_group else []
-        if not positions or max(positions) >= len(names):
+        if not positions or positions[-1] >= len(names):
             return ""
         shown = ", ".join(names[i] for i in positions[:6])
         if len(positions) > 6:
@@ -154,6 +154,9 @@ def _members_in_turn(a: Any, b: Any, dim: int, at: _Spot) -> Iterator[str]:
         yield at.line(f"number of members {a.shape[dim]} != {b.shape[dim]}{only}")
     if count == 0:
         return
+    if count != most:
+        # A few bytes of a file can give a dense spec a billion positions.
+        a, b = (x if _is_stack(x) else x[(*[slice(None)] * dim, slice(count))] for x in (a, b))
     pairs = zip(kinds_along(a, dim).numbers, kinds_along(b, dim).numbers)
     for positions in sorted_by(pairs).members:
         first, second = take(a, dim, positions[0]), take(b, dim, positions[0])

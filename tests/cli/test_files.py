@@ -130,3 +130,27 @@ def test_rollout_and_inspect_agree_on_what_a_leaver_is_paid(tmp_path):
     played = rows(run("rollout", "toy_envs:Pensioned", "--out", tmp_path).stdout)[1:]
     saved = rows(run("inspect", tmp_path).stdout)[1:3]
     assert [row[-1] for row in played] == [row[-1] for row in saved] == ["4.000", "8.000"]
+
+
+MANY = 10**9
+
+
+@pytest.mark.parametrize("entries", [{}, {"done": torch.empty(1, MANY, 0)}, {"say": "hello"}])
+def test_a_tiny_save_of_a_billion_agents(tmp_path, entries):
+    many, paid = TensorDict(entries, [1, MANY]), TensorDict({"reward": [[[2.0]]]}, [1, 1])
+    for data in TensorDict(agents=many, batch_size=[1]), many.expand(1000, MANY):
+        assert len(inspected(tmp_path, data)) == 1 + len(entries)
+    uneven = TensorDict(agents=lazy_stack([paid[0], many[0]]), batch_size=[2])
+    assert ["agents.reward", "float32", "2", "2", "0"] in inspected(tmp_path, uneven)
+    step = TensorDict(agents=many, next={"agents": paid}, batch_size=[1])
+    assert inspected(tmp_path, step)[1] == ["agents", "0", "1", "2.000"]
+
+
+def test_a_tiny_spec_of_a_billion_agents(tmp_path):
+    spec = ms.from_pettingzoo("mpe2.simple_v3").specs.clone().unlock_(recurse=True)
+    for key in [key for key in spec.keys(True) if key[-1] == "agents"]:
+        spec[key] = ms.CompositeSpec(shape=(MANY,))
+    (file := tmp_path / "spec.json").write_text(spec.to_json())
+    assert "1,000,000,000 agents are past the limit" in run("inspect", file, status=2).stderr
+    assert f"members {MANY} != 1" in run("diff", file, "mpe2.simple_v3", status=1).stdout
+    assert "shape=(2,)" in run("diff", "toy_envs:Team", file, status=1).stdout
