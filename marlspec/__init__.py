@@ -64,6 +64,7 @@ __all__ = [
     "load",
     "num_params",
     "own_turns",
+    "record_video",
     "save",
     "space_from_spec",
     "spec_from_space",

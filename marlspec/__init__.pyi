@@ -37,6 +37,7 @@ from .envs.transforms.scale_rewards import ScaleRewards as ScaleRewards
 from .envs.vector.processes import ParallelEnv as ParallelEnv
 from .envs.vector.ray import RayEnv as RayEnv
 from .envs.vector.serial import SerialEnv as SerialEnv
+from .envs.video import record_video as record_video
 from .specs.base import TensorSpec as TensorSpec
 from .specs.composite import CompositeSpec as CompositeSpec
 from .specs.composite_stack import LazyStackedCompositeSpec as LazyStackedCompositeSpec

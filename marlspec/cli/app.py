@@ -141,12 +141,11 @@ def rollout(
 ) -> int:
     """Play one episode with random legal actions, and show each agent's return."""
     arguments, out = read_arguments(arg), claim_stdout()
-    from marlspec.cli.episode import Episode
+    from marlspec.cli.episode import Episode, Film
     from marlspec.cli.sources import open_env, open_to_film
-    from marlspec.cli.video import Video
 
     with ExitStack() as stack:
-        video = None if file is None else stack.enter_context(Video(file))
+        video = None if file is None else stack.enter_context(Film(file))
         opener = open_env if video is None else open_to_film
         opened = stack.enter_context(opener(env, simulator, arguments))
         episode = Episode(opened, keep_data=folder is not None)
@@ -154,7 +153,7 @@ def rollout(
         # Each of the three results is given, even if one before it fails. They run last to first.
         with ExitStack() as results:
             if video is not None:
-                results.callback(video.finish, out)
+                results.callback(video.save, out)
             if folder is not None:
                 results.callback(episode.save, folder, out)
             episode.show(out)

@@ -11,20 +11,35 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor
 
 from marlspec import storage
-from marlspec.cli.output import count, say
+from marlspec.cli.output import cause_of, count, say
 from marlspec.cli.specs import one_env
 from marlspec.cli.tables import SHARED, Earner, return_cells, right, table
-from marlspec.cli.video import Video
 from marlspec.data.arrays import to_array
 from marlspec.data.block_stack import members_of
 from marlspec.data.errors import Key
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
-from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
-from marlspec.envs.rollout import actor
+from marlspec.envs.rollout import Loop, Plan
+from marlspec.envs.video import Video
 from marlspec.specs.interface import merged
+
+
+class Film(Video):
+    """The video of `record_video`, in the words of the command line."""
+
+    asker = "--video"
+
+    def cause_of(self, error: Exception) -> str:
+        return cause_of(error)
+
+    def cant_render(self, cause: str) -> str:
+        return f"{super().cant_render(cause)}; or leave out --video"
+
+    def save(self, console: Console) -> None:
+        self.finish()
+        say(console, f"Filmed {count(self.frames, 'frame')} to {self.path}")
 
 
 class Episode:
@@ -43,25 +58,24 @@ class Episode:
     def play(self, steps: int, seed: int, video: Video | None) -> None:
         """Takes at most `steps` steps, and films the env after the reset and after each step."""
         env = self._env
-        schema, act = schema_of(env), actor(env, None)
+        loop = Loop(env, None, Plan(steps, restart=False, contiguous=False, options=None))
         now = Step.of(env.reset(seed=seed))
         if video is not None:
             video.film(env)
         self._credit(Step.of(env.full_reward_spec.zero()))
         with _counted(steps) as numbers:
-            for _ in numbers:
-                now = schema.form.read(act(now))
-                after = schema.form.read(stepping.advance(env, now))
+            # Not `loop.run`, which keeps every step.
+            for _, step in zip(numbers, loop.steps(now)):
+                after = schema_of(env).form.read(step.after)
                 if self._keep_data:
-                    self._recording.add(now, after)
+                    self._recording.add(step.recorded, after)
                 self._length += 1
                 self._credit(after)
                 if video is not None:
                     video.film(env)
-                if (ended := schema.finished(after)) is not None:
-                    self._end(after, int(ended.flatten().nonzero()[0]))
+                if step.finished is not None:
+                    self._end(after, int(step.finished.flatten().nonzero()[0]))
                     break
-                now = stepping.carry(env, now, after)
 
     def show(self, console: Console) -> None:
         """Prints each agent's return, and how the episode ended."""
