@@ -9,6 +9,7 @@ from benchmarks import (
     batches,
     collection,
     envs,
+    mapped,
     policies,
     rows,
     scaling,
@@ -53,5 +54,6 @@ if __name__ == "__main__":
     workers.main()
     policy_rows = policies.main()
     draw(specs.main(), policy_rows)
-    for module in (batches, training, rows, transforms, vmas, views, envs, scaling):
+    tables = (batches, training, rows, transforms, vmas, views, mapped, envs, scaling)
+    for module in tables:
         module.main()

@@ -65,6 +65,7 @@ __all__ = [
     "n_step",
     "num_params",
     "own_turns",
+    "record_video",
     "save",
     "space_from_spec",
     "spec_from_space",
