@@ -217,8 +217,10 @@ def _joined(parts: list[Any], kinds: Kinds) -> Any:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if all(type(p) is Tensor for p in parts):
-        if len({(p.shape[1:], p.dtype, p.device) for p in parts}) == 1:
+    if all(isinstance(p, Tensor) for p in parts):
+        # Not as a set, since the sizes that `torch.export` leaves open have no hash.
+        forms = [(p.shape[1:], p.dtype, p.device) for p in parts]
+        if all(form == forms[0] for form in forms):
             return kinds.join(parts, 0)
     elif all(
         type(p) is Block and (p.shape, p.device) == (first.shape, first.device) for p in parts

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from marlspec.data.compiling import constant
+from marlspec.data.compiling import constant, lasting_tensors
 
 T = TypeVar("T")
 Partition = tuple[tuple[int, ...], ...]
@@ -20,7 +20,7 @@ def as_index(positions: Sequence[int]) -> slice | Tensor:
     step = max(positions[1] - positions[0], 1) if len(positions) > 1 else 1
     if list(positions) == list(range(positions[0], positions[-1] + 1, step)):
         return slice(positions[0], positions[-1] + 1, step)
-    with torch.inference_mode(False):
+    with lasting_tensors():
         return torch.tensor(positions, device="cpu")
 
 
@@ -89,8 +89,14 @@ class Kinds:
 
     def join(self, blocks: Sequence[Tensor], axis: int) -> Tensor:
         """The inverse of `split`, as a new contiguous tensor."""
-        whole = torch.cat(tuple(blocks))[self._order_index]
+        whole = torch.cat(tuple(blocks))[_member_order(self)]
         return whole.movedim(0, axis).contiguous() if axis else whole
+
+
+@constant
+def _member_order(kinds: Kinds) -> slice | Tensor:
+    """`torch.compile` can't trace the first use of a cached property."""
+    return kinds._order_index
 
 
 @lru_cache(maxsize=1024)

@@ -221,7 +221,7 @@ class _Segment:
         whole = block.long()
         inside = whole.clamp(min=0).minimum(self._last.to(block.device))
         given = block if block.is_floating_point() else whole
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_compiling():
             # A graph can't branch on values.
             torch._assert_async((inside == given).all(), self._refusal)
         elif not inside.equal(given):

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torch.testing import assert_close
 
 import marlspec as ms
+from tests.distributions.test_compiled import Module
 
 
 def group():
@@ -87,3 +89,39 @@ def test_named_kinds_of_a_dense_group_with_nested_keys_that_the_spec_lacks():
     view, data = ms.ByKind(dense, members={"a": [0, 2], "b": [1]}), dense.rand((4,))
     data["stats", "value"] = torch.randn(4, 3)
     assert_close(plain(compiled(lambda data: view.inverse(view(data)))(data)), plain(data))
+
+
+@pytest.mark.parametrize(
+    ("make", "agents"),
+    [
+        (lambda stack, dense: ms.ByKind(stack), 11),
+        (lambda stack, dense: ms.Padded(stack), 12),
+        (lambda stack, dense: ms.Flat(stack), 13),
+        (lambda stack, dense: ms.ByKind(dense, members={"a": [0, 2, 3], "b": [1, 4]}), 5),
+    ],
+)
+def test_export_with_any_batch_size_and_eager_calls_after_it(make, agents):
+    """Each team has its own size, so that no earlier test has worked out its plans."""
+    small, large = (
+        ms.CompositeSpec(x=ms.BoundedTensorSpec(0, n, 1, dtype=torch.int32), gear=gear)
+        for n, gear in [(2, ms.DiscreteTensorSpec(2)), (7, ms.DiscreteTensorSpec(3))]
+    )
+    dense = small.expand(agents)
+    view = make(torch.stack([small, large, *[small] * (agents - 2)]), dense)
+
+    def there_and_back(entries):
+        back = view.inverse(view(TensorDict(entries, entries["gear"].shape)))
+        return {name: back[name] for name in entries}
+
+    first, other = dense.rand(3).to_dict(), dense.rand(4).to_dict()
+    sizes = [{name: {0: torch.export.Dim.DYNAMIC} for name in first}]
+    program = torch.export.export(Module(there_and_back), (first,), dynamic_shapes=sizes)
+    assert_close(program.module()(other), other)
+    assert_close(there_and_back(other), other)
+
+
+def test_named_kinds_of_a_dense_group_keep_a_subclass_of_tensor():
+    view = ms.ByKind(group()[1], members={"a": [0, 2], "b": [1]})
+    parts = {"a": torch.tensor([1.0, 3.0]), "b": torch.tensor([2.0])}
+    back = view.inverse({name: {"bias": torch.nn.Parameter(x)} for name, x in parts.items()})
+    assert back["bias"].tolist() == [1, 2, 3]
