@@ -104,6 +104,9 @@ def _group_ahead(lives: Timeline, n: int, gamma: float) -> tuple[Any, Any]:
     ahead, kinds = _look_ahead(lives, n, gamma), lives.kinds
     before = at_own_times(lives.before.agents.node, lives.times())
     after = at_own_times(lives.after.agents.node, ahead.outcome)
+    for copy, side in (before, lives.before), (after, lives.after):
+        if side.agents.node.names[-1]:
+            copy.names = side.agents.node.names
     valid, discounts = [], []
     for kind, index in enumerate(kinds.indices):
         mask = lives.before.agents.get(kind, ("mask",))

@@ -8,8 +8,8 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
-from marlspec.data.block_stack import BlockStack, tensordict_of
-from marlspec.data.blocks import Block
+from marlspec.data.block_stack import BlockStack, stack_dim_name, tensordict_of
+from marlspec.data.blocks import Block, Names, named
 from marlspec.data.overlay import copied
 from marlspec.data.values import is_lazy, is_node, unwrap_objects, wrap_objects
 
@@ -39,14 +39,14 @@ class Picks:
         if not is_lazy(value):
             entries = {name: self(inner) for name, inner in value.items()}
             shape = (*self._shape, *value.batch_size[self._ndim :])
-            return tensordict_of(entries, shape, value.device)
+            return tensordict_of(entries, shape, value.device, self._names(value.names))
         if value.stack_dim < self._ndim:
             return self._of_slices(value)
         dim = value.stack_dim - self._ndim + len(self._shape)
-        blocks = getattr(value, "blocks", None)
+        blocks, name = getattr(value, "blocks", None), stack_dim_name(value)
         if blocks is None:
-            return BlockStack(*map(self, value.tensordicts), stack_dim=dim)
-        return BlockStack.of(value.kinds, [self._of_block(block) for block in blocks], dim)
+            return BlockStack(*map(self, value.tensordicts), stack_dim=dim, stack_dim_name=name)
+        return BlockStack.of(value.kinds, [self._of_block(block) for block in blocks], dim, name)
 
     def of_tensor(self, tensor: Tensor) -> Tensor:
         if tensor.dtype in _SIGNED:
@@ -68,8 +68,13 @@ class Picks:
         picks._blank = (members * len(self._index) + self._blank).flatten()
         found = block.map(picks.of_tensor)
         for inner in found.walk():
-            inner.shape, inner.names = (*self._shape, *inner.shape[self._ndim :]), None
+            inner.shape = (*self._shape, *inner.shape[self._ndim :])
+            inner.names = inner.names and self._names(inner.names)
         return found
+
+    def _names(self, names: list[Any]) -> Names:
+        """Further dims keep theirs."""
+        return named([*[None] * len(self._shape), *names[self._ndim :]])
 
     def _of_objects(self, value: Any) -> Any:
         back = value.shape[self._ndim :]

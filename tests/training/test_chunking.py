@@ -80,6 +80,16 @@ def test_it_is_a_copy_through_which_gradients_flow():
     assert data["count"].tolist() == [0, 1, 2] and "filled" not in data.keys()
 
 
+@pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
+def test_the_agents_dim_keeps_its_name_also_in_n_step(widths):
+    rollout = Arena(widths, (2,)).rollout(5, break_when_any_done=False)
+    for side in rollout, rollout["next"]:
+        side["agents"].names = names = [None, "time", "agent"]
+    for found in ms.chunks(rollout, 2), ms.n_step(rollout, 2):
+        assert found["agents"].names == found["next", "agents"].names == names
+        assert in_blocks(found)
+
+
 def test_a_tensorclass_among_the_entries():
     @tensorclass
     class Pose:
