@@ -90,7 +90,8 @@ def gae(
     if gamma:
         error.add_(_only(by_agent(next_values), goes_on), alpha=gamma)
     weight = _ones(~lives.stops, dtype).add_(_ones(chained, dtype), alpha=gamma * lmbda)
-    is_finite = bool(error.abs().sum().isfinite())
+    # A finite sum of squares rules out an overflow too, and is quick to get.
+    is_finite = bool(error.flatten().dot(error.flatten()).isfinite())
     _add_what_follows(error, weight, Tensor.addcmul_ if is_finite else _add_unless_cut)
 
     def as_values(found: Tensor, dtype: torch.dtype) -> Tensor:
