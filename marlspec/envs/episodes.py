@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.padding import padded_rows
+from marlspec.data.picking import padded_rows
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
 from marlspec.envs.rollout import Loop, Plan, Policy

@@ -14,10 +14,10 @@ from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Key, Place, SpecError, show_key
 from marlspec.data.kinds import Kinds, sorted_by
 from marlspec.data.layout import holders
+from marlspec.data.picking import singles
 from marlspec.data.teams import gathered, kinds_in, split_team
 from marlspec.data.values import MISSING, describe, is_lazy
 from marlspec.training import rows
-from marlspec.training.picking import singles
 
 
 class Agents:

@@ -5,9 +5,9 @@ from tensordict import TensorDictBase
 from torch.nn.functional import pad
 
 from marlspec.data.errors import SpecError, show_dtype
+from marlspec.data.picking import padded_rows
 from marlspec.data.values import describe
 from marlspec.training.lives import filled_steps, require_count, require_steps
-from marlspec.training.picking import padded_rows
 
 
 def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_key
 from marlspec.data.kinds import Kinds
+from marlspec.data.picking import at_own_times, at_times
 from marlspec.data.steps import widened
 from marlspec.data.values import describe, is_node
 from marlspec.training.lives import (
@@ -20,7 +21,6 @@ from marlspec.training.lives import (
     require_steps,
     root_timeline,
 )
-from marlspec.training.picking import at_own_times, at_times
 
 
 def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDictBase:
