@@ -42,7 +42,9 @@ train: .venv/installed-dev
 		$(BIN)/python examples/mappo.py --env mpe2.simple_speaker_listener_v4 \
 			--steps 200000 --seed $$seed --out runs/mappo-$$seed && \
 		$(BIN)/python examples/self_play.py --seed $$seed --out runs/self-play-$$seed && \
-		$(BIN)/python examples/vdn.py --seed $$seed --out runs/vdn-$$seed || exit; \
+		$(BIN)/python examples/vdn.py --seed $$seed --out runs/vdn-$$seed && \
+		$(BIN)/python examples/recurrent.py --seed $$seed && \
+		$(BIN)/python examples/recurrent.py --seed $$seed --no-memory || exit; \
 	done
 	$(BIN)/python examples/mappo.py --from vmas --env navigation --envs 100 \
 		--steps 200000 --seed 0 --out runs/navigation
