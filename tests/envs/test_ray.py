@@ -70,6 +70,9 @@ def test_a_local_ray_is_started_and_ended_and_its_actors_end_cleanly(tmp_path, m
     engines.assert_nothing_was_lost(tmp_path, 2)
     engines.assert_gone([*pids, raylet.pid])
 
+    with ms.RayEnv(1, clock) as again:  # It needs the token that the first start made.
+        assert again.reset().batch_size == (1,)
+
 
 @pytest.fixture(scope="class")
 def cluster(tmp_path_factory):

@@ -7,7 +7,7 @@ import socket
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
@@ -62,7 +62,10 @@ def without_probes(home: Path) -> Iterator[None]:
     unless it finds a certain file in the home folder. So it starts in the empty folder `home`.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    if (settings := Path.home() / ".ray").is_dir():  # It holds the user's token.
+    # Ray keeps its token here. It makes one once in a process, and later starts need that file.
+    settings = Path.home() / ".ray"
+    with suppress(OSError):  # In a container, the home folder may be read-only.
+        settings.mkdir(exist_ok=True)
         (home / ".ray").symlink_to(settings)
     changes = {
         "HOME": str(home),
