@@ -55,6 +55,7 @@ print("hanging", sys.modules["ray"].get_runtime_context().gcs_address, child, *p
 def test_a_local_ray_is_started_and_ended_and_its_actors_end_cleanly(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".ray").mkdir()  # Without a token.
     with (
         engines.script_settings(),
         ms.RayEnv(2, lambda: engines.diarist(tmp_path), workers=1) as env,

@@ -7,10 +7,12 @@ import socket
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
+
+_TOKEN = Path(".ray", "auth_token")
 
 
 class Session:
@@ -62,11 +64,8 @@ def without_probes(home: Path) -> Iterator[None]:
     unless it finds a certain file in the home folder. So it starts in the empty folder `home`.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    # Ray keeps its token here. It makes one once in a process, and later starts need that file.
-    settings = Path.home() / ".ray"
-    with suppress(OSError):  # In a container, the home folder may be read-only.
-        settings.mkdir(exist_ok=True)
-        (home / ".ray").symlink_to(settings)
+    if (Path.home() / _TOKEN).is_file():
+        (home / ".ray").symlink_to(Path.home() / ".ray")
     changes = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -80,6 +79,9 @@ def without_probes(home: Path) -> Iterator[None]:
         for name in changes.keys() - before.keys():
             os.environ.pop(name, None)
         os.environ.update(before)
+        # Ray makes a token once in a process, and its later starts need it when `home` is gone.
+        if (home / _TOKEN).is_file() and not (home / ".ray").is_symlink():
+            os.environ["RAY_AUTH_TOKEN"] = (home / _TOKEN).read_text()
 
 
 def nodes_for(ray: ModuleType, actors: int) -> list[str]:
