@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache
+from numbers import Integral
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
@@ -148,3 +149,12 @@ def snapshots(objects: np.ndarray) -> np.ndarray:
     """An array of objects with a `snapshot` of each."""
     copies = np.fromiter(map(snapshot, objects.flat), object, objects.size)
     return copies.reshape(objects.shape)
+
+
+def require_count(name: str, count: int) -> int:
+    """A number of steps or moves, as an int."""
+    if isinstance(count, bool) or not isinstance(count, Integral):
+        raise TypeError(f"expected an int as {name}, found {describe(count)}")
+    if count < 1:
+        raise ValueError(f"expected {name} of at least 1, found {count}")
+    return int(count)

@@ -11,6 +11,7 @@ from torch import Tensor
 from marlspec.data.picking import padded_rows
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
+from marlspec.data.values import require_count
 from marlspec.envs.rollout import Loop, Plan, Policy
 from marlspec.envs.schema import Schema
 
@@ -24,8 +25,7 @@ def play_episodes(
     env: "EnvBase", n: int, policy: Policy | None, max_steps: int, options: dict[str, Any] | None
 ) -> TensorDictBase:
     """What `env.episodes` gives."""
-    if operator.index(n) < 1:
-        raise ValueError(f"expected n of at least 1, found {n}")
+    n = require_count("n", n)
     schema = env._schema
     loop = Loop(env, policy, Plan(max_steps, True, not schema.is_dynamic, options))
     log, recording = _Log(schema, n, max_steps), Recording(schema.form, not schema.is_dynamic)

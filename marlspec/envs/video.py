@@ -62,6 +62,8 @@ def record_video(
     ...         record_video(f"{folder}/run.gif", env, max_steps=2).batch_size
     torch.Size([2])
     """
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"expected a marlspec env, found {describe(env)}: see from_pettingzoo")
     plan = Plan(max_steps, restart=False, contiguous=not env.specs.is_dynamic, options=None)
     loop = Loop(env, policy, plan)
     with Video(Path(path), fps) as video:

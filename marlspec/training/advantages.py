@@ -1,5 +1,6 @@
 """Generalised advantage estimates along each agent's own moves."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -74,6 +75,9 @@ def gae(
     lives = Timeline(rollout, group)
     lives.require_free_slots()
     lives.warn_of_gaps()
+    if "discount" in lives.after.root.keys() and "valid" in lives.before.agents.node.keys():
+        message = "the rollout has the entries that n_step adds: give gae the original"
+        warnings.warn(message, stacklevel=2)
     shape = (*rollout.batch_size, lives.kinds.count)
     _check_values(values, next_values, shape)
     dtype = torch.promote_types(values.dtype, torch.float32)

@@ -6,8 +6,8 @@ from torch.nn.functional import pad
 
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.picking import padded_rows
-from marlspec.data.values import describe
-from marlspec.training.lives import filled_steps, require_count, require_steps
+from marlspec.data.values import describe, require_count
+from marlspec.training.lives import Timeline, filled_steps, groups_of, require_steps
 
 
 def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
@@ -22,6 +22,7 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
     Args:
         rollout: Any tensordict with batch size `(*envs, time)`. The last dim is time, named or
             not, and no entry is required. So add advantages first, and they are cut along.
+            Steps that plainly don't follow each other, as after a flatten, get a warning.
         length: The steps in a chunk.
 
     Returns:
@@ -40,6 +41,9 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
     """
     length = require_count("length", length)
     require_steps(rollout)
+    if rollout.names[-1] != "time" and "next" in rollout.keys():
+        for group in groups_of(rollout):
+            Timeline(rollout, group).warn_of_gaps()
     filled = filled_steps(rollout)
     if filled is None:
         _refuse_other_filled(rollout)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from functools import cached_property
-from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -252,6 +251,22 @@ def root_timeline(rollout: TensorDictBase) -> Timeline:
     return Timeline(tensordict_of(before, rollout.batch_size), "root")
 
 
+def groups_of(rollout: TensorDictBase) -> list[str]:
+    """The root entries with one batch dim more, or given as dicts, with rewards for each agent."""
+    found = []
+    for name in rollout.keys():
+        # A tensor with a dynamic dim can't be read.
+        if name == "next" or issubclass(rollout.entry_class(name), Tensor):
+            continue
+        node = rollout.get(name)
+        if not is_node(node):
+            continue
+        is_paid = ("next", name, "reward") in rollout.keys(True) and "action" in node.keys()
+        if is_paid or node.ndim == rollout.ndim + 1:
+            found.append(name)
+    return found
+
+
 def env_flag(root: TensorDictBase, name: str) -> Tensor:
     """The root's flag. An env without a `"done"` there starts again at any other."""
     flag = any_flag(root, name)
@@ -299,15 +314,6 @@ def filled_steps(rollout: TensorDictBase) -> Tensor | None:
     if isinstance(filled, Tensor) and filled.dtype is torch.bool and filled.shape == rollout.shape:
         return filled
     return None
-
-
-def require_count(name: str, count: int) -> int:
-    """A number of steps or moves, as an int."""
-    if isinstance(count, bool) or not isinstance(count, Integral):
-        raise TypeError(f"expected an int as {name}, found {describe(count)}")
-    if count < 1:
-        raise ValueError(f"expected {name} of at least 1, found {count}")
-    return int(count)
 
 
 def require_share(name: str, factor: float) -> None:

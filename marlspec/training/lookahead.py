@@ -10,13 +10,13 @@ from marlspec.data.errors import SpecError, show_key
 from marlspec.data.kinds import Kinds
 from marlspec.data.picking import at_own_times, at_times
 from marlspec.data.steps import widened
-from marlspec.data.values import describe, is_node
+from marlspec.data.values import describe, is_node, require_count
 from marlspec.training.lives import (
     Timeline,
     all_true,
     following_of,
+    groups_of,
     last_true,
-    require_count,
     require_share,
     require_steps,
     root_timeline,
@@ -69,7 +69,7 @@ def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDic
     require_share("gamma", gamma)
     require_steps(rollout)
     following = following_of(rollout)
-    root, teams = root_timeline(rollout), [Timeline(rollout, group) for group in _groups(rollout)]
+    root, teams = root_timeline(rollout), [Timeline(rollout, group) for group in groups_of(rollout)]
     _check_entries(following, [root, *teams])
     groups = [lives.group for lives in teams]
 
@@ -212,22 +212,6 @@ def _set_by_kind(group: Any, name: str, kinds: Kinds, parts: list[Tensor]) -> No
         return
     for agent, values in zip(group.unbind(-1), kinds.by_member(parts)):
         agent.set(name, values)
-
-
-def _groups(rollout: TensorDictBase) -> list[str]:
-    """The root entries with one batch dim more, or given as dicts, with rewards for each agent."""
-    found = []
-    for name in rollout.keys():
-        # A tensor with a dynamic dim can't be read.
-        if name == "next" or issubclass(rollout.entry_class(name), Tensor):
-            continue
-        node = rollout.get(name)
-        if not is_node(node):
-            continue
-        is_paid = ("next", name, "reward") in rollout.keys(True) and "action" in node.keys()
-        if is_paid or node.ndim == rollout.ndim + 1:
-            found.append(name)
-    return found
 
 
 def _has_reward(lives: Timeline) -> bool:

@@ -180,3 +180,13 @@ def test_a_bad_observation_is_refused_and_the_call_can_be_made_again(
 def test_envs_that_cannot_be_deployed(make, message):
     with pytest.raises(ms.SpecError, match=message):
         ms.deploy(make(), lambda td: td)
+
+
+def test_playing_by_turns_what_was_trained_in_parallel_gets_a_warning():
+    env = ms.from_pettingzoo("mpe2.simple_speaker_listener_v4")
+    agent = ms.deploy(env, ms.TeamPolicy(env, {"agents": None}))
+    speaker, listener = ({name: seen} for name, seen in env.unwrapped.reset()[0].items())
+    agent(speaker)
+    agent(listener)
+    with pytest.warns(UserWarning, match="starts a new life"):
+        agent(speaker)

@@ -115,3 +115,10 @@ def test_bad_input():
     other = r"'filled': expected bools of shape \(2, 5\).*float32"
     refused(rollout.set("filled", torch.ones(2, 5)), ms.SpecError, other)
     refused(rollout.set("filled", torch.zeros(2, 5).bool()), ValueError, "only padding")
+
+
+def test_steps_that_dont_follow_each_other_get_a_warning():
+    batch = ms.SerialEnv(3, lambda: ms.from_pettingzoo("mpe2.simple_push_v3")).rollout(4)
+    for other in batch[:, 0], batch.flatten(0, 1):
+        with pytest.warns(UserWarning, match="isn't named 'time'"):
+            ms.chunks(other, 2)

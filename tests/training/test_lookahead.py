@@ -250,3 +250,9 @@ def test_bad_input():
     twice = ms.n_step(rollout, 2)
     refused(twice, ms.SpecError, "'discount'.*call n_step once")
     refused(twice.exclude(("next", "discount")), ms.SpecError, "'agents', 'discount'.*once")
+
+
+def test_gae_warns_of_its_result():
+    rows = ms.n_step(ms.from_pettingzoo("mpe2.simple_push_v3").rollout(4), 2)
+    with pytest.warns(UserWarning, match="give gae the original"):
+        ms.gae(rows, torch.zeros(4, 2), torch.zeros(4, 2))

@@ -1,5 +1,6 @@
 """An adapted env without its raw env, for a deployed policy: the caller brings the observations."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,11 @@ from marlspec.envs.buffered import StandIn
 from marlspec.envs.sampling import Samplers
 from marlspec.envs.schema import Schema
 from marlspec.specs.composite import CompositeSpec
+
+_CAME_BACK = (
+    "an agent comes back, and as the policy was trained in a Parallel env, that starts a new life: "
+    "pass acting=raw.agents if it is one; to play by turns, train in the env's turn-based form"
+)
 
 
 class Blueprint(NamedTuple):
@@ -66,6 +72,7 @@ class PettingZooStandIn(StandIn):
             plan, self._driver, self._roster, Intake(), seats, state_codec=None, **options
         )
         self._present: Sequence[Hashable] = ()
+        self._gone: set[Hashable] = set()
         self._use(self._schema, Buffer(self._schema.layout))
 
     def _use(self, served: Schema, buffer: Buffer) -> None:
@@ -85,6 +92,9 @@ class PettingZooStandIn(StandIn):
         present = movers if self._plan.all_act else list(self._plan.spaces)
         staying = set(present)
         left = [] if is_first else [agent for agent in self._present if agent not in staying]
+        self._gone = set() if is_first else self._gone.union(left)
+        if acting is None and self._gone & staying:
+            warnings.warn(_CAME_BACK, stacklevel=4)
         seen = {agent: observations[agent] for agent in (*present, *left) if agent in observations}
         ended = dict.fromkeys(left, True)
         infos = self._plan.infos_by_agent(infos) if infos else {}

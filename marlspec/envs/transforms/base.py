@@ -273,7 +273,8 @@ class Compose(StepTransform):
 def checked(transform: Any) -> Transform:
     """Refuses what is no transform, or has a method that would never run."""
     if not isinstance(transform, Transform):
-        raise TypeError(f"expected a Transform, found {transform!r}")
+        hint = ": call it to make one" if isinstance(transform, type) else ""
+        raise TypeError(f"expected a Transform, found {transform!r}{hint}")
     if hasattr(transform, "_call") and type(transform)._step is Transform._step:
         raise TypeError(
             f"{type(transform).__name__}._call would never run: define _step and _reset"
