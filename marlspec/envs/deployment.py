@@ -76,7 +76,10 @@ class Deployed:
                 transform.frozen = True
             elif isinstance(transform, StepCounter):
                 transform.max_steps = None
-        self._policy = policy._for_env(self._env) if isinstance(policy, StepPolicy) else policy
+        if isinstance(policy, StepPolicy):
+            policy._require_fit(self._env)
+            policy = policy._for_env(self._env)
+        self._policy = policy
         self.reset()
 
     def reset(self) -> None:

@@ -52,6 +52,10 @@ class StepPolicy(nn.Module):
         """A policy with the same networks, for another env of the same agents."""
         raise NotImplementedError
 
+    def _require_fit(self, env: "EnvBase") -> None:
+        """Raises if it would take the agents of `env` for others."""
+        raise NotImplementedError
+
     def _runs_user_code(self) -> bool:
         """Whether a call does more than our `forward`: an override, a hook or a compiled form."""
         has_hooks = any(getattr(self, x) or getattr(modules, f"_global{x}") for x in _HOOKS)
@@ -102,6 +106,8 @@ class Loop:
             raise ValueError(f"expected steps or max_steps of at least 1, found {plan.steps}")
         if policy is not None and not callable(policy):
             raise TypeError(f"expected a callable as the policy, found {describe(policy)}")
+        if isinstance(policy, StepPolicy):
+            policy._require_fit(env)
         if plan.contiguous and env._schema.is_dynamic:
             raise RuntimeError(
                 "The environment specs are dynamic. Call rollout with return_contiguous=False."

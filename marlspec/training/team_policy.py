@@ -96,6 +96,16 @@ class TeamPolicy(StepPolicy):
         twin._shared = _Shared(env)
         return twin
 
+    def _require_fit(self, env: EnvBase) -> None:
+        if env is self._shared.env:
+            return
+        mine, theirs = _named_kinds(self._shared.env), _named_kinds(env)
+        if mine and theirs and mine != theirs:
+            raise SpecError(
+                f"expected the kinds that the policy was made for, at positions {mine}, found "
+                f"{theirs}: make a TeamPolicy of the same callables for this env"
+            )
+
     def _line_up(self) -> None:
         """Sorts the agents into squads, for the env's specs as they are now."""
         schema = schema_of(self._shared.env)
@@ -165,6 +175,14 @@ class TeamPolicy(StepPolicy):
                 f"actions for, found {describe(now.tensordict())}"
             )
         return self._form.with_batch_size(batch_size)
+
+
+def _named_kinds(env: EnvBase) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for kind in schema_of(env).unbatched.kinds:
+        if kind.name is not None:
+            found.setdefault(kind.name, []).extend(kind.positions)
+    return found
 
 
 def _module_of(policy: AgentPolicy | None) -> nn.Module | None:

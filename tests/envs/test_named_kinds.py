@@ -125,3 +125,16 @@ def test_an_attribute_of_that_name_that_lists_no_agents_is_the_envs_own(kinds):
     wrapped = ms.TransformedEnv(env, ms.Normalize())
     assert len(wrapped.rollout(2, ms.TeamPolicy(wrapped, {"kind_0": None, "kind_1": None}))) == 2
     assert env.kinds is kinds and wrapped.kinds is None
+
+
+def test_a_policy_is_refused_in_a_team_with_other_kinds_at_its_positions():
+    def team(adversaries, good):
+        sizes = {"num_adversaries": adversaries, "num_good": good}
+        env = ms.from_pettingzoo("mpe2.simple_tag_v4", kinds="name", **sizes)
+        return ms.TransformedEnv(env, ms.Apply(lambda seen: seen[:, :8]))
+
+    policy = ms.TeamPolicy(team(3, 1), {"agents": None})
+    assert len(team(3, 1).rollout(2, policy)) == 2
+    for use in team(2, 2).rollout, lambda _, policy: ms.deploy(team(2, 2), policy):
+        with pytest.raises(ms.SpecError, match=r"'agent': \[3\].*'agent': \[2, 3\]"):
+            use(2, policy)

@@ -113,8 +113,8 @@ class PettingZooEnv(BufferEnv):
         except Exception as error:
             if self._wishes.reset_options is None and not isinstance(error, SpecError):
                 error.add_note(
-                    "from_pettingzoo resets the env once to learn its layout; "
-                    "if the env needs options for that, pass reset_options="
+                    "the adapter resets the env once, with a seed, to learn its layout; "
+                    "if a PettingZoo env needs options for that, pass reset_options="
                 )
             raise
         wishes = self._wishes

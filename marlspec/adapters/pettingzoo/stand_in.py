@@ -92,9 +92,6 @@ class PettingZooStandIn(StandIn):
         present = movers if self._plan.all_act else list(self._plan.spaces)
         staying = set(present)
         left = [] if is_first else [agent for agent in self._present if agent not in staying]
-        self._gone = set() if is_first else self._gone.union(left)
-        if acting is None and self._gone & staying:
-            warnings.warn(_CAME_BACK, stacklevel=4)
         seen = {agent: observations[agent] for agent in (*present, *left) if agent in observations}
         ended = dict.fromkeys(left, True)
         infos = self._plan.infos_by_agent(infos) if infos else {}
@@ -106,6 +103,9 @@ class PettingZooStandIn(StandIn):
         else:
             self._batch.step([0], {0: {}})
         self._present = present
+        self._gone = set() if is_first else self._gone.union(left)
+        if acting is None and self._gone & staying:
+            warnings.warn(_CAME_BACK, stacklevel=4)
         self._edits()
         return self._result(self._served.at_step, anew=is_first)
 

@@ -11,7 +11,7 @@ from marlspec.data.buffer import Buffer
 from marlspec.data.errors import Key
 from marlspec.data.recording import stacked_steps
 from marlspec.envs.base import EnvBase
-from marlspec.envs.rollout import MOVED, Loop, Plan, Policy
+from marlspec.envs.rollout import MOVED, Loop, Plan, Policy, StepPolicy
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import derived
 from marlspec.envs.transforms import copies
@@ -19,9 +19,15 @@ from marlspec.envs.transforms.statistics import Moments, Statistics, WithStatist
 from marlspec.envs.vector.base import STARTUP_ALLOWANCE, VectorEnv
 from marlspec.envs.vector.parcels import Arrays, joined, packed, unpacked
 from marlspec.envs.vector.shard import Shard
+from marlspec.specs.base import TensorSpec
 
 if TYPE_CHECKING:
     from marlspec.envs.vector.remote import RemoteEnv
+
+_CHANGED = (
+    "a transform has changed, but the workers go on with their copies of it as it was: "
+    "call batches again to send it, which starts new episodes"
+)
 
 
 class _Order(NamedTuple):
@@ -49,9 +55,20 @@ class _Parts:
 
     def __init__(self, envs: Sequence[Any]) -> None:
         transforms = [each for env in envs[1:] for each in copies.each_transform(env.transform)]
+        self.transforms = transforms
         self.scalers = [each for each in transforms if isinstance(each, WithStatistics)]
         self.stats: list[Statistics] = list({id(x.stats): x.stats for x in self.scalers}.values())
         self.all = [*envs, envs[0].generator, *transforms, *self.stats]
+
+    def settings(self) -> bytes:
+        """All of the transforms that is sent only once. Specs are left out, as they hold caches."""
+        found = [
+            value
+            for transform in self.transforms
+            for name, value in vars(transform).items()
+            if name != "frozen" and not isinstance(value, TensorSpec)
+        ]
+        return packed(found, self.all, "a transform", without_schemas=True)
 
 
 # The caller's end
@@ -65,23 +82,26 @@ def batches_in_workers(
     if vector._home.type != "cpu":
         raise TypeError(f"expected envs on the CPU for in_workers, found them on {vector._home}")
     _packed_layers(envs)
-    packed(policy, _Parts(envs).all, _named(policy))
+    packed(_in(env, policy), _Parts(envs).all, _named(policy))
     return _batches(envs, vector, policy, plan)
 
 
 def _batches(
     envs: list[EnvBase], vector: "RemoteEnv", policy: Policy | None, plan: Plan
 ) -> Iterator[TensorDictBase]:
-    parts, mine = _Parts(envs), None
+    parts, mine, sent = _Parts(envs), None, b""
     while True:
         frozen = [scaler.frozen for scaler in parts.scalers]
-        order = _Order(policy, frozen, [stats.moments for stats in parts.stats])
+        order = _Order(_in(envs[-1], policy), frozen, [stats.moments for stats in parts.stats])
         parcel = packed(order, parts.all, _named(policy))
         if mine is None or vector._collecting is not mine:
             if mine is not None:
                 warnings.warn(MOVED, stacklevel=2)
             _prepare(envs, vector, parcel, plan)
             vector._collecting = mine = object()
+            sent = parts.settings()
+        elif parts.settings() != sent:
+            warnings.warn(_CHANGED, stacklevel=2)
         yield _collected(envs[-1], vector, parts, parcel, plan)
 
 
@@ -122,13 +142,19 @@ def _packed_layers(envs: list[EnvBase]) -> bytes:
     layers = copies.layers_of(envs[1:])
     known = [*envs, envs[0].generator]
     try:
-        return packed((envs[0]._specs, layers), known, "a transform")
+        return packed((envs[0]._specs, layers), known, "a transform", without_schemas=True)
     except TypeError:
         # The innermost one that fails is the one to name.
         for layer in layers:
             for transform in reversed(list(copies.each_transform(layer.transform))):
-                packed(transform, known, f"the transform {type(transform).__name__}")
+                what = f"the transform {type(transform).__name__}"
+                packed(transform, known, what, without_schemas=True)
         raise
+
+
+def _in(env: EnvBase, policy: Policy | None) -> Policy | None:
+    """A `TeamPolicy` may have been made for another env of these agents, which needn't travel."""
+    return policy._for_env(env) if isinstance(policy, StepPolicy) else policy
 
 
 def _named(policy: Policy | None) -> str:

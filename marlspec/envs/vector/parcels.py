@@ -21,15 +21,19 @@ from marlspec.envs.schema import Schema
 _WAY_OUT = "or collect without in_workers"
 
 
-def packed(value: object, known: Sequence[object], what: str) -> bytes:
+def packed(
+    value: object, known: Sequence[object], what: str, without_schemas: bool = False
+) -> bytes:
     """A pickle, in which each of the `known` objects stands for the far end's own.
+
+    Transforms go `without_schemas`, as they work those out again for the far end's envs.
 
     Raises:
         TypeError: If `value`, which is called `what`, can't be pickled or isn't on the CPU.
     """
     file = io.BytesIO()
     try:
-        _Packer(file, known).dump(value)
+        _Packer(file, known, without_schemas).dump(value)
     except _NotOnTheCpu as device:
         problem = f"it holds a tensor on {device}: give the workers a copy on the CPU, {_WAY_OUT}"
         raise TypeError(f"{what} can't be sent to a worker, as {problem}") from None
@@ -49,15 +53,17 @@ class _NotOnTheCpu(Exception):
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, known: Sequence[object]) -> None:
+    def __init__(self, file: io.BytesIO, known: Sequence[object], without_schemas: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._without_schemas = without_schemas
         self._numbers = {id(each): number for number, each in enumerate(known)}
 
     def persistent_id(self, value: object) -> int | None:
         if isinstance(value, Tensor) and not value.is_cpu:
             raise _NotOnTheCpu(value.device)
-        # The far end works out the schemas of its own envs.
-        return -1 if type(value) is Schema else self._numbers.get(id(value))
+        if self._without_schemas and type(value) is Schema:
+            return -1
+        return self._numbers.get(id(value))
 
 
 class _Unpacker(pickle.Unpickler):
