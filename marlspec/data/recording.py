@@ -184,9 +184,9 @@ def _over_time(steps: Sequence[Any], axis: int, at: Place) -> Any:
     if lazy := [value for value in steps if is_lazy(value)]:
         dim, (parts, stack) = lazy[0].stack_dim, aligned(lazy[0], *steps)
         results = []
-        for i, own in enumerate(zip(*parts)):
-            member = lazy[0].kinds.members[i][0] if type(own[0]) is Block else i
-            results.append(_over_time(own, axis - (dim < axis), at.inside([member])))
+        for i, part in enumerate(zip(*parts)):
+            member = lazy[0].kinds.members[i][0] if type(part[0]) is Block else i
+            results.append(_over_time(part, axis - (dim < axis), at.inside([member])))
         return stack(results, dim + (dim >= axis))
     if _sort_of(first) != "tensordict":
         return wrap_objects(np.stack([unwrap_objects(value, first.shape) for value in steps], axis))

@@ -199,7 +199,8 @@ class PettingZooEnv(BufferEnv):
 
     def _shows_masks(self, first: RawStep) -> bool:
         """Whether the first reset has masks that the spaces don't declare."""
-        kinds = {seat.codecs for seat in self._roster.seats if seat.codecs.takes_masks}
+        everyone = (seat.codecs for seat in self._roster.seats if seat.codecs.takes_masks)
+        kinds = {codecs.kind: codecs for codecs in everyone}.values()
         return any(
             infos.lookup(first.infos, (agent, "action_mask")) is not MISSING
             or any(codecs.wraps(first.observations.get(agent)) for codecs in kinds)
