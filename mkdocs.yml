@@ -17,6 +17,8 @@ theme:
       scheme: slate
       toggle: {icon: material/weather-sunny, name: Light mode}
 
+extra_css: [style.css]
+
 validation:
   omitted_files: warn
   absolute_links: warn
