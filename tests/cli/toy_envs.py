@@ -12,7 +12,6 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 import marlspec as ms
-from tests.adapters.dict_teams import InDicts
 
 
 class Team(ParallelEnv):
@@ -146,6 +145,8 @@ def foraging(players=2):
 
 
 def in_dicts(state=False):
+    from tests.adapters.dict_teams import InDicts  # The installed command can't import `tests`.
+
     return InDicts(ids=["x", "y"], masks="info" if state else None)
 
 
