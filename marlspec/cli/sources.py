@@ -42,6 +42,8 @@ def open_env(name: str, simulator: Simulator, arguments: dict[str, Any]) -> EnvB
     except SpecError as error:
         if simulator is Simulator.PETTINGZOO and str(error).startswith("unknown env"):
             raise SpecError(f"{error}; for others, pass --from vmas or --from gymnasium") from None
+        if ":" in name and str(error).startswith("unknown Gymnasium id"):
+            raise SpecError(f"{error} Nor has the module a factory of that name.") from None
         raise
 
 

@@ -408,6 +408,7 @@ class EnvBase(ABC):
         - Each batch starts from this env's running statistics, and adds the workers' to them.
         - Each call copies the transforms afresh. Their other state then stays in the workers, so
           this env needs a `reset` before a `step`, after which the batches warn and start anew.
+          A later change to a transform doesn't reach them, and gets a warning.
         - A batch may take `timeout` seconds for each of its steps.
 
         Raises:

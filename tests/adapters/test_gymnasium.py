@@ -212,6 +212,8 @@ def test_results_that_dont_fit_are_refused(changes, problem):
         (lambda: "CartPole-v1", ms.SpecError, "Box observations and Discrete.*single-agent"),
         (lambda: "Blackjack-v1", ms.SpecError, "single-agent"),
         (lambda: "Nowhere-v0", ms.SpecError, "unknown Gymnasium id 'Nowhere-v0'.*'package:id'"),
+        (lambda: "gymnasium:Env", ms.SpecError, "behind the colon is read as an id"),
+        (lambda: Pair, TypeError, "found the class Pair: call it"),
         (lambda: "no_package:Env-v0", ImportError, "no module 'no_package': install it"),
         (lambda: gymnasium.make_vec("CartPole-v1"), TypeError, "SerialEnv"),
         (lambda: ms.from_pettingzoo("mpe2.simple_v3").unwrapped, TypeError, "from_pettingzoo"),

@@ -190,6 +190,7 @@ def test_a_closed_pipe_loses_no_save_and_hides_no_error(closed_pipe, tmp_path):
         (["check", "navigaton", "--from", "vmas"], "scenario 'navigaton'.*'navigation'"),
         (["check", "CartPole-v1", "--from", "gymnasium"], "single-agent env"),
         (["check", "Nowhere-v0", "--from", "gymnasium"], "unknown Gymnasium id.*'package:id'"),
+        (["check", "toy_envs:Mistyped", "--from", "gymnasium"], "Nor has the module a factory"),
         (["check", "toy_envs:foraging"], "pass --from gymnasium"),
         (["inspect", "../adapters"], "not a save"),
         (["inspect", "absent.json", "--arg", "N=2"], "--arg is for envs"),

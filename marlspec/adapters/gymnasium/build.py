@@ -194,8 +194,10 @@ def _make(name: Any, arguments: dict[str, Any]) -> gymnasium.Env[Any, Any]:
         # Gymnasium's checker is for single agents, and complains of a list of rewards.
         return gymnasium.make(name, **{"disable_env_checker": True, **arguments})
     except gymnasium.error.UnregisteredEnv as error:
-        way_out = "" if ":" in name else " If a package registers it, write 'package:id'."
-        raise SpecError(f"unknown Gymnasium id {name!r}: {error}{way_out}") from None
+        way_out = "If a package registers it, write 'package:id'."
+        if ":" in name:
+            way_out = "The part behind the colon is read as an id that the package registers."
+        raise SpecError(f"unknown Gymnasium id {name!r}: {error} {way_out}") from None
     except ModuleNotFoundError as error:
         absent = getattr(error.__cause__, "name", None)
         if not str(name).startswith((f"{absent}:", f"{absent}.")):
@@ -211,6 +213,8 @@ def _packages_of(env: object) -> set[str]:
 
 
 def _what(env: object) -> str:
+    if isinstance(env, type):
+        return f"the class {env.__name__}: call it to make an env"
     if isinstance(env, gymnasium.vector.VectorEnv):
         return "a vector of them: adapt each env, and batch those with SerialEnv or ParallelEnv"
     packages = _packages_of(env)
