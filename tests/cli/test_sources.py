@@ -74,7 +74,8 @@ def test_state_goes_to_a_gymnasium_factory_that_has_such_a_parameter():
     words = "--from", "gymnasium", "--arg", "state=true"
     specs = ms.from_json(run("inspect", "toy_envs:in_dicts", *words, "--json").stdout)
     assert specs == ms.from_gymnasium(toy_envs.in_dicts(state=True)).specs
-    assert "needs a state()" in run("inspect", "toy_envs:InDicts", *words, status=2).stderr
+    refusal = run("inspect", "toy_envs:without_parameters", *words, status=2).stderr
+    assert "needs a state()" in refusal
 
 
 def test_a_batch_is_shown_as_one_env():
