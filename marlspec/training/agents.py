@@ -26,15 +26,19 @@ class Agents:
     It holds the node's blocks, so it is of no use once something else has made the members.
 
     Args:
+        node: The tensordict; or if it holds only tensors, just a block for each kind.
         key: Where it lies in the data, for messages.
     """
 
     def __init__(self, node: Any, kinds: Kinds, key: Key) -> None:
         self.kinds, self.key = kinds, key
-        self.lead = tuple(node.batch_size[:-1])
         self.node = node
         self._slices: list[Agents] = []
         self._parts: Sequence[Values] = ()
+        if type(node) is list:
+            self.lead, self._parts = tuple(node[0].shape), node
+            return
+        self.lead = tuple(node.batch_size[:-1])
         if _is_in_slices(node):
             self._slices = [Agents(part, kinds, key) for part in node.tensordicts]
         else:

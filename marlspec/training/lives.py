@@ -10,7 +10,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import pad
 
-from marlspec.data.block_stack import tensordict_of
+from marlspec.data.block_stack import members_of, tensordict_of
+from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, Place, SpecError
 from marlspec.data.kinds import Kinds
 from marlspec.data.steps import widened
@@ -24,8 +25,13 @@ class Side:
     Each method gives one kind's values, with shape `(agents, *root.batch_size, ...)`.
     """
 
-    def __init__(self, agents: Agents, root: TensorDictBase) -> None:
-        self.agents, self.root = agents, root
+    def __init__(self, agents: Agents, root: TensorDictBase | Block) -> None:
+        self.agents, self._root = agents, root
+
+    @cached_property
+    def root(self) -> TensorDictBase:
+        """The entries outside the groups. A block of one becomes a tensordict only if needed."""
+        return members_of(self._root)[0] if isinstance(self._root, Block) else self._root
 
     def acting(self, kind: int) -> Tensor:
         mask = self.agents.flag(kind, "mask")

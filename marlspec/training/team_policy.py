@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marlspec.data.block_stack import members_of, tensordict_of
+from marlspec.data.block_stack import tensordict_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Key, SpecError
 from marlspec.data.steps import Address, Step, StepForm, over
-from marlspec.data.teams import join_team
 from marlspec.data.values import describe, payload, wrap_objects
 from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase
@@ -141,7 +140,7 @@ class TeamPolicy(StepPolicy):
         own = form.read(now)
         sides = _sides(own, form)
         turns = [
-            _Turn(squads, sides[kind.path[0]], self._forms[kind])
+            _Turn(squads, sides[kind.path[0]], self._forms[kind], form.device)
             for kind, squads in self._lineup.items()
         ]
 
@@ -209,10 +208,12 @@ class _Turn:
         forms: The form of each entry, other than actions, that its callables have ever written.
     """
 
-    def __init__(self, squads: list[Squad], side: Side, forms: Forms) -> None:
+    def __init__(
+        self, squads: list[Squad], side: Side, forms: Forms, device: torch.device | None
+    ) -> None:
         self.kind, self.forms = squads[0].kind, forms
         self.actions, self.given = squads[0].actions, squads[0].given
-        self._agents, self._device = side.agents, side.root.device
+        self._agents, self._device = side.agents, device
         self._shape = (self.kind.rows[0], *side.agents.lead)
         self._count = math.prod(self._shape)
         self._outputs: list[tuple[Tensor, Output, Squad]] = []
@@ -330,21 +331,23 @@ class _Turn:
 def _sides(step: Step, form: StepForm) -> dict[str, Side]:
     """Each group of a step, to read a kind at a time."""
     batch = form.batch_size
-    nodes: dict[str, Any] = {}
     if step.extras is None:
-        block, groups = form.blocks(step.columns)
-        root = members_of(block)[0]
-        for name, blocks in groups.items():
-            nodes[name] = join_team(blocks, form.groups[name].kinds, len(batch))
-    else:
-        root = step.tensordict()
-        for name in form.groups.keys() & root.keys():
-            nodes[name] = with_agent_dim(root.get(name), len(batch), (name,))
-    sides = {}
+        outside, blocks = form.blocks(step.columns)
+        sides = {
+            name: Side(Agents(own, form.groups[name].kinds, (name,)), outside)
+            for name, own in blocks.items()
+            if own[0].shape == batch
+        }
+        if len(sides) == len(form.groups):
+            return sides
+    root, sides = step.tensordict(), {}
     for name, (kinds, _) in form.groups.items():
         shape = (*batch, kinds.count)
-        # An env may show everything at the root, and have only actions in its group.
-        node = nodes[name] if name in nodes else tensordict_of({}, shape)
+        if name in root.keys():
+            node = with_agent_dim(root.get(name), len(batch), (name,))
+        else:
+            # An env may show everything at the root, and have only actions in its group.
+            node = tensordict_of({}, shape)
         if node.batch_size != shape:
             raise SpecError(f"key {name!r}: expected batch size {shape}, found {describe(node)}")
         sides[name] = Side(Agents(node, kinds, (name,)), root)
