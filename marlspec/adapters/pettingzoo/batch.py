@@ -77,8 +77,7 @@ class Batch:
             rows = map(add, rows, self._actions_of(number, envs))
         actions = {}
         for i, row in zip(envs, rows):
-            game = self._games[i]
-            actions[i] = dict(zip(game.acting, map(row.__getitem__, game.acting_places)))
+            actions[i] = {agent: row[place] for agent, place in self._games[i].acting}
         return actions
 
     def step(self, envs: Sequence[int], actions: Actions) -> None:

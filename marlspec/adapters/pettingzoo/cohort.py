@@ -75,7 +75,8 @@ class Cohort:
     def take(self, raw_step: RawStep) -> None:
         """Writes observations, masks and infos."""
         if self._seen_agents:
-            values = list(map(raw_step.observations.__getitem__, self._seen_agents))
+            observations = raw_step.observations
+            values = [observations[agent] for agent in self._seen_agents]
             if self._mask_columns is not None:
                 self._mask_columns.take(self._seen_rows, self._seen_seats, values, raw_step.infos)
             if not self._take_together(values):
@@ -92,7 +93,10 @@ class Cohort:
             columns = codec.split_columns(values)
         except Misfit:
             return False
-        return all(map(Target.fill, self._in_codec_order, repeat(self._rows), columns))
+        for target, column in zip(self._in_codec_order, columns):
+            if not target.fill(self._rows, column):
+                return False
+        return True
 
     def _take_one_by_one(self, values: list[Any]) -> None:
         columns: dict[Key, list[Any]] = {target.key[1:]: [] for target in self._observations}

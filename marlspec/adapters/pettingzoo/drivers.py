@@ -120,7 +120,7 @@ def flags_for_all(
 def _dicts(result: Any, count: int, method: str) -> Any:
     if isinstance(result, (tuple, list)) and len(result) == count:
         for i, part in enumerate(result):
-            if type(part) is not dict and not isinstance(part, Mapping):
+            if not isinstance(part, (dict, Mapping)):
                 found = f"{describe(part)} as item {i}"
                 break
         else:

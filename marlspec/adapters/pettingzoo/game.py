@@ -40,8 +40,8 @@ class Game:
         groups: The seats of each group.
         seats: All seats, cohort by cohort.
         agents: Who is in each of `seats`.
-        acting: Who acts next, in the env's own order, as it may resolve actions in that order.
-        acting_places: Where each of `acting` is in `seats`.
+        acting: Who acts next, each with its place in `seats`. They are in the env's own order, as
+            it may resolve actions in that order.
         ends: The episode's `FLAGS`.
     """
 
@@ -135,8 +135,7 @@ class Game:
         for cohort in self.cohorts:
             cohort.reseat()
         self.agents = [seat.agent for seat in self.seats]
-        self.acting = list(raw_step.acting)
-        self.acting_places = [self._places[roster.seat_of[agent]] for agent in self.acting]
+        self.acting = [(agent, self._places[roster.seat_of[agent]]) for agent in raw_step.acting]
 
         over = not raw_step.present
         terminated = over and all(seat.terminated for seat in left)
