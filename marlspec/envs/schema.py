@@ -86,6 +86,8 @@ class Schema:
         self.rewards = frozenset(self.keys["reward"])
         self.spent = self.rewards | {NEXT, ("_step",), *self.keys["action"]}
         """What the input of a step doesn't pass on to that of the next."""
+        self._nobody_done: Tensor | None = None
+        """The latest root `done` that was false throughout. As a rule the next step has it too."""
 
     # Other schemas of the same env
 
@@ -165,11 +167,17 @@ class Schema:
 
     def finished(self, step: Step) -> Tensor | None:
         """Which envs of the batch have ended their episode, or `None` if none has."""
-        root = step.root("done")
+        column = step.columns.get((("done",), 0))
+        if column is not None and column is self._nobody_done:
+            return None
+        root: Tensor | None = step.root("done")
         if root is None:
             ended = self.any_flag(step, self.ends)
             return ended if ended.any() else None
-        return root.reshape(*self.specs.shape, -1).bool().any(-1) if root.any() else None
+        if root.any():
+            return root.reshape(*self.specs.shape, -1).bool().any(-1)
+        self._nobody_done = column
+        return None
 
     def ended(self, step: Step, envs: Tensor, flag: str) -> Step:
         """A result in which these envs end, by `flag`: at the root, and for all who still play."""

@@ -92,6 +92,15 @@ class Agents:
                 return table
         return self._by_position[list(self.kinds.members[kind])].reshape(-1)
 
+    def picked(self, kind: int, picker: rows.Picker) -> tuple[rows.Table, TensorDictBase]:
+        """A copy of some rows of `table`, and the same as a tensordict."""
+        if type(self.node) is list:
+            own = picker.taken(self.node[kind], len(self.lead))
+            return own, rows.as_tensordict(own, own)
+        table = self.table(kind)
+        some = rows.taken(table, picker.index)
+        return some, rows.as_tensordict(some, table)
+
     @cached_property
     def _by_position(self) -> np.ndarray:
         return np.moveaxis(singles(self.node.copy(), self.node.ndim), -1, 0)

@@ -17,6 +17,7 @@ from marlspec.envs.findings import Finding
 from marlspec.envs.kinds import Kind
 from marlspec.envs.schema import Schema
 from marlspec.specs.leaves.base import Leaf
+from marlspec.training.rows import Picker
 
 AgentPolicy: TypeAlias = Callable[[Any], Any]
 """From the rows of the agents that act to their action, or to a mapping of entries."""
@@ -39,7 +40,7 @@ class Squad:
     chosen: Tensor | None
     position: int
     agent: Hashable
-    _latest: tuple[Tensor, Tensor] | None = None
+    _latest: tuple[Tensor, Picker] | None = None
 
     @cached_property
     def actions(self) -> dict[Key, Leaf]:
@@ -61,15 +62,15 @@ class Squad:
             return "action"
         return names.pop() if len(names) == 1 else None
 
-    def rows(self, acting: Tensor) -> Tensor:
-        """Those of its agents that act, by env and then agent, as rows of a flattened column."""
+    def picker(self, acting: Tensor) -> Picker:
+        """For those of its agents that act, by env and then agent, in a flattened column."""
         if self._latest is None or self._latest[0] is not acting:
             own = acting
             if self.chosen is not None:
                 own = acting & widened(self.chosen.to(acting.device), acting)
             own = own.reshape(len(own), -1)
             env, agent = own.T.nonzero(as_tuple=True)
-            self._latest = acting, env.add(agent, alpha=own.shape[1])
+            self._latest = acting, Picker(env.add(agent, alpha=own.shape[1]))
         return self._latest[1]
 
     def error(self, key: Key, problem: str, code: Code) -> SpecError:

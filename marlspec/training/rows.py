@@ -59,14 +59,44 @@ def taken(table: Table, index: Tensor) -> Table:
     entries: dict[str, Any] = {}
     for name, values in table.entries.items():
         if isinstance(values, Tensor):
-            # A policy's entries may be on another device than the env's.
-            own = index if values.is_cpu and index.is_cpu else index.to(values.device)
-            entries[name] = values.index_select(0, own)
+            entries[name] = _selected(values, index)
         elif isinstance(values, Block):
             entries[name] = taken(values, index)
         else:
             entries[name] = values[index.numpy(force=True)]
     return Block(entries, index.shape[0], table.shape, table.device)
+
+
+class Picker:
+    """Takes the same rows of one kind, step after step.
+
+    Most entries are flags, which stay the same tensors for many steps. Their rows are kept.
+    """
+
+    def __init__(self, index: Tensor) -> None:
+        self.index = index
+        self._flags: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def taken(self, block: Block, ndim: int) -> Block:
+        """`taken(table_of(block, ndim), index)` for a whole block that is never written into."""
+        entries: dict[str, Any] = {}
+        for name, values in block.entries.items():
+            column, own = self._flags.get(name, (None, None))
+            if own is not None and column is values:
+                entries[name] = own.clone()
+            elif isinstance(values, Block):
+                entries[name] = Picker(self.index).taken(values, ndim)
+            else:
+                entries[name] = _selected(values.flatten(0, ndim), self.index)
+                if values.dtype is torch.bool:
+                    self._flags[name] = values, entries[name].clone()
+        return Block(entries, self.index.shape[0], block.shape[ndim:], block.device)
+
+
+def _selected(values: Tensor, index: Tensor) -> Tensor:
+    # A policy's entries may be on another device than the env's.
+    own = index if values.is_cpu and index.is_cpu else index.to(values.device)
+    return values.index_select(0, own)
 
 
 def joined(first: Any, second: Any) -> Any:

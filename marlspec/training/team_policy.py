@@ -218,17 +218,15 @@ class _Turn:
         self._count = math.prod(self._shape)
         self._outputs: list[tuple[Tensor, Output, Squad]] = []
         self._random: Tensor | None = None
-        acting, table = side.acting(self.kind.number), None
+        acting = side.acting(self.kind.number)
         for squad in squads:
-            index = squad.rows(acting)
+            picker = squad.picker(acting)
             if squad.policy is None:
-                self._random = index
+                self._random = picker.index
                 continue
-            table = side.agents.table(self.kind.number) if table is None else table
-            own = rows.taken(table, index)
-            given = rows.as_tensordict(own, table)
+            own, given = side.agents.picked(self.kind.number, picker)
             output = read_output(squad.policy(given), given, own, squad)
-            self._outputs.append((index, output, squad))
+            self._outputs.append((picker.index, output, squad))
         if not self._has_known_forms():
             self._settle_forms()
 
@@ -293,14 +291,12 @@ class _Turn:
     def _column(self, key: Key, form: RowForm, drawn: Side | None) -> Tensor:
         """The callables' rows in their places, among random ones, kept ones or zeros."""
         device = self._device or form.device
-        new: list[tuple[Tensor, Tensor]] = [
-            (index, own[key]) for index, own, _ in self._outputs if key in own and len(index)
-        ]
-        if new and len(new[0][0]) == self._count:
-            agents, *envs = self._shape
-            if agents == 1 or not envs:
-                return new[0][1].to(device).reshape(*self._shape, *form.shape)
-            return new[0][1].to(device).reshape(*envs, agents, *form.shape).movedim(len(envs), 0)
+        new: list[tuple[Tensor, Tensor]] = []
+        for index, output, _ in self._outputs:
+            if key in output and index.numel() == self._count:
+                return self._as_column(output[key].to(device), form)
+            if key in output and index.numel():
+                new.append((index, output[key]))
         if drawn is not None and self._random is not None:
             everyone = drawn.agents.get(self.kind.number, key)
             assert everyone is not None
@@ -312,6 +308,13 @@ class _Turn:
         for index, own in new:
             values = values.index_put((index.to(values.device),), own.to(values))
         return values.reshape(*self._shape, *values.shape[1:])
+
+    def _as_column(self, values: Tensor, form: RowForm) -> Tensor:
+        """The rows of all agents, which come by env and then by agent, as a column."""
+        agents, *envs = self._shape
+        if agents == 1 or not envs:
+            return values.reshape(shape=(*self._shape, *form.shape))
+        return values.reshape(shape=(*envs, agents, *form.shape)).movedim(len(envs), 0)
 
     def _objects(self, key: Key, shape: torch.Size, drawn: Side | None) -> list[Any]:
         """Each agent's non-tensor actions."""

@@ -118,6 +118,30 @@ def test_rows_come_by_env_and_then_agent_and_are_copies():
     assert torch.equal(seen[0], expected) and data["agents", "observation"].all()
 
 
+@quickly(max_examples=20)
+@given(envs(), st.integers(2, 8))
+def test_rows_are_the_same_from_columns_as_from_a_tensordict(env, steps):
+    """A text at the root keeps a step from being only columns."""
+    seen = []
+
+    def spoil(rows):
+        seen.append(rows.clone())
+        action = Player(0).entries(rows)["action"]
+        for values in rows.values(True, True):
+            values.copy_(values == 0)
+        return action
+
+    policy, runs = ms.TeamPolicy(env, {"agents": spoil}), []
+    for each in policy, lambda data: policy(data.set_non_tensor("note", "text")):
+        env.set_seed(0)
+        env.rollout(steps, each, break_when_any_done=False)
+        runs.append(seen.copy())
+        seen.clear()
+    for first, second in zip(*runs, strict=True):
+        assert set(first.keys(True, True)) == set(second.keys(True, True))
+        assert (first == second).all()
+
+
 def test_gradients_flow_through_entries_and_memory():
     env, gain = with_memory(toy(form=InTurns)), torch.tensor(1.0, requires_grad=True)
 
