@@ -2,6 +2,7 @@
 
 import atexit
 import copy
+import gc
 import os
 import resource
 import tempfile
@@ -23,6 +24,12 @@ def shared_memory():
     # A Python without `memfd_create`, such as conda's, maps a temporary file.
     start = "/memfd:marlspec" if hasattr(os, "memfd_create") else f"{tempfile.gettempdir()}/#"
     return sum(m.path.startswith(start) for m in psutil.Process().memory_maps(grouped=False))
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_mappings():
+    """An earlier test's exception may hold one, which could go while a later test counts them."""
+    gc.collect()
 
 
 @pytest.mark.parametrize("name", MAKERS)
