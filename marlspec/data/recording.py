@@ -1,7 +1,9 @@
 """The steps of a run, stacked over time."""
 
 import math
+import operator
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -85,7 +87,7 @@ class _Half:
         self._axis = len(form.batch_size) + 1
         self._count = 0
         self._first: Columns = {}
-        self._pending: list[Columns] = []
+        self._pending: dict[Address, list[Tensor]] = {}
         self._chunks: dict[Address, list[Tensor]] = {}
         self._whole: Columns = {}
         self._extras: list[TensorDictBase | None] = []
@@ -105,14 +107,13 @@ class _Half:
             self._require_keys(step.columns)
         self._extras.append(step.extras)
         columns = step.columns
-        if self._whole:
-            columns = dict(columns)
-            for address, whole in self._whole.items():
-                self._require_alike(address, [columns[address]], self._count)
-                whole.select(self._axis, self._count).copy_(columns.pop(address))
-        self._pending.append(columns)
+        for address, whole in self._whole.items():
+            self._require_alike(address, [columns[address]], self._count)
+            whole.select(self._axis, self._count).copy_(columns[address])
+        for address, parts in self._pending.items():
+            parts.append(columns[address])
         self._count += 1
-        if len(self._pending) == _CHUNK:
+        if self._count % _CHUNK == 0:
             self._compact()
 
     def finish(self) -> Step:
@@ -135,7 +136,7 @@ class _Half:
             if self._length is not None and tensor.nbytes >= _LARGE and not tensor.requires_grad:
                 self._whole[address] = self._room_for(address, tensor, self._length)
             else:
-                self._chunks[address] = []
+                self._pending[address], self._chunks[address] = [], []
 
     def _room_for(self, address: Address, tensor: Tensor, length: int) -> Tensor:
         """Memory in the order of the result's: a dense group has its agents behind the time."""
@@ -146,13 +147,11 @@ class _Half:
         return _empty(tensor, (*envs, length, agents, *own)).movedim(axis, 0)
 
     def _compact(self) -> None:
-        pending, self._pending = self._pending, []
-        if not pending:
-            return
-        for address, chunks in self._chunks.items():
-            parts = [columns[address] for columns in pending]
-            self._require_alike(address, parts, self._count - len(parts))
-            chunks.append(torch.stack(parts, self._axis))
+        for address, parts in self._pending.items():
+            if parts:
+                self._require_alike(address, parts, self._count - len(parts))
+                self._chunks[address].append(_stacked(parts, self._axis))
+                parts.clear()
 
     def _require_alike(self, address: Address, parts: list[Tensor], start: int) -> None:
         first = self._first[address]
@@ -169,6 +168,15 @@ class _Half:
         group = self._form.groups.get(key[0])
         member = () if group is None or not group.is_lazy else group.kinds.members[kind][:1]
         return Place((*self._key, *key), members=[member])
+
+
+def _stacked(parts: list[Tensor], axis: int) -> Tensor:
+    """`torch.stack`. A flag is often one tensor throughout, which is quicker to repeat."""
+    first = parts[0]
+    if all(map(operator.is_, parts, repeat(first))):
+        shape = spliced(first.shape, axis, axis, (len(parts),))
+        return first.unsqueeze(axis).expand(shape).clone(memory_format=torch.contiguous_format)
+    return torch.stack(parts, axis)
 
 
 def _over_time(steps: Sequence[Any], axis: int, at: Place) -> Any:

@@ -121,11 +121,11 @@ class StepForm:
     def is_loose(self, key: Key) -> bool:
         return _overlaps(key, self.loose)
 
-    def read(self, step: Step) -> Step:
-        """Any step in this form."""
+    def read(self, step: Step, before: Step | None = None) -> Step:
+        """Any step in this form. `before` is as for `split`."""
         if step.form is self or step.form == self:
             return step
-        return self.split(step.tensordict())
+        return self.split(step.tensordict(), before)
 
     def step(self, found: Mapping[Address, Values]) -> Step:
         """A step of just these values, which nobody may change later."""
@@ -142,8 +142,8 @@ class StepForm:
         """A step of just these entries."""
         return self.step({((name,), 0): tensor[None] for name, tensor in entries.items()})
 
-    def split(self, data: TensorDictBase) -> Step:
-        """A copy of a tensordict as a step."""
+    def split(self, data: TensorDictBase, before: Step | None = None) -> Step:
+        """A copy of a tensordict as a step. Flags that are as in `before` stay its tensors."""
         if self.device is not None and data.device != self.device:
             data = data.to(self.device)
         columns: Columns = {}
@@ -158,7 +158,7 @@ class StepForm:
             extras = copied(overlay(data, None, key_tree([NEXT, *(key for key, _ in columns)])))
         following = data.get("next", None)
         written = None if following is None else self.split(following)
-        return Step(_copies(columns), extras, self, written)
+        return Step(_copies(columns, before and before.columns), extras, self, written)
 
     def join(self, columns: Mapping[Address, Values]) -> TensorDictBase:
         """A tensordict that holds these very values, where their memory allows it."""
@@ -294,8 +294,11 @@ def widened(flags: Tensor, like: Tensor) -> Tensor:
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
-def _copies(columns: Columns) -> Columns:
-    """Contiguous copies. Most columns are flags, so one kernel copies all of one shape."""
+def _copies(columns: Columns, before: Columns | None = None) -> Columns:
+    """Contiguous copies. Most columns are flags, so one kernel copies all of one shape.
+
+    Where those equal the ones `before`, they are taken from there.
+    """
     copies = dict(columns)
     flags: dict[torch.Size, list[Address]] = {}
     for address, tensor in columns.items():
@@ -305,8 +308,19 @@ def _copies(columns: Columns) -> Columns:
             copies[address] = tensor.clone() if tensor.is_contiguous() else tensor.contiguous()
     for shape, addresses in flags.items():
         whole = torch.cat([columns[address] for address in addresses]).contiguous()
-        copies.update(zip(addresses, whole.unsafe_split_with_sizes([shape[0]] * len(addresses))))
+        parts: list[Any] = [before.get(address) for address in addresses] if before else []
+        if not _make_up(parts, whole, shape):
+            parts = list(whole.unsafe_split_with_sizes([shape[0]] * len(addresses)))
+        copies.update(zip(addresses, parts))
     return copies
+
+
+def _make_up(parts: list[Any], whole: Tensor, shape: torch.Size) -> bool:
+    """Whether these are flags of this shape, and `whole` is all of them in a row."""
+    for part in parts:
+        if part is None or part.dtype is not torch.bool or part.shape != shape or not part.is_cpu:
+            return False
+    return bool(parts) and torch.equal(torch.cat(parts), whole)
 
 
 @lru_cache(maxsize=256)

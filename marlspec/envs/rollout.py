@@ -134,9 +134,9 @@ class Loop:
         env, schema, act = self._env, self._env._schema, actor(self._env, self.policy)
         takes_steps = stepping.takes_steps(env)
         while True:
-            now = act(now)
+            before, now = now, act(now)
             # User code may write into its tensordict later, so the record takes its copy now.
-            recorded = schema.form.read(now)
+            recorded = schema.form.read(now, before)
             now = recorded if takes_steps else Step.of(now.tensordict())
             after = stepping.advance(env, now)
             after, finished = (after, schema.finished(after)) if ends is None else ends(after)

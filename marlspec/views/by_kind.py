@@ -1,6 +1,6 @@
 """The view with one dense tensordict per kind."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -84,8 +84,11 @@ class ByKind:
         blocks, lead = self._team.split(data)
         axis, batch = len(lead.shape) + self._team.dim, (*lead.shape, *self._shape)
         # Else a write in place would reach just those kinds that happen to need no copy.
-        shares = len(blocks) == 1 or (not axis and self._team.holds_as_they_lie(data))
-        laid_out = Tensor.contiguous if shares else _copy
+        laid_out: Callable[[Tensor], Tensor]
+        if not axis and self._team.holds_as_they_lie(data):
+            laid_out = _as_it_is
+        else:
+            laid_out = Tensor.contiguous if len(blocks) == 1 else _copy
         dense = {name: dense_form(b, axis, laid_out) for name, b in zip(self._kinds, blocks)}
         return tensordict_of(dense, batch, lead.device, lead.names_for(len(batch)))
 
@@ -121,6 +124,10 @@ class ByKind:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._team!r})"
+
+
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -118,6 +118,35 @@ def test_a_callable_may_return_the_same_buffer_for_two_kinds():
     assert run["agents", "action"].tolist() == [[1, 2]] * 2
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda flag: flag,
+        lambda flag: flag.numpy().fill(True) or flag,
+        lambda flag: flag.float(),
+        lambda flag: flag.squeeze(-1),
+    ],
+    ids=["none", "through NumPy", "dtype", "shape"],
+)
+def test_a_flag_is_recorded_as_the_policy_left_it(change):
+    env, left = ms.from_pettingzoo(Together(Role(), Role())), []
+
+    def policy(data):
+        left.append(change(data["agents", "truncated"]))
+        return env.rand_action(data.set(("agents", "truncated"), left[-1]))
+
+    rollout = env.rollout(3, policy)
+    torch.testing.assert_close(rollout["agents", "truncated"], torch.stack(left))
+    assert not rollout["next", "agents", "truncated"].any()
+
+
+def test_each_step_of_a_constant_flag_has_memory_of_its_own():
+    rollout = ms.from_pettingzoo("mpe2.simple_v3").rollout(3)
+    rollout["done"][1] = True
+    assert rollout["done"].flatten().tolist() == [False, True, False]
+    assert not rollout["next", "done"].any()
+
+
 def test_a_policy_that_keeps_its_input_and_writes_into_it_later_spoils_nothing():
     env, kept = vector(3, 9), []
 

@@ -141,7 +141,7 @@ class TransformedEnv(StepEnv):
 
     def _inward(self, now: Step) -> tuple[Step, Step]:
         """The first half of a step: its whole input, and what the inner env gets."""
-        now = self._whole_input(self._schema.form.read(now))
+        now = self._whole_input(self._schema.form.read(now, self._latest_data))
         return now, self._restored(changed_input([self.transform], now), self._rewritten)
 
     def _outward(self, now: Step, inner_result: Step) -> Step:
