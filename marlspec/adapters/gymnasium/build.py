@@ -98,8 +98,8 @@ def from_gymnasium(
             episode goes on.
 
     >>> env = from_gymnasium("lbforaging:Foraging-8x8-2p-1f-v3")
-    >>> env.groups, env.rollout(5)["agents", "observation"].shape
-    ({'agents': ['agent_0', 'agent_1']}, torch.Size([5, 2, 9]))
+    >>> env.groups, env.reset()["agents", "observation"].shape
+    ({'agents': ['agent_0', 'agent_1']}, torch.Size([2, 9]))
 
     Two players who take turns, for three moves:
 
