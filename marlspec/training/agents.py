@@ -35,6 +35,7 @@ class Agents:
         self.node = node
         self._slices: list[Agents] = []
         self._parts: Sequence[Values] = ()
+        self._tables: dict[int, rows.Table] = {}
         if type(node) is list:
             self.lead, self._parts = tuple(node[0].shape), node
             return
@@ -97,7 +98,9 @@ class Agents:
         if type(self.node) is list:
             own = picker.taken(self.node[kind], len(self.lead))
             return own, rows.as_tensordict(own, own)
-        table = self.table(kind)
+        if kind not in self._tables:  # Each of its agents may have a picker of its own.
+            self._tables[kind] = self.table(kind)
+        table = self._tables[kind]
         some = rows.taken(table, picker.index)
         return some, rows.as_tensordict(some, table)
 

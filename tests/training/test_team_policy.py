@@ -12,6 +12,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 import marlspec as ms
+from marlspec.training.agents import Agents
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
 from tests.training.arena import Arena, envs, in_blocks, quickly, tracks, vector
 
@@ -140,6 +141,15 @@ def test_rows_are_the_same_from_columns_as_from_a_tensordict(env, steps):
     for first, second in zip(*runs, strict=True):
         assert set(first.keys(True, True)) == set(second.keys(True, True))
         assert (first == second).all()
+
+
+def test_a_kinds_table_is_made_once_for_all_its_callables(monkeypatch):
+    env = toy(Role(), Role(), Role(), info=ms.CompositeSpec(note=ms.NonTensorSpec(())))
+    made, table = [], Agents.table
+    monkeypatch.setattr(Agents, "table", lambda self, kind: made.append(kind) or table(self, kind))
+    policy = ms.TeamPolicy(env, {agent: constant(1) for agent in env.groups["agents"]})
+    assert policy(env.reset())["agents", "action"].tolist() == [1, 1, 1]
+    assert made == [0]
 
 
 def test_gradients_flow_through_entries_and_memory():
