@@ -158,7 +158,7 @@ class StepForm:
             extras = copied(overlay(data, None, key_tree([NEXT, *(key for key, _ in columns)])))
         following = data.get("next", None)
         written = None if following is None else self.split(following)
-        return Step(_copies(columns, before and before.columns), extras, self, written)
+        return Step(_copies(columns, before), extras, self, written)
 
     def join(self, columns: Mapping[Address, Values]) -> TensorDictBase:
         """A tensordict that holds these very values, where their memory allows it."""
@@ -294,10 +294,10 @@ def widened(flags: Tensor, like: Tensor) -> Tensor:
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
-def _copies(columns: Columns, before: Columns | None = None) -> Columns:
+def _copies(columns: Columns, before: Step | None = None) -> Columns:
     """Contiguous copies. Most columns are flags, so one kernel copies all of one shape.
 
-    Where those equal the ones `before`, they are taken from there.
+    If all flags of a shape are as in `before`, that step's tensors serve as their copies.
     """
     copies = dict(columns)
     flags: dict[torch.Size, list[Address]] = {}
@@ -308,19 +308,24 @@ def _copies(columns: Columns, before: Columns | None = None) -> Columns:
             copies[address] = tensor.clone() if tensor.is_contiguous() else tensor.contiguous()
     for shape, addresses in flags.items():
         whole = torch.cat([columns[address] for address in addresses]).contiguous()
-        parts: list[Any] = [before.get(address) for address in addresses] if before else []
-        if not _make_up(parts, whole, shape):
-            parts = list(whole.unsafe_split_with_sizes([shape[0]] * len(addresses)))
+        parts = None if before is None else _equal_flags(before, addresses, shape, whole)
+        if parts is None:
+            parts = whole.unsafe_split_with_sizes([shape[0]] * len(addresses))
         copies.update(zip(addresses, parts))
     return copies
 
 
-def _make_up(parts: list[Any], whole: Tensor, shape: torch.Size) -> bool:
-    """Whether these are flags of this shape, and `whole` is all of them in a row."""
-    for part in parts:
-        if part is None or part.dtype is not torch.bool or part.shape != shape or not part.is_cpu:
-            return False
-    return bool(parts) and torch.equal(torch.cat(parts), whole)
+def _equal_flags(
+    step: Step, addresses: list[Address], shape: torch.Size, whole: Tensor
+) -> Sequence[Tensor] | None:
+    """The step's flags at these addresses, if each has this shape and joined they equal `whole`."""
+    flags = []
+    for address in addresses:
+        flag = step.columns.get(address)
+        if flag is None or flag.dtype is not torch.bool or flag.shape != shape or not flag.is_cpu:
+            return None
+        flags.append(flag)
+    return flags if torch.equal(torch.cat(flags), whole) else None
 
 
 @lru_cache(maxsize=256)

@@ -83,12 +83,14 @@ class ByKind:
         """The dense form of `data`. It may share memory with that, for all kinds or for none."""
         blocks, lead = self._team.split(data)
         axis, batch = len(lead.shape) + self._team.dim, (*lead.shape, *self._shape)
-        # Else a write in place would reach just those kinds that happen to need no copy.
         laid_out: Callable[[Tensor], Tensor]
         if not axis and self._team.holds_as_they_lie(data):
             laid_out = _as_it_is
+        elif len(blocks) == 1:
+            laid_out = Tensor.contiguous
         else:
-            laid_out = Tensor.contiguous if len(blocks) == 1 else _copy
+            # Else a write in place would reach just those kinds that happen to need no copy.
+            laid_out = _copy
         dense = {name: dense_form(b, axis, laid_out) for name, b in zip(self._kinds, blocks)}
         return tensordict_of(dense, batch, lead.device, lead.names_for(len(batch)))
 

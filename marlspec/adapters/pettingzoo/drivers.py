@@ -120,7 +120,7 @@ def flags_for_all(
 def _dicts(result: Any, count: int, method: str) -> Any:
     if isinstance(result, (tuple, list)) and len(result) == count:
         for i, part in enumerate(result):
-            if not isinstance(part, (dict, Mapping)):
+            if not isinstance(part, (dict, Mapping)):  # The test for a dict is much quicker.
                 found = f"{describe(part)} as item {i}"
                 break
         else:
