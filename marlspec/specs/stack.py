@@ -67,11 +67,6 @@ class LazyStackedTensorSpec(TensorSpec):
         self._cache: Cached[_Arrangement] = Cached()
         self._plan()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "_members" in state:  # As older versions pickled them.
-            self._held = self.__dict__.pop("_members")
-
     @property
     def stack_dim(self) -> int:
         """The dim along which the members lie."""

@@ -1,7 +1,6 @@
 """A stack holds a spec for each kind until someone asks for its members."""
 
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -176,11 +175,3 @@ def test_a_stack_without_members_pickles():
     loaded = pickle.loads(pickle.dumps(team_of(4)))
     assert list(loaded) == list(team_of(4))
     assert loaded[0] is not loaded[2]
-
-
-def test_a_pickle_of_a_released_stack_loads():
-    team = pickle.loads((Path(__file__).parent / "samples" / "team.pickle").read_bytes())
-    scout = Composite(action=Discrete(3), radio=torch.stack([Discrete(2), Discrete(4)]))
-    assert team == Team(scout, Composite(action=Discrete(5)), scout)
-    assert team.locked and team[0] is team[2]
-    assert team.is_in(team.clone().rand())
