@@ -12,9 +12,7 @@ import gymnasium
 
 from marlspec import extras
 from marlspec.adapters.gymnasium import from_gymnasium
-from marlspec.adapters.gymnasium.build import route_state
 from marlspec.adapters.pettingzoo.build import from_pettingzoo
-from marlspec.adapters.pettingzoo.grouping import route_kinds
 from marlspec.adapters.vmas import from_vmas
 from marlspec.cli.arguments import Simulator
 from marlspec.data.errors import SpecError
@@ -78,12 +76,6 @@ def _from_factory(
     adapter = _ADAPTERS[simulator]
     # A VMAS scenario gets its arguments when the world is made.
     names = list(arguments) if simulator is Simulator.VMAS else _keywords(adapter)
-    if simulator is not Simulator.VMAS and "kinds" in arguments:
-        _, own = route_kinds(arguments["kinds"], [factory], {})
-        names = [name for name in names if name not in own]
-    if simulator is Simulator.GYMNASIUM and "state" in arguments:
-        _, own = route_state(arguments["state"], [factory], {})
-        names = [name for name in names if name not in own]
     kept = {name: value for name, value in arguments.items() if name in names}
     try:
         made = factory(**{name: value for name, value in arguments.items() if name not in kept})

@@ -44,20 +44,24 @@ def by_agent(groups: Groups, data: TensorDictBase) -> dict[Hashable, TensorDictB
 
 
 def kind_names(kinds: object, groups: Groups) -> KindNames:
-    """What an env's `kinds` says. It is empty unless that is a dict from strings to lists of ids.
+    """What an env's `kinds` says. It is empty if that is `None`.
 
     Raises:
-        SpecError: Unless each agent is of one kind, and each kind lies in one group.
+        SpecError: Unless `kinds` is a dict from names to lists of ids, each agent is of one kind,
+            and each kind lies in one group.
     """
-    if not isinstance(kinds, Mapping) or not all(map(_is_a_listing, kinds.items())):
+    if kinds is None:
         return {}
+    if not isinstance(kinds, Mapping) or not all(map(_is_a_listing, kinds.items())):
+        raise SpecError(
+            f"expected env.kinds to be None or a dict from names to lists of ids, found {kinds!r}: "
+            "give an attribute of your own another name"
+        )
     places = {
         agent: (group, position)
         for group, ids in unique_names(groups).items()
         for position, agent in enumerate(ids)
     }
-    if not any(agent in places for ids in kinds.values() for agent in ids):
-        return {}
     kind_of: dict[Hashable, str] = {}
     for name, ids in kinds.items():
         for agent in ids:

@@ -192,10 +192,7 @@ def _sorted_out(members: Mapping[str, Iterable[int]], count: int) -> dict[str, t
         except TypeError:
             problem = f"expected a list of positions, found {positions!r}"
             raise SpecError(f"kind {name!r}: {problem}") from None
-    found = kind_names(listed, {"agents": range(count)})
-    if not found:
-        raise SpecError(f"expected each of the members 0 to {count - 1} in a kind, found {listed}")
-    return found["agents"]
+    return kind_names(listed, {"agents": range(count)})["agents"]
 
 
 def _forms(block: Block, above: Key) -> Iterator[tuple[Key, Form]]:

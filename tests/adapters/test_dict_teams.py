@@ -25,8 +25,8 @@ class Told(gymnasium.Env):
 
     observation_spaces = action_spaces = DIGITS
 
-    def __init__(self, *steps, first=({"a": 0}, {}), state=None, **attributes):
-        self.steps, self.first, self.level = steps, first, state
+    def __init__(self, *steps, first=({"a": 0}, {}), **attributes):
+        self.steps, self.first = steps, first
         vars(self).update(attributes)
 
     def reset(self, *, seed=None, options=None):
@@ -149,12 +149,11 @@ def test_it_needs_no_base_class_and_no_ray(monkeypatch):
         assert after(env.rollout(9), "terminated") == ["a"]
 
 
-def test_an_id_with_a_time_limit_and_a_parameter_named_state(monkeypatch):
+def test_an_id_with_a_time_limit(monkeypatch):
     spec = gymnasium.envs.registration.EnvSpec("Told-v0", Told, kwargs={"steps": [({"b": 1},)] * 9})
-    spec.entry_point = lambda steps, state=None: Told(*steps, state=state)
+    spec.entry_point = lambda steps: Told(*steps)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
-    env = ms.from_gymnasium("Told-v0", max_episode_steps=2, state=True)
-    assert env.unwrapped.unwrapped.level is True and "state" not in env.observation_spec
+    env = ms.from_gymnasium("Told-v0", max_episode_steps=2)
     assert after(env.rollout(9), "truncated") == ["", "ab"]
 
 

@@ -26,7 +26,7 @@ def test_kinds_come_in_the_order_of_their_first_agents(kinds):
     [
         ({"kinds": {"all": IDS}}, "kind 'all'.*'big_0' unlike"),
         ({"kinds": {"red": IDS[:1]}}, "'blue_0'.* in none"),
-        ({"kinds": {"red": ["nobody"]}}, "expected kinds of the agents"),
+        ({"kinds": {"red": ["nobody"]}}, "kind 'red': no agent 'nobody'"),
         ({"kinds": "name", "groups": "agent"}, "kind 'red': expected agents of one group"),
         ({"kinds": "names"}, "expected kinds of 'name' or a dict"),
     ],
@@ -36,16 +36,12 @@ def test_bad_kinds(arguments, message):
         ms.from_pettingzoo(team, **arguments)
 
 
-def test_a_factory_keeps_its_own_parameter():
-    got = []
-
+def test_kinds_is_the_adapters_even_if_the_factory_has_such_a_parameter():
     def named(kinds=3):
-        got.append(kinds)
+        assert kinds == 3
         return team()
 
-    for factory, value in (named, "name"), (named, None), (lambda **own: named(**own), 2):
-        assert ms.from_pettingzoo(factory, kinds=value).kinds is None
-    assert got == ["name", None, 2]
+    assert ms.from_pettingzoo(named, kinds="name").kinds == KINDS
 
 
 def test_gymnasium():

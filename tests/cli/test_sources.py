@@ -70,11 +70,9 @@ def test_a_team_that_speaks_in_dicts():
     assert returns(run("rollout", *words, "--seed", 2).stdout) == expected
 
 
-def test_state_goes_to_a_gymnasium_factory_that_has_such_a_parameter():
+def test_state_is_the_adapters_even_if_the_factory_has_such_a_parameter():
     words = "--from", "gymnasium", "--arg", "state=true"
-    specs = ms.from_json(run("inspect", "toy_envs:in_dicts", *words, "--json").stdout)
-    assert specs == ms.from_gymnasium(toy_envs.in_dicts(state=True)).specs
-    refusal = run("inspect", "toy_envs:without_parameters", *words, status=2).stderr
+    refusal = run("inspect", "toy_envs:in_dicts", *words, status=2).stderr
     assert "needs a state()" in refusal
 
 

@@ -150,10 +150,6 @@ def in_dicts(state=False):
     return InDicts(ids=["x", "y"], masks="info" if state else None)
 
 
-def without_parameters():
-    return in_dicts()
-
-
 def scenario():
     from vmas.scenarios.dispersion import Scenario
 

@@ -109,6 +109,8 @@ def test_a_policy_moves_by_name():
         ({"a": [0]}, "found 1 in none"),
         ({"a": [0], "b": [0, 1]}, "agent 0: expected one kind.*'a' and 'b'"),
         ({"a": [0], "b": [7]}, "kind 'b': no agent 7"),
+        ({"fruit": ["apple"]}, "kind 'fruit': no agent 'apple'"),
+        (3, "expected env.kinds to be None or a dict.*found 3: .*another name"),
     ],
 )
 def test_kinds_that_do_not_fit_are_refused(kinds, message):
@@ -116,15 +118,6 @@ def test_kinds_that_do_not_fit_are_refused(kinds, message):
     env.kinds = kinds
     with pytest.raises(ms.SpecError, match=message):
         env.reset()
-
-
-@pytest.mark.parametrize("kinds", [3, ["a"], {"fruit": ["apple"]}, torch.ones(2)])
-def test_an_attribute_of_that_name_that_lists_no_agents_is_the_envs_own(kinds):
-    env = Scouts()
-    env.kinds = kinds
-    wrapped = ms.TransformedEnv(env, ms.Normalize())
-    assert len(wrapped.rollout(2, ms.TeamPolicy(wrapped, {"kind_0": None, "kind_1": None}))) == 2
-    assert env.kinds is kinds and wrapped.kinds is None
 
 
 def test_a_policy_is_refused_in_a_team_with_other_kinds_at_its_positions():

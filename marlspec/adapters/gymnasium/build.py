@@ -1,18 +1,15 @@
 """The way in from Gymnasium."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from importlib import import_module
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-from gymnasium.envs import registration
 
 from marlspec.adapters.gymnasium.dicts import DictDriver, DictTeam, speaks_in_dicts
 from marlspec.adapters.gymnasium.tuples import TupleTeam, speaks_in_tuples
 from marlspec.adapters.pettingzoo.drivers import ParallelDriver
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, Rule, is_for_the_env, route_kinds
+from marlspec.adapters.pettingzoo.grouping import Rule
 from marlspec.data.errors import SpecError
 from marlspec.specs.base import Device, TensorSpec
 
@@ -50,8 +47,8 @@ def from_gymnasium(
     env: Any,
     *,
     groups: str | Mapping[str, Sequence[Hashable]] = "all",
-    kinds: str | Mapping[str, Sequence[Hashable]] | None = NOT_GIVEN,
-    state: bool = NOT_GIVEN,
+    kinds: str | Mapping[str, Sequence[Hashable]] | None = None,
+    state: bool = False,
     info: bool | TensorSpec | None = None,
     device: Device | None = None,
     **kwargs: Any,
@@ -82,12 +79,12 @@ def from_gymnasium(
             that speaks in dicts needn't have Gymnasium's base class.
         groups: `"all"`, `"kind"`, `"name"`, `"agent"` or a dict, as for `from_pettingzoo`.
         kinds: `"name"` or a dict, as for `from_pettingzoo`.
-        state: Whether to add `env.state()` under `"state"`, as for `from_pettingzoo`; by default
-            not. An id whose env has such a parameter gets it instead.
+        state: Whether to add `env.state()` under `"state"`, as for `from_pettingzoo`.
         info: As for `from_pettingzoo`. An entry of the env's info that is named after an agent is
             that agent's, and each agent gets all the others.
         device: Where the data is put.
-        **kwargs: For `gymnasium.make`, if the env is given by its id.
+        **kwargs: For `gymnasium.make`, if the env is given by its id. If one has the name of an
+            argument above, make the env yourself and pass that.
 
     Returns:
         The env, with the Gymnasium env as `unwrapped`.
@@ -118,8 +115,8 @@ def from_gymnasium(
     >>> from_gymnasium(Turns()).rollout(9)["agents", "mask"].tolist()
     [[True, False], [False, True], [True, False]]
     """
-    kinds, kwargs = route_kinds(kinds, _makers_of(env), kwargs)
-    state, kwargs = route_state(state, _makers_of(env), kwargs)
+    if not isinstance(state, bool):
+        raise TypeError(f"expected True or False as state, found {state!r}")
     if _is_env(env):
         if kwargs:
             raise TypeError(f"can't pass {sorted(kwargs)} to an env that is already made")
@@ -132,19 +129,6 @@ def from_gymnasium(
     except BaseException:
         made.close()
         raise
-
-
-def route_state(
-    state: Any, makers: Iterable[Any], arguments: dict[str, Any]
-) -> tuple[bool, dict[str, Any]]:
-    """The adapter's `state`, and the env's arguments: only one of the two gets the value."""
-    if state is NOT_GIVEN:
-        return False, arguments
-    if is_for_the_env("state", makers, could_be_ours=isinstance(state, bool)):
-        return False, {**arguments, "state": state}
-    if not isinstance(state, bool | None):
-        raise TypeError(f"expected True or False as state, found {state!r}")
-    return bool(state), arguments
 
 
 def _is_env(env: Any) -> bool:
@@ -171,22 +155,6 @@ def _team_of(env: Any) -> DictTeam | TupleTeam:
         "If it speaks in dicts by agent, give it the dicts observation_spaces and action_spaces. "
         "If it is a single-agent env, wrap its spaces and values in tuples, as a team of one."
     )
-
-
-def _makers_of(env: Any) -> Iterator[Any]:
-    """The entry point of an id or an `EnvSpec`."""
-    with suppress(Exception):  # `_make` tells why there is no such env.
-        if isinstance(env, str):
-            package, _, name = env.rpartition(":")
-            if package:
-                import_module(package)
-            namespace, name, version = registration.parse_env_id(name)
-            if version is None:
-                version = registration.find_highest_version(namespace, name)
-            env = gymnasium.spec(registration.get_env_id(namespace, name, version))
-        if isinstance(env, registration.EnvSpec):
-            entry = env.entry_point
-            yield registration.load_env_creator(entry) if isinstance(entry, str) else entry
 
 
 def _make(name: Any, arguments: dict[str, Any]) -> gymnasium.Env[Any, Any]:

@@ -6,8 +6,7 @@ from inspect import getattr_static
 from typing import Any
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, route_kinds
-from marlspec.adapters.pettingzoo.loading import close, load, makers_of
+from marlspec.adapters.pettingzoo.loading import close, load
 from marlspec.adapters.pettingzoo.roster import Slots
 from marlspec.data.errors import SpecError
 from marlspec.envs.base import EnvBase
@@ -20,7 +19,7 @@ def from_pettingzoo(
     env: Any,
     *,
     groups: str | Mapping[str, Sequence[Hashable]] = "all",
-    kinds: str | Mapping[str, Sequence[Hashable]] | None = NOT_GIVEN,
+    kinds: str | Mapping[str, Sequence[Hashable]] | None = None,
     roster: int | Sequence[Hashable] | Sequence[Slots] | None = None,
     state: bool = False,
     info: bool | TensorSpec | None = None,
@@ -36,8 +35,7 @@ def from_pettingzoo(
 
     - **Names.** Before PettingZoo 1.27, only its own envs' ids are known, with their version. A
       group can't have the name of a root key, such as `"next"` or `"state"`. With `groups="name"`,
-      ids that are bare numbers are in `"agents"`. A factory with `**kwargs` gets `kinds` if that is
-      neither `"name"` nor a dict from names to ids.
+      ids that are bare numbers are in `"agents"`.
     - **Observations.** A dict of just `observation` and `action_mask` is unwrapped if the action
       has options to mask, also under a space for the inner value alone. An unobserved agent holds
       zeros, which needn't be in its spec, or `None` for non-tensor data.
@@ -64,7 +62,7 @@ def from_pettingzoo(
             groups by id without its trailing number, `"agent"` for a group each, or a dict from
             group name to ids.
         kinds: Names for the kinds: `"name"` as for `groups`, or a dict from name to ids. With
-            `groups="kind"` these are the groups. A factory with such a parameter gets it instead.
+            `groups="kind"` these are the groups.
         roster: For an env without `possible_agents`: a list of ids, a list of `Slots`, or a number
             of slots for each kind seen at the first reset.
         state: Whether to add `env.state()` under `"state"`. Without a `state_space`, the spec has
@@ -76,7 +74,8 @@ def from_pettingzoo(
         observe_idle: Whether a turn-based env is asked for the observations of waiting agents.
         device: Where the data is put.
         reset_options: The `options` of the first reset, and of every later one that has none.
-        **env_kwargs: Arguments for the env, if it is given by name.
+        **env_kwargs: Arguments for the env, if it is given by name. If one has the name of an
+            argument above, make the env yourself and pass that.
 
     Returns:
         An unbatched env, whose `unwrapped` is the PettingZoo env.
@@ -91,7 +90,6 @@ def from_pettingzoo(
     """
     if not isinstance(reset_options, Mapping | None):
         raise TypeError(f"expected a dict as reset_options, found {type(reset_options).__name__}")
-    kinds, env_kwargs = route_kinds(kinds, makers_of(env), env_kwargs)
     raw = load(env, env_kwargs)
     try:
         arguments = raw, groups, roster, state, info, observe_idle, device, reset_options

@@ -1,6 +1,5 @@
 """Sorting agents into groups and named kinds."""
 
-import inspect
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -8,7 +7,6 @@ from typing import Any
 
 from marlspec.data.errors import SpecError, show_id, show_some
 from marlspec.data.kinds import kinds_of
-from marlspec.data.values import MISSING
 from marlspec.envs.agents import kind_names, require_alike
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import signature_of
@@ -18,9 +16,6 @@ _ROOT_KEYS = ("next", "done", "terminated", "truncated", "state", "reward", "act
 
 Listing = dict[str, list[Hashable]]
 Rule = str | Mapping[str, Sequence[Hashable]]
-
-NOT_GIVEN: Any = MISSING
-"""The default of `kinds` and the like, as a factory with that parameter gets even a `None`."""
 
 
 def sort_agents(
@@ -37,38 +32,6 @@ def sort_agents(
             by_spec.setdefault(signature_of(specs[agent]), []).append(position)
         require_alike(names, kinds_of(tuple(map(tuple, by_spec.values()))), grouped[group])
     return grouped, named
-
-
-def route_kinds(
-    kinds: Any, makers: Iterable[Any], arguments: dict[str, Any]
-) -> tuple[Rule | None, dict[str, Any]]:
-    """The adapter's `kinds`, and the env's arguments: only one of the two gets the value."""
-    if kinds is NOT_GIVEN:
-        return None, arguments
-    if is_for_the_env("kinds", makers, could_be_ours=kinds is None or _is_a_rule(kinds)):
-        return None, {**arguments, "kinds": kinds}
-    return kinds, arguments
-
-
-def is_for_the_env(name: str, makers: Iterable[Any], *, could_be_ours: bool) -> bool:
-    """Whether an argument that the adapter also knows is the env's.
-
-    `makers` are the callables that the arguments pass through, outermost first. It is theirs if
-    one has such a parameter, or if all take any keyword and the value can't be the adapter's.
-    """
-    parameters = [parameters_of(maker) for maker in makers]
-    is_open = bool(parameters) and all(
-        any(each.kind is each.VAR_KEYWORD for each in own.values()) for own in parameters
-    )
-    return any(name in own for own in parameters) or (is_open and not could_be_ours)
-
-
-def parameters_of(maker: Any) -> Mapping[str, inspect.Parameter]:
-    """A callable's parameters by name; none if it doesn't tell."""
-    try:
-        return inspect.signature(maker).parameters
-    except (TypeError, ValueError):
-        return {}
 
 
 def _is_a_rule(kinds: object) -> bool:
@@ -91,8 +54,7 @@ def _named_kinds(kinds: Rule, specs: Mapping[Hashable, CompositeSpec]) -> Listin
             named.setdefault(name, []).append(agent)
         return named
     listed = {name: list(ids) for name, ids in kinds.items()}
-    if not (found := kind_names(listed, {"agents": agents})):
-        raise SpecError(f"expected kinds of the agents {show_some(agents, 10)}, found {listed!r}")
+    found = kind_names(listed, {"agents": agents})
     return {name: [agents[i] for i in positions] for name, positions in found["agents"].items()}
 
 

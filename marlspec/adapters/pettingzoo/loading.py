@@ -1,10 +1,7 @@
 """Making a PettingZoo env from its name."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, cast
 
@@ -35,21 +32,6 @@ def load(env: Any, arguments: dict[str, Any]) -> Any:
     if not _is_env(made):
         raise TypeError(f"expected {env!r} to make a PettingZoo env, found {type(made).__name__}")
     return made
-
-
-def makers_of(env: Any) -> Iterator[Any]:
-    """The callables that `load` passes the arguments through, as far as they are known."""
-    if _is_env(env):
-        return
-    with suppress(Exception):  # `load` tells why there is no such env.
-        factory = _factory(env)
-        module = _imported(env) if isinstance(env, str) and not {":", "/"} & set(env) else env
-        if isinstance(factory, partial) and factory.func is getattr(pettingzoo, "make", None):
-            entry = pettingzoo.spec(*factory.args).entry_point
-            factory = resolve_name(entry) if isinstance(entry, str) else entry
-        yield factory
-        if isinstance(module, ModuleType) and hasattr(module, "raw_env"):
-            yield module.raw_env
 
 
 def close(env: Any) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from marlspec import extras
-from marlspec.adapters.pettingzoo.grouping import NOT_GIVEN, route_kinds
 from marlspec.adapters.vmas.env import VmasEnv
 from marlspec.adapters.vmas.stream import Stream
 from marlspec.data.errors import SpecError
@@ -25,7 +24,7 @@ def from_vmas(
     num_envs: int,
     *,
     groups: str | Mapping[str, Sequence[Hashable]] = "all",
-    kinds: str | Mapping[str, Sequence[Hashable]] | None = NOT_GIVEN,
+    kinds: str | Mapping[str, Sequence[Hashable]] | None = None,
     info: bool | TensorSpec | None = None,
     device: Device | None = None,
     **kwargs: Any,
@@ -80,8 +79,6 @@ def from_vmas(
     if render_mode not in ("rgb_array", "human"):
         raise ValueError(f"expected render_mode 'rgb_array' or 'human', found {render_mode!r}")
     place = torch.get_default_device() if device is None else as_device(device)
-    makers = [] if isinstance(scenario, str) else [scenario.make_world]
-    kinds, kwargs = route_kinds(kinds, makers, kwargs)
     arguments = {"grad_enabled": True, **kwargs, **_FORM}
     # Some scenarios draw their world once, here. A fixed seed lets `set_seed` repeat a run.
     with Stream(seed or 0, place).in_use():

@@ -53,9 +53,7 @@ class TransformedEnv(StepEnv):
         env._pin_specs()
         self.base_env, self.generator = env, env.generator
         self._specs, self._samplers = env._specs.clone(), env._samplers
-        self.groups = env.groups
-        if env._schema.names:
-            self.kinds = env.kinds
+        self.groups, self.kinds = env.groups, env.kinds
         self._carried: list[Layout[Leaf]] = list(getattr(env, "_carried", ()))
         """The entries that primers carry from step to step."""
         self._lazy_groups: dict[str, int] = {}
@@ -69,9 +67,7 @@ class TransformedEnv(StepEnv):
         self._inner_result: Step | None = None
         """The inner env's latest result, if that env may need any of it back."""
         if any(name not in self.full_action_spec for name in env.groups):
-            self._groups = None
-            if env._schema.names:
-                self.kinds = None
+            self._groups = self.kinds = None
         self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
         self._served = self._built = self._schema
         self._leaves_out = False

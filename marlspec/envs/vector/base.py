@@ -57,9 +57,7 @@ class VectorEnv(BufferEnv):
         count = sum(map(len, descriptions))
         EnvBase.__init__(self, count, first.specs.device)  # The envs have chosen the device.
         self._specs, self._samplers = first.specs.expand(count), first.samplers
-        self.groups = first.groups
-        if first.kinds is not None:
-            self.kinds = first.kinds
+        self.groups, self.kinds = first.groups, first.kinds
         self._follow_leaves()
         self._adapted = adapted and all(d.is_adapted for own in descriptions for d in own if d)
         served = Schema(first.specs, first.groups, kind_names(first.kinds, first.groups))

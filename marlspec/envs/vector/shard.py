@@ -10,7 +10,6 @@ import cloudpickle
 
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
-from marlspec.envs.agents import kind_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv, Runner
 from marlspec.envs.checkpoints import State
@@ -60,7 +59,7 @@ class Shard:
     def describe(self) -> list[Description | None]:
         """Each env's description; `None` for one that is like the first, to keep replies small."""
         all_of = [
-            Description(env._specs, env.groups, env._samplers, _is_adapted(env), _named_kinds(env))
+            Description(env._specs, env.groups, env._samplers, _is_adapted(env), env.kinds)
             for env in self.envs
         ]
         first = all_of[0]
@@ -204,10 +203,6 @@ def _method(env: EnvBase, name: str) -> Any:
     raw = _innermost(env)
     method = getattr(raw, name, None) or getattr(_innermost(raw), name, None)
     return method if callable(method) else None
-
-
-def _named_kinds(env: EnvBase) -> dict[str, list[Hashable]] | None:
-    return env.kinds if kind_names(env.kinds, env.groups) else None
 
 
 def _is_adapted(env: EnvBase) -> bool:
