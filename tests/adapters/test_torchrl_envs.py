@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from tensordict import TensorDict
 from torchrl import envs as rl
 from torchrl.collectors import Collector
 from torchrl.data import LazyMemmapStorage, ReplayBuffer
@@ -68,7 +67,6 @@ def collect(env, frames, policy=None):
     return batches
 
 
-@pytest.mark.filterwarnings("error:.*agents' own done flags")
 @pytest.mark.parametrize("name", ENVS)
 def test_torchrls_check(name):
     env = ms.to_torchrl(ENVS[name]())
@@ -76,7 +74,6 @@ def test_torchrls_check(name):
     rl.check_env_specs(env)
 
 
-@pytest.mark.filterwarnings("error:.*agents' own done flags")
 @pytest.mark.parametrize("name", ENVS)
 def test_the_collector_has_one_trajectory_per_episode(name):
     """With no policy, too: an adapted env raises at any illegal action."""
@@ -107,10 +104,10 @@ def test_under_torchrls_own_transforms_and_vector_env():
     def make():
         return ms.to_torchrl(speaker(groups="kind"))
 
-    env = rl.TransformedEnv(rl.SerialEnv(2, make), rl.StepCounter(4))
+    env = rl.TransformedEnv(rl.SerialEnv(2, make), rl.InitTracker())
     rl.check_env_specs(env)
-    assert env.rollout(10).shape == (2, 4)
-    masked = rl.TransformedEnv(ms.to_torchrl(tictactoe()), rl.StepCounter())
+    assert env.rollout(30).shape == (2, 25)
+    masked = rl.TransformedEnv(ms.to_torchrl(tictactoe()), rl.InitTracker())
     assert masked.rollout(40, break_when_any_done=False)["next", "done"].any()
 
 
@@ -161,77 +158,82 @@ def stop_at_three():
     return rl.transforms.TerminateTransform(lambda td: td["agents", "reward"][0] == 3)
 
 
+def counting(max_steps=None):
+    env = scripted({"a": (0, 9), "b": (0, 9)})
+    return ms.to_torchrl(ms.TransformedEnv(env, ms.StepCounter(max_steps)))
+
+
+def in_a_vector(make, transform):
+    return rl.TransformedEnv(rl.SerialEnv(2, make), transform)
+
+
+def by_hand(env):
+    current = env.reset()
+    for _ in range(3):
+        current = env.step_mdp(env.rand_step(current))
+    env.reset()
+
+
 LIMITS = {
-    "rollout": lambda: restarting(limited(rl.StepCounter(3))),
-    "collector": lambda: collected(limited(rl.InitTracker(), rl.RewardSum(), rl.StepCounter(3))),
+    "counter": lambda: limited(rl.StepCounter(3)).rollout(9),
+    "counter around a vector": lambda: in_a_vector(living, rl.StepCounter(3)).rollout(9),
+    "a second counter": lambda: restarting(in_a_vector(counting, rl.StepCounter(3))),
     "max_frames_per_traj": lambda: collected(living(), max_frames_per_traj=3),
-    "terminate": lambda: restarting(limited(stop_at_three())),
-    "inside a batch": lambda: restarting(rl.SerialEnv(1, lambda: limited(rl.StepCounter(3))))[0],
-    "set_truncated": lambda: torch.cat([living().rollout(3, set_truncated=True)] * 2),
+    "terminate": lambda: limited(stop_at_three()).rollout(9),
+    "terminate by hand": lambda: by_hand(limited(stop_at_three())),
+    "terminate in a copy": lambda: collected(
+        limited(rl.ExcludeTransform(("agents", "mask")), stop_at_three())
+    ),
+    "set_truncated": lambda: collected(living(), set_truncated=True),
+    "add_truncated_keys": lambda: limited(rl.InitTracker()).add_truncated_keys(),
 }
 
 
-@pytest.mark.filterwarnings("error:.*agents' own done flags")
 @pytest.mark.parametrize("name", LIMITS)
-def test_a_limit_on_torchrls_side_ends_the_agents_returns(name):
-    data = LIMITS[name]()
-    assert type(data.get("next")) is TensorDict
+def test_a_limit_on_torchrls_side_is_refused(name):
+    with pytest.raises(RuntimeError, match="agents' own done flags.*marlspec.StepCounter"):
+        LIMITS[name]()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: living().rollout(3, set_truncated=True),
+        lambda: collected(limited(rl.InitTracker()), set_truncated=True),
+        lambda: limited(rl.InitTracker()).rollout(3, set_truncated=True),
+        lambda: rl.SerialEnv(2, living).rollout(3, set_truncated=True),
+    ],
+)
+def test_torchrl_itself_refuses_set_truncated(run):
+    with pytest.raises(RuntimeError, match="no truncated key"):
+        run()
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: restarting(counting(3)),
+        lambda: collected(rl.TransformedEnv(counting(3), rl.InitTracker())),
+        lambda: restarting(in_a_vector(partial(counting, 3), rl.InitTracker()))[0],
+    ],
+)
+def test_a_limit_inside_the_bridge_ends_the_agents_returns(run):
+    data = run()
     flags = data["next", "agents"]
     zero = torch.zeros(6, 2, 1)
     _, target = generalized_advantage_estimate(
         1.0, 1.0, zero, zero, zero + 1, flags["done"], flags["terminated"], time_dim=0
     )
     assert target[..., 0].T.tolist() == [[3, 2, 1, 3, 2, 1]] * 2
-    cause = "terminated" if name == "terminate" else "truncated"
-    assert torch.equal(flags[cause], flags["done"])
-    assert not (flags["terminated"] & flags["truncated"]).any()
+    assert torch.equal(flags["truncated"], flags["done"])
+    assert data["next", "truncated"].flatten().tolist() == [False, False, True] * 2
+    assert not data["truncated"].any()
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        partial(scripted, LIVES),
-        speaker,
-        partial(ms.SerialEnv, 2, tictactoe),
-        partial(ms.from_pettingzoo, "mpe2.simple_adversary_v3"),
-    ],
-)
-@pytest.mark.parametrize("steps", [2, 4])
-def test_torchrls_step_counter_gives_what_ours_does(make, steps):
-    """So those who are dead or not yet born are left as they are."""
-    ours = ms.TransformedEnv(make(), ms.StepCounter(steps))
-    theirs = rl.TransformedEnv(ms.to_torchrl(make()), rl.StepCounter(steps))
-    for env in ours, theirs:
-        env.set_seed(0)
-    expected, found = (env.rollout(9)["next"] for env in (ours, theirs))
-    for flag in "done", "terminated", "truncated":
-        assert torch.equal(found["agents", flag], expected["agents", flag])
-
-
-def test_a_step_under_torchrls_transforms_pickles_as_plain_data():
-    env = limited(rl.StepCounter(1))
-    step = env.rand_step(env.reset())
-    copy = pickle.loads(pickle.dumps(step))
-    assert type(copy.get("next")) is TensorDict
-    assert copy["next", "agents", "truncated"].all()
-
-
-@pytest.mark.parametrize(
-    "run",
-    [
-        lambda: collected(living(), set_truncated=True),
-        lambda: collected(limited(rl.InitTracker()), set_truncated=True),
-        lambda: limited(rl.InitTracker()).rollout(3, set_truncated=True),
-        lambda: rl.SerialEnv(2, living).rollout(3, set_truncated=True),
-        lambda: restarting(rl.TransformedEnv(rl.SerialEnv(2, living), rl.StepCounter(3))),
-        lambda: restarting(limited(rl.ExcludeTransform(("agents", "mask")), rl.StepCounter(3))),
-    ],
-)
-def test_a_limit_that_cant_reach_the_agents_warns(run):
-    with pytest.warns(UserWarning, match="marlspec's StepCounter"):
-        data = run()
-    assert data["next", "done"].any()
-    assert not data["next", "agents", "done"].any()
+def test_an_env_with_only_root_flags_takes_torchrls_limits():
+    env = rl.TransformedEnv(ms.to_torchrl(Custom("root")), rl.StepCounter(1))
+    assert restarting(env)["next", "truncated"].all()
+    assert ms.to_torchrl(Custom("root")).rollout(1, set_truncated=True)["next", "truncated"].all()
 
 
 # Partial steps and devices
@@ -244,8 +246,8 @@ def test_break_when_all_done_gives_what_torchrls_own_vector_does():
     ours = ms.to_torchrl(ms.SerialEnv(3, lambda: next(each)()))
     theirs = rl.SerialEnv(3, [lambda make=make: ms.to_torchrl(make()) for make in makers])
 
-    def policy(data):
-        return data.set(("agents", "action"), torch.ones(3, 2, dtype=torch.int64))
+    def policy(tensordict):
+        return tensordict.set(("agents", "action"), torch.ones(3, 2, dtype=torch.int64))
 
     for _ in range(2):
         found, expected = (

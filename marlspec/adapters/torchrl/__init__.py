@@ -12,7 +12,8 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     """A real TorchRL env or spec, for one of ours. It needs the `torchrl` extra.
 
     The env's data has the same keys as ours. Only the root flags are in its done spec, and the
-    agents' own are observations, so that a death doesn't start a new trajectory.
+    agents' own are observations, so that a death doesn't start a new trajectory. TorchRL's time
+    limits would miss those, and so are a `RuntimeError`: put our `StepCounter` inside the bridge.
 
     Its `state_dict` has the states of our transforms inside, such as statistics, and like any
     TorchRL env's, no generators. TorchRL's `TransformedEnv` and its collectors leave out the

@@ -1,6 +1,5 @@
 """An env of ours as a TorchRL env."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,13 +7,13 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase as TorchRLEnv
 
 from marlspec.adapters.torchrl import states
-from marlspec.adapters.torchrl.limits import Ends, agent_flags, is_truncated_from_outside
+from marlspec.adapters.torchrl.limits import LatestEnd, has_agent_flags, outside_limit
 from marlspec.adapters.torchrl.specs import exported
 from marlspec.consolidation import check_no_exclusive_keys
 from marlspec.data.overlay import merge
 from marlspec.data.steps import Step
 from marlspec.envs.base import EnvBase
-from marlspec.envs.flags import FLAGS, reset_mask
+from marlspec.envs.flags import FLAGS
 from marlspec.envs.interface import has_rules_for_actions, pin_specs, schema_of
 from marlspec.envs.transforms.consolidate import Consolidate
 from marlspec.envs.transforms.env import TransformedEnv
@@ -39,9 +38,8 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         if not check_no_exclusive_keys(env.specs):
             env = TransformedEnv(env, Consolidate())
         self.source = env
-        self._has_agent_flags = bool(agent_flags(schema_of(env)))
-        self._has_warned = False
-        self._ends: Ends | None = None
+        self._has_agent_flags = has_agent_flags(schema_of(env))
+        self._latest_end: LatestEnd | None = None
         flags = env.full_done_spec
         self._has_root_flags = "done" in flags
         if self._has_root_flags:
@@ -51,6 +49,10 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
             root = CompositeSpec(dict.fromkeys(FLAGS, flag), shape=flags.shape, device=env.device)
         # TorchRL starts a new trajectory at any flag of the done spec, so it gets only the root's.
         seen = merged([env.observation_spec, flags.exclude(*FLAGS)])
+        if self._has_agent_flags:
+            # Without this key in the done spec, TorchRL refuses `set_truncated`, in any process.
+            seen["truncated"] = root["truncated"]
+            root = root.exclude("truncated")
         for group in env.groups:
             if (group, "observed") in seen:
                 seen[group] = _holding_zero(seen[group])
@@ -79,16 +81,11 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
             return actions if tensordict is None else merge(tensordict, actions)
         return self.source.rand_action(tensordict)
 
-    def rollout(self, *args: Any, set_truncated: bool = False, **kwargs: Any) -> Any:
-        """TorchRL's rollout, in which `set_truncated` also cuts the agents who still play."""
-        data = super().rollout(*args, set_truncated=set_truncated, **kwargs)
-        if set_truncated and self._has_agent_flags:
-            last = data[..., -1].get("next")
-            cut, original = last.copy(), last.copy()
-            original.update(dict.fromkeys(FLAGS, torch.zeros_like(last.get("done"))))
-            Ends(schema_of(self.source), original).pass_on(cut)
-            data[..., -1] = data[..., -1].set("next", cut)
-        return data
+    def add_truncated_keys(self) -> Any:
+        """TorchRL's way to allow `set_truncated`, which is refused if the agents have flags."""
+        if self._has_agent_flags:
+            raise outside_limit("set_truncated")
+        return super().add_truncated_keys()
 
     def render(self) -> Any:
         return self.source.render()
@@ -117,21 +114,26 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
             self.source.set_seed(seed)
 
     def _reset(self, tensordict: Any = None, **kwargs: Any) -> Any:
+        if self._has_agent_flags:
+            self._refuse_outside_limits(tensordict)
         if tensordict is not None:
-            self._notice_unseen_limit(tensordict)
             tensordict = self._inward(tensordict)
-        self._ends = None
         return self._shown(self.source.reset(tensordict, **kwargs))
 
     def _step(self, tensordict: Any) -> Any:
+        if self._has_agent_flags:
+            self._refuse_outside_limits(tensordict)
         current = self._inward(tensordict.exclude("_reset"))
         data = self._shown(self.source.step(current).get("next"))
-        if not self._has_agent_flags:
-            return data
-        if self._ends is None and is_truncated_from_outside(self):
-            self._warn_once("set_truncated")
-        self._ends = Ends(schema_of(self.source), data)
-        return self._ends.watched()
+        if self._has_agent_flags:
+            self._latest_end = LatestEnd(data)
+        return data
+
+    def _post_step_mdp_hooks(self, step: Any, following: Any) -> tuple[Any, Any]:
+        """TorchRL's rollouts and collectors call this after the transforms around the env."""
+        if self._latest_end is not None:
+            self._latest_end.require_no_other(step.get(("next", "done"), None))
+        return step, following
 
     @property
     def _has_moved(self) -> bool:
@@ -153,24 +155,19 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
                 data.set(name, schema.any_flag(Step.of(data), columns).unsqueeze(-1))
         return self._outward(data)
 
-    def _notice_unseen_limit(self, tensordict: Any) -> None:
-        """Warns if an episode is restarted for an end that was set in a copy of our result."""
-        chosen = reset_mask(Step.of(tensordict), self.batch_size)
-        if self._ends is None or chosen is None:
+    def _refuse_outside_limits(self, given: Any) -> None:
+        """Raises at any sign of a limit on TorchRL's side. `given` is a step's or reset's input."""
+        latest, self._latest_end = self._latest_end, None
+        if getattr(self.collector, "set_truncated", False):
+            raise outside_limit("set_truncated")
+        if latest is not None:
+            latest.require_no_other(latest.result.get("done", None))
+        if given is None:
             return
-        known = self._ends.known.reshape(*self.batch_size, -1).any(-1)
-        if (chosen.to(known.device) & known.logical_not()).any():
-            self._warn_once("a restart from TorchRL's side")
-
-    def _warn_once(self, cause: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{cause} ends an episode without setting the agents' own done flags, so a loss "
-                "that reads those runs on into the next one: set limits inside the bridge, with "
-                "marlspec's StepCounter",
-                stacklevel=2,
-            )
+        if "step_count" in given.keys() and "step_count" not in self.observation_spec.keys():
+            raise outside_limit("TorchRL's StepCounter, which max_frames_per_traj adds too,")
+        if latest is not None:
+            latest.require_no_other(given.get("_reset", None))
 
 
 class LegalActions(Composite):  # type: ignore[misc]
