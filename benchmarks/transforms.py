@@ -10,6 +10,7 @@ from rich.table import Table
 import marlspec as ms
 from benchmarks.idle import IdleEnv
 from benchmarks.timing import alternate, show_seconds
+from marlspec.data.steps import Step
 
 AGENTS = 64
 FRAMES = 4
@@ -27,7 +28,9 @@ def transform_alone(env: Any) -> Callable[[], object]:
     """The transform's own part of a step, on a result that the inner env gave once."""
     current = env.rand_action(env.reset())
     result = env.base_env.step(env.base_env.rand_action(env.base_env.reset()))["next"]
-    return lambda: env.transform._step(current, result.copy())
+    if not isinstance(env, ms.TransformedEnv):
+        return lambda: env.transform._step(current, result.copy())
+    return lambda: env.transform._on_step(Step.of(current), Step.of(result.copy())).tensordict()
 
 
 def whole_step(env: Any) -> Callable[[], object]:

@@ -385,24 +385,12 @@ def test_a_subclass_of_a_vector_and_a_patched_adapter_step_in_a_random_rollout()
         assert not env.rollout(3)["next", "agents", "reward"].any()
 
 
-def test_a_subclass_of_compose_runs():
-    class Doubled(ms.Compose):
-        def _inv_call(self, tensordict):
-            return super()._inv_call(tensordict).set("action", tensordict["action"] * 2)
+@pytest.mark.parametrize("base", [ms.Compose, ms.StepCounter, ms.Normalize])
+def test_a_built_in_transform_has_no_subclasses(base):
+    with pytest.raises(TypeError, match="Mine can't subclass a built-in transform.*Compose"):
 
-        def transform_observation_spec(self, spec):
-            return super().transform_observation_spec(spec).exclude("count")
-
-    env = ms.TransformedEnv(Counting(9), Doubled(ms.StepCounter()))
-    assert list(env.observation_spec.keys()) == ["step_count"]
-    assert env.rollout(3)["next", "reward"].flatten().tolist() == [2, 4, 6]
-
-    class Early(ms.Compose):
-        def transform_observation_spec(self, spec):
-            return super().transform_observation_spec(spec.exclude("count"))
-
-    with pytest.raises(TypeError, match="Early.transform_observation_spec changes the spec before"):
-        ms.TransformedEnv(Counting(), Early(ms.StepCounter()))
+        class Mine(base):
+            pass
 
 
 def test_the_verbs_of_a_leaf_subclass_run_in_composites_and_stacks():

@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from marlspec.data.errors import SpecError, show_some
-from marlspec.data.overlay import merge
 from marlspec.data.steps import Step
 from marlspec.envs.base import overrides
 from marlspec.envs.checkpoints import State, load_or_undo, snapshot
 from marlspec.envs.schema import ROLES, Schema
-from marlspec.envs.stepping import built_in, is_built_in
 
 if TYPE_CHECKING:
     from marlspec.envs.transforms.env import TransformedEnv
@@ -24,7 +22,8 @@ class Transform:
     """Changes the specs and the data of an env together.
 
     A subclass overrides what it needs. Each spec method gets a copy, which it may change, and
-    returns the new composite.
+    returns the new composite. The built-in transforms can't be subclassed: `Compose` yours with
+    them.
 
     The inner env's `_step` gets the outer tensordict, with observations as the transform has
     changed them, so undo in `_inv_call` what it must read. In a partial reset, the rows that go on
@@ -113,9 +112,7 @@ class Transform:
 
     def _attach(self, env: "TransformedEnv") -> None:
         self.parent, self._before = env, env._schema
-        self._change_specs(env, {role: env._specs[role] for role in _SPEC_METHODS})
-
-    def _change_specs(self, env: "TransformedEnv", specs: dict[str, Any]) -> None:
+        specs = {role: env._specs[role] for role in _SPEC_METHODS}
         for role, before in specs.items():
             spec = getattr(self, _SPEC_METHODS[role])(before.clone())
             if spec is None:
@@ -130,7 +127,15 @@ class Transform:
 
 
 class StepTransform(Transform):
-    """A transform of this package. It is written on steps, and has its other methods from here."""
+    """A transform of this package. It works on steps, where a user's works on tensordicts."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if not cls.__module__.startswith("marlspec."):
+            raise TypeError(
+                f"{cls.__name__} can't subclass a built-in transform: subclass Transform, and "
+                "Compose the two"
+            )
+        super().__init_subclass__(**options)
 
     def _on_reset(self, now: Step, fresh: Step) -> Step:
         """`_reset`. In a partial one, the rows of the other envs are thrown away afterwards."""
@@ -144,37 +149,12 @@ class StepTransform(Transform):
         """`_inv_call`."""
         return now
 
-    @built_in
-    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
-        result = self._on_reset(Step.of(tensordict), Step.of(tensordict_reset))
-        return _written_into(tensordict_reset, result)
-
-    @built_in
-    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
-        result = self._on_step(Step.of(tensordict), Step.of(next_tensordict))
-        return _written_into(next_tensordict, result)
-
-    @built_in
-    def _inv_call(self, tensordict: Any) -> Any:
-        return _written_into(tensordict, self._on_input(Step.of(tensordict)))
-
     def forward(self, tensordict: Any) -> Any:
         raise RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
 
 
-def _written_into(given: Any, result: Step) -> Any:
-    """A result as a tensordict: the given one, which a subclass may go on with, if it can be."""
-    data = result.tensordict()
-    if result.form is not None:
-        merge(given, data.copy())
-    return data if result.form is None or set(data.keys()) != set(given.keys()) else given
-
-
 class Compose(StepTransform):
     """Several transforms, applied in order to results and in reverse to actions."""
-
-    _changes: dict[str, tuple[Any, Any]] | None = None
-    """While a subclass's spec methods run: each spec before and after the transforms inside."""
 
     def __init__(self, *transforms: Transform) -> None:
         self.transforms = [checked(transform) for transform in transforms]
@@ -189,16 +169,16 @@ class Compose(StepTransform):
         return iter(self.transforms)
 
     def transform_observation_spec(self, spec: Any) -> Any:
-        return self._changed_spec("observation", spec)
+        return self._chain("transform_observation_spec", spec)
 
     def transform_action_spec(self, spec: Any) -> Any:
-        return self._changed_spec("action", spec)
+        return self._chain("transform_action_spec", spec)
 
     def transform_reward_spec(self, spec: Any) -> Any:
-        return self._changed_spec("reward", spec)
+        return self._chain("transform_reward_spec", spec)
 
     def transform_done_spec(self, spec: Any) -> Any:
-        return self._changed_spec("done", spec)
+        return self._chain("transform_done_spec", spec)
 
     def forward(self, tensordict: Any) -> Any:
         return self._chain("forward", tensordict)
@@ -219,7 +199,7 @@ class Compose(StepTransform):
     def load_state_dict(self, state: State) -> None:
         """Gives each transform its state. If one refuses, none changes."""
         own = self._by_name()
-        # A subclass's `state_dict` may have further entries.
+        # A stored state may have further entries, from a subclass.
         given = [name for name in state if str(name).partition(": ")[0].isdecimal()]
         if set(given) != own.keys():
             ours, theirs = (show_some(list(names), 20) or "none" for names in (own, given))
@@ -229,7 +209,7 @@ class Compose(StepTransform):
             for name, transform in own.items():
                 load_into(transform, states[name])
 
-        load_or_undo(load, state, snapshot(Compose.state_dict(self)))
+        load_or_undo(load, state, snapshot(self.state_dict()))
 
     def _cut_graph(self) -> None:
         for transform in self.transforms:
@@ -245,26 +225,8 @@ class Compose(StepTransform):
 
     def _attach(self, env: "TransformedEnv") -> None:
         self.parent = env
-        before = {role: env._specs[role].clone() for role in _SPEC_METHODS}
         self.transforms = [attached(transform, env) for transform in self.transforms]
-        # Each transform must see all the specs of the one before, so they can't be attached from
-        # within a subclass's spec methods. Those run afterwards, and `super()` has the results.
-        self._changes = {role: (spec, env._specs[role].clone()) for role, spec in before.items()}
-        own = [role for role, name in _SPEC_METHODS.items() if overrides(self, Compose, name)]
-        self._change_specs(env, {role: before[role] for role in own})
-        self._changes = None
         self._borrowed = [shared for transform in self for shared in transform._borrowed]
-
-    def _changed_spec(self, role: str, spec: Any) -> Any:
-        if self._changes is None:
-            return self._chain(_SPEC_METHODS[role], spec)
-        before, after = self._changes[role]
-        if spec != before and after != before:
-            raise TypeError(
-                f"{type(self).__name__}.{_SPEC_METHODS[role]} changes the spec before super(): "
-                "change it afterwards, or make that change a transform of its own"
-            )
-        return after.clone() if spec == before else spec
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.transforms))})"
@@ -304,7 +266,7 @@ def changed_result(transforms: Sequence[Any], method: str, now: Step, result: St
     """The result of a `"_reset"` or a `"_step"`, after that method of each transform."""
     given = None
     for transform in transforms:
-        if is_built_in(transform, method):
+        if isinstance(transform, StepTransform):
             on_steps = transform._on_step if method == "_step" else transform._on_reset
             result = on_steps(now, result)
         elif overrides(transform, Transform, method):
@@ -316,7 +278,7 @@ def changed_result(transforms: Sequence[Any], method: str, now: Step, result: St
 def changed_input(transforms: Sequence[Any], now: Step) -> Step:
     """The input of a step on its way in, after `_inv_call` of each transform from the last."""
     for transform in reversed(transforms):
-        if is_built_in(transform, "_inv_call"):
+        if isinstance(transform, StepTransform):
             now = transform._on_input(now)
         elif overrides(transform, Transform, "_inv_call"):
             now = Step.of(applied(transform, "_inv_call", now.tensordict()))
