@@ -124,7 +124,7 @@ def make_env(task=SPEAKER_LISTENER, envs=None):
         ms.CompositeSpec(hidden=ms.UnboundedContinuousTensorSpec(WIDTHS.get(agent, 32)))
         for agent in env.groups["agents"]
     ]
-    primer = ms.TensorDictPrimer(agents=torch.stack(memories), each_life=True)
+    primer = ms.TensorDictPrimer(agents=torch.stack(memories))
     return ms.TransformedEnv(env, ms.Compose(ms.InitTracker(), primer))
 
 

@@ -150,7 +150,7 @@ BUILT_IN = {
     "index": lambda _: ms.AgentIndex(),
     "init": lambda _: ms.InitTracker(),
     "scale": lambda _: ms.ScaleRewards(),
-    "memory": lambda n: ms.TensorDictPrimer(agents=torch.stack(memories(n, True)), each_life=True),
+    "memory": lambda n: ms.TensorDictPrimer(agents=torch.stack(memories(n, True))),
     "memories": lambda n: ms.TensorDictPrimer(agents=torch.stack(memories(n, False))),
 }
 

@@ -1,6 +1,5 @@
 """The transform that adds entries of a policy's own, such as a recurrent state."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -52,8 +51,8 @@ class TensorDictPrimer(StepTransform):
             of these by key. By default, the spec's value nearest 0.
         reset_key: The entry of a reset's input that says which envs to fill.
         each_life: Whether to fill an agent's entries again when it starts a new life within an
-            episode, if they are tensors of a fixed shape. By default they are carried on, with a
-            warning if they aren't as at a reset.
+            episode, if they are tensors of a fixed shape. If false, it inherits what its place
+            held.
         **specs: The primers, by name.
 
     >>> from marlspec import TransformedEnv, UnboundedContinuousTensorSpec, from_pettingzoo
@@ -69,7 +68,7 @@ class TensorDictPrimer(StepTransform):
         random: bool = False,
         default_value: Any = None,
         reset_key: NestedKey = "_reset",
-        each_life: bool | None = None,
+        each_life: bool = True,
         **specs: TensorSpec | Mapping[Any, Any],
     ) -> None:
         if primers is not None and specs:
@@ -112,7 +111,6 @@ class TensorDictPrimer(StepTransform):
         super()._attach(env)
         report_clashes(self, self._added)
         self._columns = self._stage.layout.under(keys_of(self._added))
-        self._ignores_births = self.each_life is False
         env._carried.append(self._layout)
         env._read_back.update(column.key for column in self._layout.columns)
 
@@ -147,24 +145,10 @@ class TensorDictPrimer(StepTransform):
         return [i for i in before if i in after and _equal(before[i], after[i])]
 
     def _after_births(self, now: Step, after: Step) -> Step:
-        born = {} if self._ignores_births else self._newcomers(now, after)
+        born = self._newcomers(now, after) if self.each_life else {}
         if not born:
             return after
-        schema = self._stage
-        if self.each_life:
-            return schema.write(after, self._refilled(after, born))
-        # Drawing values just to compare them would change all later draws.
-        if not (self.random or any(map(callable, self._defaults.values()))):
-            unchanged = self._unchanged(after, schema.step(self._refilled(after, born)))
-            born = {i: rows for i, rows in born.items() if i not in unchanged}
-        if born:
-            self._ignores_births, key = True, schema.columns[min(born)].key
-            warnings.warn(
-                f"an agent arrived and inherited what its place held under {show_key(key)}: "
-                "give the primer each_life=True to fill that afresh, or False if this is meant",
-                stacklevel=2,
-            )
-        return after
+        return self._stage.write(after, self._refilled(after, born))
 
     def _newcomers(self, now: Step, after: Step) -> dict[int, Tensor]:
         """For each column of tensors of a fixed shape, the rows of any agents who arrive."""

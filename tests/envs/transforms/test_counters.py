@@ -135,33 +135,20 @@ def remembering(env, **arguments):
 
 
 @pytest.mark.parametrize(("roster", "sees"), [(None, 2), (None, 3), (2, 2)])
-def test_a_primer_starts_afresh_with_each_life_or_warns(roster, sees):
+def test_a_primer_starts_afresh_with_each_life(roster, sees):
     def make():
         raw = Returning(Role(), Role(box(sees), leaves=2), listed=roster is None)
         return ms.from_pettingzoo(raw, roster=roster)
 
     carried = [1, 2, 3, 4, 5, 6]
-    with warnings.catch_warnings(action="error"):
-        assert remembering(make(), each_life=True) == [carried, [1, 2, 3, 0, 1, 2]]
-        assert remembering(make(), each_life=False) == [carried, carried]
-    with pytest.warns(UserWarning, match="inherited.*hidden.*each_life=True") as caught:
-        assert remembering(make()) == [carried, carried]
-    assert len(caught) == 1
+    assert remembering(make()) == [carried, [1, 2, 3, 0, 1, 2]]
+    assert remembering(make(), each_life=False) == [carried, carried]
 
 
 def test_a_primer_sees_births_in_flags_that_the_env_writes_again():
     env = Blinking()
     env.groups = {"agents": [0]}
-    assert remembering(env, each_life=True) == [[1, 2, 3, 0, 1, 2]]
-
-
-def test_a_primer_that_nobody_changes_is_inherited_without_a_warning():
-    env = ms.from_pettingzoo(Returning(Role(), Role(leaves=2)))
-    memory = ms.CompositeSpec(hidden=Floats((2, 1)), shape=(2,))
-    env = ms.TransformedEnv(env, ms.TensorDictPrimer(agents=memory, default_value=2))
-    env.set_seed(5)
-    with warnings.catch_warnings(action="error"):
-        assert (env.rollout(6)["next", "agents", "hidden"] == 2).all()
+    assert remembering(env) == [[1, 2, 3, 0, 1, 2]]
 
 
 @pytest.mark.parametrize(
