@@ -10,72 +10,46 @@ from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, SpecError
 from marlspec.data.kinds import Kinds
 from marlspec.data.steps import widened
-from marlspec.data.values import describe, is_node
 from marlspec.envs.flags import FLAGS
 from marlspec.training import rows
-from marlspec.training.lives import Timeline, filled_steps, last_true, next_true
+from marlspec.training.lives import Timeline, filled_steps, last_true, next_true, require_steps
 from marlspec.training.rows import Table
 
 _START_ANEW = "pass consecutive rollouts of one env, as env.batches gives, or make a new OwnTurns"
 
 
 def own_turns(rollout: TensorDictBase, group: str = "agents") -> list[TensorDictBase]:
-    """Splits an unbatched rollout into a tensordict per agent, with a row for each of its moves.
+    """Splits one rollout into a tensordict per agent, with a row for each of its moves.
 
-    A row has the agent's observation, masks and action. Under `"next"` it has the reward gathered
-    until the agent's next turn or its end, and its observation and flags then. Nothing is
-    gathered from one life into another. Reward from before an agent's first move goes into that
-    move's row, and reward from after it has left into its last. If the rollout stops before the
-    agent's next turn, the last row's `"next"` is from the last step, where `"observed"` may be
-    false. `OwnTurns` keeps such a move for the following rollout, and takes batches.
-
-    Padding at the end, as in one of `env.episodes`, is left out.
+    It is one call of a new `OwnTurns`, so a move whose outcome isn't in the rollout has no row.
+    It also takes one row of `env.episodes` or `chunks`, whose padding it leaves out.
 
     Args:
-        rollout: Steps with batch size `(time,)`.
+        rollout: Steps with batch size `(*envs, time)`, or `(time,)` if there is padding.
         group: The agents' group.
 
     Returns:
         A tensordict of batch size `(moves,)` for each agent.
 
     Raises:
-        ValueError: If the rollout is batched, or has padding elsewhere than at its end.
+        SpecError: If there is padding in a batch, or elsewhere than at the end.
         KeyError: If it lacks the group or a reward.
 
     >>> from marlspec import from_pettingzoo
     >>> game = from_pettingzoo("classic/tictactoe-v3").rollout(4)
     >>> [len(turns) for turns in own_turns(game)]
-    [2, 2]
+    [2, 1]
     """
-    if not is_node(rollout) or rollout.ndim != 1:
-        raise ValueError(
-            f"expected an unbatched rollout, found {describe(rollout)}: pass rollout[i] for env i"
-        )
-    rollout = _without_padding(rollout)
-    lives, steps = Timeline(rollout, group), len(rollout)
-    owners = _owners(lives.acting, lives.born)
-    parts = []
-    for kind, index in enumerate(lives.kinds.indices):
-        moves, before = lives.acting[index], lives.before.agents.table(kind)
-        agent, time = moves.nonzero(as_tuple=True)
-        found = _Moves(
-            rows.taken(before, agent * steps + time),
-            agent * steps + lives.outcomes[index][agent, time],
-            _gathered(lives.reward(kind), owners[index])[agent, time],
-            moves.sum(1).tolist(),
-        )
-        parts.append(found.by_agent(lives, kind, before, lives.after.agents.table(kind)))
-        for turns in parts[-1] if isinstance(before, Block) else ():
-            turns.names = rollout.names
-    return lives.kinds.by_member(parts)
+    return OwnTurns(group)(_without_padding(rollout))
 
 
 class OwnTurns:
     """Splits consecutive rollouts into each agent's moves, and loses none at the cuts.
 
     A move is given out by the call whose rollout has its outcome, and is kept until then, without
-    gradients. Over all calls the rows are those of `own_turns` for the whole run, less the moves
-    that are still open. A reward after a life's end is in no row, and gets one warning.
+    gradients. Its outcome is the agent's next turn or its end, and its reward is all that the agent
+    gets until then. Reward from before a life's first move goes into that move's row. A reward
+    after a life's end is in no row, and gets one warning.
 
     Each call gives a flat tensordict for each agent, by env and then by time. It may have no rows,
     which TorchRL's replay buffers refuse, so test `if len(rows)`. A row has the agent's entries at
@@ -235,8 +209,10 @@ class _Cut(NamedTuple):
 
 
 def _without_padding(rollout: TensorDictBase) -> TensorDictBase:
+    """The steps of one padded row. Anything else is returned as it is."""
+    require_steps(rollout)
     filled = filled_steps(rollout)
-    if filled is None:
+    if filled is None or rollout.ndim > 1:
         return rollout
     steps = int(filled.sum())
     if not filled[:steps].all():
@@ -244,7 +220,7 @@ def _without_padding(rollout: TensorDictBase) -> TensorDictBase:
             "key 'filled': expected padding only after the last step, "
             f"found it in step {int((~filled).nonzero()[0])}"
         )
-    steps_only: TensorDictBase = rollout[:steps]
+    steps_only: TensorDictBase = rollout[:steps].exclude("filled")
     return steps_only
 
 

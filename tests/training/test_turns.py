@@ -12,7 +12,7 @@ from tests.training.arena import roles
 
 
 def plain_turns(rollout, position):
-    """For each move: its step, the step that its `"next"` is from, and its reward."""
+    """For each move with an outcome: its step, the step that its `"next"` is from, and its reward."""
     rows, last, unowned = [], None, 0
     for time, step in enumerate(rollout.unbind(0)):
         before, after = step["agents"][position], step["next", "agents"][position]
@@ -23,14 +23,13 @@ def plain_turns(rollout, position):
             unowned = 0
         if last is None:
             unowned += after["reward"].item()
-        else:
+        elif last[1] is None:
             last[2] += after["reward"].item()
-            stops = after["mask"] or not after["present"] or time == len(rollout) - 1
-            if last[1] is None and stops:
+            if after["mask"] or not after["present"] or step["next", "done"]:
                 last[1] = time
         if step["next", "done"]:
             last, unowned = None, 0
-    return rows
+    return [row for row in rows if row[1] is not None]
 
 
 def assert_matches_the_loop(rollout):
@@ -87,7 +86,6 @@ def test_the_loser_of_a_real_game_gets_its_reward():
     turns = own_turns(rollout)
     assert sorted(agent["next", "reward"][-1].item() for agent in turns) == [-1, 1]
     for agent in turns:
-        assert agent.names == ["time"]
         assert agent["next", "observed"].all() and agent["next", "terminated"][-1]
         assert torch.equal(agent["next", "observation"][:-1], agent["observation"][1:])
     assert (rollout == kept).all()
@@ -96,13 +94,24 @@ def test_the_loser_of_a_real_game_gets_its_reward():
 def test_one_env_of_a_vector():
     with SerialEnv(2, lambda: from_pettingzoo(InTurns(Role(), Role(box(3))))) as env:
         rollout = env.rollout(9, break_when_any_done=False)
-    with pytest.raises(ValueError, match=r"expected an unbatched rollout.*pass rollout\[i\]"):
-        own_turns(rollout)
     assert_matches_the_loop(rollout[1])
+    for both, *each in zip(own_turns(rollout), own_turns(rollout[0]), own_turns(rollout[1])):
+        assert (both == torch.cat(each)).all()
+
+
+def test_a_padded_row_of_episodes():
+    env = SerialEnv(2, lambda: from_pettingzoo("classic/tictactoe-v3"))
+    env.set_seed(0)
+    games = env.episodes(6)
+    assert not games["filled"].all()
+    for game in games.unbind(0):
+        first, second = own_turns(game)
+        assert len(first) + len(second) == game["filled"].sum()
+        assert first["next", "terminated"][-1] and second["next", "terminated"][-1]
 
 
 def test_another_group():
     rollout = from_pettingzoo(InTurns(), groups="agent").rollout(3)
-    assert [len(turns) for turns in own_turns(rollout, "a_0")] == [2]
+    assert [len(turns) for turns in own_turns(rollout, "a_0")] == [1]
     with pytest.raises(KeyError, match=r"\('agents', 'mask'\)"):
         own_turns(rollout)

@@ -1,4 +1,4 @@
-"""`OwnTurns` against a plain loop over each life, and against `own_turns`."""
+"""`OwnTurns` against a plain loop over each life."""
 
 import warnings
 
@@ -50,21 +50,9 @@ def test_any_rollout_cut_anywhere(env, steps, data):
         piece.zero_()
 
 
-@quickly(max_examples=6)
-@given(st.integers(0, 99), st.sampled_from([["mask"], ["flags"], ["mask", "present"]]))
-def test_own_turns_starts_afresh_when_an_agent_comes_back(seed, has):
-    env = Arena(has=["reward", *has])
-    env.set_seed(seed)
-    rollout = env.rollout(25, break_when_any_done=False)
-    for whole, closed in zip(ms.own_turns(rollout), ms.OwnTurns()(rollout)):
-        assert len(whole) - len(closed) in (0, 1)
-        assert (whole[: len(closed)] == closed).all()
-
-
-def test_a_late_reward_is_kept_by_own_turns_only():
+def test_a_late_reward_is_in_no_row():
     rollout = ms.from_pettingzoo(InTurns(Role(leaves=1), Role(), pay=lambda *_: 1)).rollout(6)
     rollout["next", "agents", "reward"] = torch.ones(6, 2, 1)
-    assert ms.own_turns(rollout)[0]["next", "reward"].tolist() == [[6]]
     turns = ms.OwnTurns()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
