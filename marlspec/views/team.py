@@ -1,8 +1,6 @@
 """A stack as a few dense blocks, one per kind: the plan that all views start from."""
 
-import math
 import operator
-import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -242,18 +240,17 @@ def leading_of(data: Any, shape: Shape) -> Leading:
 
 
 def leading_of_dense(parts: Sequence[tuple[Kind, Dense]]) -> Leading:
-    """The same for dense forms, each of which comes with its kind. It warns if it has to guess."""
+    """The same for dense forms, each of which comes with its kind. It raises if in doubt."""
     first, dense = parts[0]
     found = first.leads(dense)
     if len(found) > 1:
         others = [kind.leads(other) for kind, other in parts[1:]]
         found = [lead for lead in found if all(lead in leads for leads in others)] or found
-        if len(set(map(math.prod, found))) > 1:
-            warnings.warn(
-                f"the dims in front of the agents' could be {' or '.join(map(str, found))}, and "
-                f"are taken as {found[0]}: pass tensordicts with their batch size, not dicts",
-                stacklevel=3,
-            )
+    if len(found) > 1:
+        raise SpecError(
+            f"the dims in front of the agents' could be {' or '.join(map(str, found))}: "
+            "pass tensordicts with their batch size, not dicts"
+        )
     return leading_of(dense, found[0] if found else ())
 
 

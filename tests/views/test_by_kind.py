@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack
@@ -66,17 +64,18 @@ def two_pairs():
 def test_inverse_finds_the_leading_dims_of_dicts_without_a_key_of_the_spec(lead, tail):
     stack, values = two_pairs(), torch.randn(*lead, 4, *tail)
     kinds = (values.index_select(len(lead), torch.tensor(kind)) for kind in stack.kinds)
-    with warnings.catch_warnings(action="error"):
-        by_kind = ms.ByKind(stack).inverse({f"kind_{i}": {"v": v} for i, v in enumerate(kinds)})
-        padded = ms.Padded(stack).inverse({"v": values})
+    by_kind = ms.ByKind(stack).inverse({f"kind_{i}": {"v": v} for i, v in enumerate(kinds)})
+    padded = ms.Padded(stack).inverse({"v": values})
     for data in by_kind, padded:
         assert data.batch_size == (*lead, 4) and data["v"].equal(values)
 
 
-def test_inverse_warns_if_two_dims_could_be_the_agents():
+def test_inverse_raises_if_two_dims_could_be_the_agents():
     values = {"v": torch.zeros(2, 5, 2)}
-    with pytest.warns(UserWarning, match=r"could be \(\) or \(2, 5\).*batch size"):
+    with pytest.raises(ms.SpecError, match=r"could be \(\) or \(2, 5\).*batch size"):
         ms.ByKind(two_pairs()).inverse({"kind_0": values, "kind_1": values})
+    with pytest.raises(ms.SpecError, match=r"could be \(\) or \(4,\).*batch size"):
+        ms.Padded(two_pairs()).inverse({"v": torch.zeros(4, 4)})
 
 
 @pytest.mark.parametrize(
