@@ -1,18 +1,12 @@
 """The way in from PettingZoo."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
-from inspect import getattr_static
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
 from marlspec.adapters.pettingzoo.loading import close, load
 from marlspec.adapters.pettingzoo.roster import Slots
-from marlspec.data.errors import SpecError
-from marlspec.envs.base import EnvBase
 from marlspec.specs.base import Device, TensorSpec
-
-_TRIAL_STEPS = 100
 
 
 def from_pettingzoo(
@@ -39,8 +33,8 @@ def from_pettingzoo(
     - **Observations.** A dict of just `observation` and `action_mask` is unwrapped if the action
       has options to mask, also under a space for the inner value alone. An unobserved agent holds
       zeros, which needn't be in its spec, or `None` for non-tensor data.
-    - **Vector rewards** have the shape of `reward_space(agent)`. If a wrapper of your own passes
-      that method on, a trial of up to 100 steps shows whether it weighs them into one number.
+    - **Vector rewards** have the shape of `reward_space(agent)`. A wrapper that weighs them into
+      one number must define that method too, with shape `()` or `(1,)`.
     - **Turns.** A finished agent's flags are set at once. It leaves, with its last observation,
       when the env gives it its `None` turn, as a rule in the same step. The episode lasts as long
       as `agent_iter()`, so all the games of a `MultiEpisodeEnv` are one.
@@ -92,33 +86,10 @@ def from_pettingzoo(
         raise TypeError(f"expected a dict as reset_options, found {type(reset_options).__name__}")
     raw = load(env, env_kwargs)
     try:
-        arguments = raw, groups, roster, state, info, observe_idle, device, reset_options
-        adapt = partial(PettingZooEnv, *arguments, kinds=kinds)
-        return adapt(_has_reward_spaces(raw, lambda: adapt(True)))
+        return PettingZooEnv(
+            raw, groups, roster, state, info, observe_idle, device, reset_options, kinds
+        )
     except BaseException:
         if raw is not env:
             close(raw)
         raise
-
-
-def _has_reward_spaces(env: Any, adapted: Callable[[], EnvBase]) -> bool:
-    """Whether `reward_space` tells the rewards' shape. `adapted` gives the env as if it did.
-
-    A wrapper that weighs the rewards into one number may still pass on the inner env's spaces,
-    so behind any wrapper but PettingZoo's own, a short run decides.
-    """
-    if not callable(getattr(env, "reward_space", None)):
-        return False
-    while type(env).__module__.startswith("pettingzoo.") and _is_passed_on(env):
-        env = env.env
-    if not _is_passed_on(env):
-        return True
-    try:
-        adapted().rollout(_TRIAL_STEPS, return_contiguous=False)
-    except SpecError as error:
-        return not any(fault.key[-1:] == ("reward",) for fault in error.violations)
-    return True
-
-
-def _is_passed_on(env: Any) -> bool:
-    return hasattr(env, "env") and getattr_static(env, "reward_space", None) is None

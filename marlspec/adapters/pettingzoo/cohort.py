@@ -154,7 +154,8 @@ def _reward_problem(value: object, shape: tuple[int, ...]) -> str:
     array = as_numbers(value)
     found = describe(value) if array is None else f"shape {array.shape}"
     if shape != (1,):
-        return f"expected shape {shape} as in reward_space, found {found}"
+        way_out = "a wrapper that changes the rewards must define its own reward_space(agent)"
+        return f"expected shape {shape} as in reward_space, found {found}: {way_out}"
     if array is None:
         return f"expected one number, found {found}"
     return f"expected one number, found {found}: for several, define reward_space(agent)"

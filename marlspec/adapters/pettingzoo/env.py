@@ -36,7 +36,6 @@ class _Wishes(NamedTuple):
     state: bool
     info: Any
     reset_options: Mapping[str, Any] | None
-    has_reward_spaces: bool
     kinds: grouping.Rule | None
 
 
@@ -57,13 +56,12 @@ class PettingZooEnv(BufferEnv):
         observe_idle: bool,
         device: Device | None,
         reset_options: Mapping[str, Any] | None = None,
-        has_reward_spaces: bool = False,
         kinds: grouping.Rule | None = None,
         driver: Driver | None = None,
     ) -> None:
         super().__init__((), device)
         self.unwrapped = env
-        self._wishes = _Wishes(groups, roster, state, info, reset_options, has_reward_spaces, kinds)
+        self._wishes = _Wishes(groups, roster, state, info, reset_options, kinds)
         if driver is None:
             driver = TurnDriver(env, observe_idle) if is_turn_based(env) else ParallelDriver(env)
         self._driver: Driver = driver
@@ -117,10 +115,8 @@ class PettingZooEnv(BufferEnv):
                     "if a PettingZoo env needs options for that, pass reset_options="
                 )
             raise
-        wishes = self._wishes
-        self._roster = Roster(
-            self.unwrapped, wishes.roster, first.present, wishes.has_reward_spaces
-        )
+        has_reward_spaces = callable(getattr(self.unwrapped, "reward_space", None))
+        self._roster = Roster(self.unwrapped, self._wishes.roster, first.present, has_reward_spaces)
         return first
 
     def _lay_out(self) -> None:

@@ -347,19 +347,23 @@ def test_a_reward_of_another_shape_than_its_space_is_refused():
         ms.from_pettingzoo(raw).rollout(1)
 
 
-@pytest.mark.parametrize("weights", [None, (1, 10)])
-def test_behind_a_wrapper_the_rewards_tell_whether_their_space_holds(weights):
+def test_a_wrapper_that_weighs_the_rewards_must_declare_their_space():
     class Weighing(BaseParallelWrapper):
         def step(self, actions):
             seen, rewards, *rest = self.env.step(actions)
-            if weights is not None:
-                rewards = {agent: np.dot(reward, weights) for agent, reward in rewards.items()}
-            return seen, rewards, *rest
+            return seen, {agent: np.dot(own, (1, 10)) for agent, own in rewards.items()}, *rest
+
+    def rewards(env):
+        return ms.from_pettingzoo(env).rollout(2)["next", "agents", "reward"][:, 0].tolist()
 
     raw = Together(pay=lambda time, _: np.float32([time, 1]))
     raw.reward_space = lambda agent: box(2)
-    rewards = ms.from_pettingzoo(Weighing(raw)).rollout(2)["next", "agents", "reward"]
-    assert rewards[:, 0].tolist() == ([[1, 1], [2, 1]] if weights is None else [[11], [12]])
+    assert rewards(BaseParallelWrapper(raw)) == [[1, 1], [2, 1]]
+    weighing = Weighing(raw)
+    with pytest.raises(ms.SpecError, match="a wrapper .* must define its own reward_space"):
+        rewards(weighing)
+    weighing.reward_space = lambda agent: box(1)
+    assert rewards(weighing) == [[11], [12]]
 
 
 def spaceless(**attributes):
