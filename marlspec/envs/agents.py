@@ -62,6 +62,8 @@ def kind_names(kinds: object, groups: Groups) -> KindNames:
         for group, ids in unique_names(groups).items()
         for position, agent in enumerate(ids)
     }
+    if not kinds:
+        raise SpecError("expected at least one kind, found an empty dict")
     kind_of: dict[Hashable, str] = {}
     for name, ids in kinds.items():
         for agent in ids:

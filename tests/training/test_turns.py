@@ -12,7 +12,7 @@ from tests.training.arena import roles
 
 
 def plain_turns(rollout, position):
-    """For each move with an outcome: its step, the step that its `"next"` is from, and its reward."""
+    """For each move with an outcome: its step, the step of that outcome, and its reward."""
     rows, last, unowned = [], None, 0
     for time, step in enumerate(rollout.unbind(0)):
         before, after = step["agents"][position], step["next", "agents"][position]
