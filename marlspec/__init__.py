@@ -29,6 +29,7 @@ __all__ = [
     "OwnTurns",
     "Padded",
     "ParallelEnv",
+    "Ragged",
     "RayEnv",
     "RescaleActions",
     "RewardSum",

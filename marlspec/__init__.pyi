@@ -15,6 +15,7 @@ from .consolidation import consolidate_spec as consolidate_spec
 from .consolidation import contains_lazy_spec as contains_lazy_spec
 from .data.errors import SpecError as SpecError
 from .data.errors import Violation as Violation
+from .data.ragged import Ragged as Ragged
 from .distributions import distribution as distribution
 from .distributions import num_params as num_params
 from .envs.base import EnvBase as EnvBase

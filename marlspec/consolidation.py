@@ -5,9 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from marlspec.data import shapes
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key
-from marlspec.data.layout import Found, holders
-from marlspec.data.overlay import merge
+from marlspec.data.layout import Found
+from marlspec.data.overlay import filled_in
 from marlspec.data.shapes import Shape
+from marlspec.data.teams import holders
 from marlspec.data.values import describe, is_lazy, is_node, lazy_stack
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
@@ -122,7 +123,7 @@ def fill_placeholders(data: Any, spec: TensorSpec, lead: Shape) -> Any:
         # A placeholder without elements, or without a dim to make 0. Real entries stay missing.
         if missing and (0 in leaf.shape or _is_scalar(spec, key, leaf)):
             additions[i] = nearest_zero(leaf, column.at(lead))
-    return merge(data, layout.join(additions, lead), overwrite=False)
+    return filled_in(data, layout.join(additions, lead))
 
 
 def check_no_exclusive_keys(spec: TensorSpec, recurse: bool = True) -> bool:

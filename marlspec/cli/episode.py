@@ -15,10 +15,10 @@ from marlspec.cli.output import cause_of, count, say
 from marlspec.cli.specs import one_env
 from marlspec.cli.tables import SHARED, Earner, return_cells, right, table
 from marlspec.data.arrays import to_array
-from marlspec.data.block_stack import members_of
 from marlspec.data.errors import Key
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
+from marlspec.data.teams import members_of
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
 from marlspec.envs.rollout import Loop, Plan

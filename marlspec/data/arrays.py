@@ -17,6 +17,15 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 # NumPy has no bfloat16. float32 holds each of its values exactly.
 NUMPY_DTYPES[torch.bfloat16] = np.dtype("float32")
+# Torch can't index or scatter these dtypes, so their bits travel as signed integers.
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
+    """`index_select` along the first dim, for any dtype and an index on any device."""
+    if tensor.dtype in SIGNED:
+        return take_rows(tensor.view(SIGNED[tensor.dtype]), rows).view(tensor.dtype)
+    return tensor.index_select(0, rows.to(tensor.device))
 
 
 def to_array(tensor: Tensor) -> np.ndarray:

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from marlspec.data import shapes
 from marlspec.data.arrays import NUMPY_DTYPES, cast, to_array
-from marlspec.data.block_stack import BlockStack, members_of
-from marlspec.data.blocks import Values, stacked
-from marlspec.data.errors import Code, SpecError, show_dtype
+from marlspec.data.errors import Code, Place, SpecError, show_dtype
 from marlspec.data.layout import Layout, LeafForm
+from marlspec.data.over_time import densified
+from marlspec.data.ragged import Ragged, dynamic_dims, packed, stack_lists
 from marlspec.data.shapes import Shape
+from marlspec.data.steps import Column
+from marlspec.data.teams import Values, members_of, stacked
 from marlspec.data.values import (
     MISSING,
     form_problem,
@@ -66,7 +68,6 @@ class Buffer:
     ) -> None:
         spans, size = _spans(layout)
         self.layout, self.lead = layout, tuple(lead)
-        self.is_dynamic = any(-1 in column.leaf.shape for column in layout.columns)
         self.raw = np.zeros((*lead, size), np.uint8) if raw is None else raw
         self.arrays: list[np.ndarray] = []
         for i, (_, leaf, members) in enumerate(layout.columns):
@@ -112,17 +113,17 @@ class Buffer:
         for i, array in objects.items():
             self.objects[i][...] = array
 
-    def tensors(self, columns: Iterable[int], *, anew: bool) -> dict[int, Tensor]:
-        """A copy of each of these columns of fixed size, as `(members, *lead, ...)`.
+    def columns(self, columns: Iterable[int], *, anew: bool) -> dict[int, Column]:
+        """A copy of each of these columns, as `(members, *lead, ...)`.
 
         Unless they are wanted `anew`, flags that haven't changed are the last call's tensors.
         """
         if anew:
             self._latest_flags.clear()
-        found = {}
+        found: dict[int, Column] = {}
         for i in columns:
             if i not in self._flags:
-                found[i] = self._tensor(i)
+                found[i] = self._column(i)
                 continue
             content, latest = self.arrays[i].tobytes(), self._latest_flags.get(i)
             if latest is None or latest[0] != content:
@@ -131,19 +132,28 @@ class Buffer:
         return found
 
     def read(self, columns: Iterable[int]) -> TensorDictBase:
-        """A copy of these columns as a tensordict. With dynamic dims it is lazy over the envs."""
-        if self.lead and self.is_dynamic:
-            return BlockStack(*(part.read(columns) for part in self.parts))
-        data: TensorDictBase = self.layout.join({i: self._values(i) for i in columns}, self.lead)
+        """A copy of these columns as a tensordict."""
+        data: TensorDictBase = self.layout.join({i: self._column(i) for i in columns}, self.lead)
         return data
 
-    def _values(self, column: int) -> Values:
+    def _column(self, column: int) -> Column:
+        if column not in self.objects:
+            return self._tensor(column)
         block, leaf = self._blocks[column], self.layout.columns[column].leaf
         if leaf.dtype is None:
             return [wrap_objects(block[i, ...]) for i in range(len(block))]
-        if column in self.objects:
-            return [torch.from_numpy(own.copy()).to(leaf.device, leaf.dtype) for own in block]
-        return self._tensor(column)
+        lists = self._lists(column)
+        return lists if _shares_bytes(leaf) else lists.to(leaf.device, leaf.dtype)
+
+    def _lists(self, column: int) -> Tensor:
+        block, leaf = self._blocks[column], self.layout.columns[column].leaf
+        arrays, ndim = block.ravel().tolist(), self.layout.batch_ndims.get(column, 0)
+        dims = dynamic_dims(leaf.shape[ndim:])
+        if ndim or dims != (0,):
+            lists = stack_lists([torch.from_numpy(array.copy()) for array in arrays], ndim, dims)
+            return lists.reshape(*block.shape, *lists.shape[1:])
+        lengths = np.fromiter(map(len, arrays), np.int64, len(arrays)).reshape(block.shape)
+        return packed(torch.from_numpy(np.concatenate(arrays)), [torch.from_numpy(lengths)])
 
     def _tensor(self, column: int) -> Tensor:
         tensor = torch.from_numpy(self._blocks[column].copy())
@@ -159,11 +169,7 @@ class Buffer:
 
         A value that doesn't fit is an error for `columns`, and is left out for `optional` ones.
         """
-        if self.lead and (self.is_dynamic or getattr(data, "stack_dim", None) == 0):
-            pairs = zip(self.parts, data.unbind(0))
-            written = [part.write(td, columns, optional) for part, td in pairs]
-            return [i for i in written[0] if all(i in others for others in written)]
-        found = self.layout.split(data, self.lead, {*columns, *optional})
+        found = self.layout.split(densified(data, len(self.lead)), self.lead, {*columns, *optional})
         given = [i for i in columns if i in found]
         for i in given:
             self._write_column(i, found[i])
@@ -189,20 +195,33 @@ class Buffer:
         for i, value in enumerate(members_of(values)):
             if problem := form_problem(value, (*self.lead, *leaf.shape)):
                 raise at.error(i, *problem)
-            array, changed = cast(to_array(value), NUMPY_DTYPES[leaf.dtype])
-            if changed is not None:
-                problem_text = f"expected dtype {show_dtype(leaf.dtype)}, found {changed}"
-                raise at.error(i, problem_text, Code.DTYPE)
-            target[i] = array
+            if column not in self.objects:
+                target[i] = _array(value, leaf, at.only([i]))
+                continue
+            for env in np.ndindex(self.lead):
+                target[(i, *env)] = _array(value[env] if env else value, leaf, at.only([i]))
+
+
+def _array(value: Tensor, leaf: LeafForm, at: Place) -> np.ndarray:
+    """A copy in the leaf's dtype, which must hold the values."""
+    assert leaf.dtype is not None
+    if isinstance(value, Ragged):
+        value, mask = value.padded()
+        if not mask.all():
+            raise at.error(0, "expected lists of one length within one entry of an env", Code.SHAPE)
+    array, changed = cast(to_array(value), NUMPY_DTYPES[leaf.dtype])
+    if changed is not None:
+        raise at.error(0, f"expected dtype {show_dtype(leaf.dtype)}, found {changed}", Code.DTYPE)
+    return array
 
 
 def blank(leaf: LeafForm) -> Any:
-    """What stands in a column for a member that has no value."""
+    """What stands in a column for a member that has no value: for a list, an empty one."""
     if leaf.dtype is None:
         return None
-    return (
-        np.zeros(shapes.concrete(leaf.shape), NUMPY_DTYPES[leaf.dtype]) if -1 in leaf.shape else 0
-    )
+    if -1 not in leaf.shape:
+        return 0
+    return np.zeros([max(size, 0) for size in leaf.shape], NUMPY_DTYPES[leaf.dtype])
 
 
 def _shares_bytes(leaf: LeafForm) -> bool:

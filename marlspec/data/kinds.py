@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from marlspec.data.arrays import take_rows
 from marlspec.data.compiling import constant, lasting_tensors
 
 T = TypeVar("T")
@@ -56,6 +57,13 @@ class Kinds:
         return self.by_member([i] * len(kind) for i, kind in enumerate(self.members))
 
     @cached_property
+    def places(self) -> list[tuple[int, int]]:
+        """For each member, the number of its kind and its position within that."""
+        return self.by_member(
+            [(kind, i) for i in range(len(members))] for kind, members in enumerate(self.members)
+        )
+
+    @cached_property
     def signature(self) -> bytes:
         """Equal exactly for equal kinds. Unlike a tuple, it is hashed only once."""
         return array("q", self.numbers).tobytes()
@@ -72,8 +80,10 @@ class Kinds:
         return sorted(range(self.count), key=by_kind.__getitem__)
 
     @cached_property
-    def _order_index(self) -> slice | Tensor:
-        return as_index(self._order)
+    def _order_index(self) -> Tensor | None:
+        """The same as an index; `None` if the members are sorted already."""
+        index = as_index(self._order)
+        return index if isinstance(index, Tensor) else None
 
     def by_kind(self, members: Sequence[T]) -> list[list[T]]:
         return [[members[i] for i in kind] for kind in self.members]
@@ -82,21 +92,41 @@ class Kinds:
         """The inverse of `by_kind`."""
         return list(map(list(chain.from_iterable(parts)).__getitem__, self._order))
 
-    def split(self, whole: Tensor, axis: int) -> list[Tensor]:
-        """Each kind's block of a tensor that has all members along `axis`. They may be views."""
-        whole = whole.movedim(axis, 0) if axis else whole
-        return [whole[index] for index in self.indices]
+    def split(self, whole: Tensor, axis: int, to: int = 0) -> list[Tensor]:
+        """Each kind's part of a tensor that has all members along `axis`, with them along `to`.
 
-    def join(self, blocks: Sequence[Tensor], axis: int) -> Tensor:
+        The parts may be views.
+        """
+        if axis != to:
+            whole = whole.movedim(axis, to)
+        if len(self.members) == 1:
+            return [whole]
+        if to:
+            return [whole[along(to, index)] for index in _indices(self)]
+        return [whole[index] for index in _indices(self)]
+
+    def join(self, blocks: Sequence[Tensor], axis: int, source: int = 0) -> Tensor:
         """The inverse of `split`, as a new contiguous tensor."""
-        whole = torch.cat(tuple(blocks))[_member_order(self)]
-        return whole.movedim(0, axis).contiguous() if axis else whole
+        whole, order = torch.cat(tuple(blocks), source), _member_order(self)
+        if order is not None:
+            whole = take_rows(whole, order) if source == 0 else whole[along(source, order)]
+        return whole if axis == source else whole.movedim(source, axis).contiguous()
+
+
+def along(dim: int, index: Any) -> tuple[Any, ...]:
+    """An index of one dim, as one of all dims up to it."""
+    return (slice(None),) * dim + (index,)
+
+
+# `torch.compile` can't trace the first use of a cached property.
+@constant
+def _member_order(kinds: Kinds) -> Tensor | None:
+    return kinds._order_index
 
 
 @constant
-def _member_order(kinds: Kinds) -> slice | Tensor:
-    """`torch.compile` can't trace the first use of a cached property."""
-    return kinds._order_index
+def _indices(kinds: Kinds) -> list[slice | Tensor]:
+    return kinds.indices
 
 
 @lru_cache(maxsize=1024)
@@ -140,11 +170,8 @@ def crossed(first: Kinds, second: Kinds) -> Kinds:
 @lru_cache(maxsize=1024)
 def overlap(source: Kinds, target: Kinds) -> list[tuple[list[Piece], Kinds]]:
     """For each kind of `target`: its pieces in `source`, and how these interleave within it."""
-    places = source.by_member(
-        [(kind, i) for i in range(len(members))] for kind, members in enumerate(source.members)
-    )
     result = []
-    for own in target.by_kind(places):
+    for own in target.by_kind(source.places):
         interleaving, pieces = sorted_by(kind for kind, _ in own), []
         for part in interleaving.by_kind(own):
             kind, positions = part[0][0], tuple(i for _, i in part)

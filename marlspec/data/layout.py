@@ -1,19 +1,16 @@
 """Data as a flat list of columns, each of which holds one key for all members of a kind."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import torch
 
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Block, Names, Values
 from marlspec.data.errors import Index, Key, Place
+from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape, concrete
 from marlspec.data.stacks import StackForm, as_entries
-from marlspec.data.teams import by_name, gathered, join_group
-from marlspec.data.values import MISSING
+from marlspec.data.teams import Values, by_name, from_names, holders, members_of, one_of
 
 
 class LeafForm(Protocol):
@@ -48,25 +45,6 @@ Node: TypeAlias = "int | Record | Stack"
 """A part of a layout. A leaf is the number of its column."""
 
 
-Change: TypeAlias = "Callable[[Record, str, Any], Values | Mapping[str, Any] | None]"
-"""Given a record, a name and the values under it: new values, entries to go on with, or nothing."""
-_VALUES = (torch.Tensor, Block, list)
-
-
-class Leading(NamedTuple):
-    """The dims that data has in front of its spec's, with their names, and its device."""
-
-    shape: Shape
-    names: Names = None
-    device: torch.device | None = None
-
-    def names_for(self, ndim: int) -> Names:
-        """The names of a batch of `ndim` dims that starts with these."""
-        if self.names is None:
-            return None
-        return [*self.names, *[None] * (ndim - len(self.names))]
-
-
 class _Splitting:
     """The arguments and the result of one `Layout.split`."""
 
@@ -87,16 +65,15 @@ class Record:
     ) -> None:
         self.entries, self.at, self.device = entries, at, device
         self.shape = torch.Size(concrete(shape))
+        self.fixed_shape = self.shape[: shape.index(-1)] if -1 in shape else self.shape
+        """The batch size in data with `Ragged` leaves, which have the dynamic dims themselves."""
         self.numbers = frozenset(n for node in entries.values() for n in _numbers(node))
         self._leaves = [(name, node) for name, node in entries.items() if isinstance(node, int)]
         self._nested = [(name, node) for name, node in entries.items() if not isinstance(node, int)]
 
     def split(self, values: Values, job: _Splitting) -> None:
         wanted, found = job.wanted, job.found
-        if type(values) is Block:
-            table = values.entries
-        else:
-            table = by_name(values, self.at, self.entries if job.strays is None else None)
+        table = by_name(values, self.at, self.entries if job.strays is None else None)
         if job.strays is not None and not table.keys() <= self.entries.keys():
             for name in (name for name in table if name not in self.entries):
                 job.strays.append(self.at.child(name).only(holders(table[name])))
@@ -117,33 +94,14 @@ class Record:
                 entries[name] = as_entries(values) if type(values) is list else values
         if self.entries and not (entries or keep):
             return None
-        shape = torch.Size((*lead, *self.shape)) if lead else self.shape
-        return Block(entries, len(self.at.members), shape, self.device)
-
-    def map(self, table: Mapping[str, Any], change: Change, lead: Leading, dim: int) -> Block:
-        """A block of the members along `dim`, with what `change` makes of each entry of `table`.
-
-        Unlike `split` and `join`, it keeps the table's order and the entries that the layout lacks.
-        A nested block that is left without entries is dropped, unless it is declared empty.
-        """
-        entries: dict[str, Values] = {}
-        for name, given in table.items():
-            values = change(self, name, given)
-            if isinstance(values, _VALUES):
-                entries[name] = values
-            elif values is not None:
-                inner = self.entries.get(name)
-                is_declared_empty = isinstance(inner, Record) and not inner.entries
-                if not isinstance(inner, Record):
-                    inner = Record({}, self.at.child(name), self.shape, self.device)
-                block = inner.map(values, change, lead, dim)
-                if block.entries or is_declared_empty:
-                    entries[name] = block
-        sizes = list(self.shape)
-        count = sizes.pop(dim)
-        shape = (*lead.shape, *sizes)
-        names = lead.names and lead.names_for(len(shape))
-        return Block(entries, count, shape, lead.device, names)
+        shape = (*lead, *self.shape)
+        if self.fixed_shape != self.shape and any(
+            type(columns.get(i)) is Ragged for i in self.numbers
+        ):
+            shape = (*lead, *self.fixed_shape)
+        if self.at.members == ((),):
+            return [one_of(entries, shape, self.device)]
+        return from_names(entries, len(self.at.members), shape, self.device)
 
 
 class Stack:
@@ -154,13 +112,19 @@ class Stack:
         self.numbers = frozenset(n for node in parts for n in _numbers(node))
 
     def split(self, values: Values, job: _Splitting) -> None:
-        names = None if job.strays is not None else lambda: self._names(job.wanted)
+        names = None if job.strays is not None else self._names(job.wanted)
         parts = self.form.split_each(values, self.at, len(job.lead), names)
         for node, part in zip(self.parts, parts):
             if not isinstance(node, int):
                 node.split(part, job)
             elif (job.wanted is None or node in job.wanted) and holders(part):
                 job.found[node] = part
+
+    def columns_of(self, values: Values, wanted: Collection[int]) -> Found:
+        """These columns of the stacks that the members hold."""
+        job = _Splitting((), wanted, None)
+        self.split(values, job)
+        return job.found
 
     def _names(self, wanted: Collection[int] | None) -> Collection[str] | None:
         """The entries that lead to wanted columns, which are all that need regrouping."""
@@ -181,23 +145,12 @@ class Stack:
     def join(self, columns: Mapping[int, Values], lead: Shape, keep: bool = False) -> Any:
         parts: list[Any] = [_joined(node, columns, lead) for node in self.parts]
         if type(None) in map(type, parts):
-            if self.form.holds != "tensordicts" or not (keep or any(parts)):
+            if self.form.holds != "tensordicts" or not (keep or any(p is not None for p in parts)):
                 return None
             parts = [_joined(node, columns, lead, keep=True) for node in self.parts]
         if len(self.at.members) == 1:
             return [self.form.join(parts, len(lead))]
         return [self.form.join(own, len(lead)) for own in self.form.unpooled(parts)]
-
-
-@dataclass(frozen=True)
-class GroupForm(StackForm):
-    """A group that is laid out by kind, though its data is dense unless it `is_lazy`."""
-
-    is_lazy: bool = True
-
-    def join(self, parts: Sequence[Values], lead_ndim: int) -> Any:
-        blocks: Any = parts if self.is_lazy else list(map(gathered, parts))
-        return join_group(blocks, self.kinds, lead_ndim + self.dim, lazy=self.is_lazy)
 
 
 class Layout(Generic[L]):
@@ -255,15 +208,20 @@ class Layout(Generic[L]):
                 yield node.at.key, node.form
 
     @cached_property
+    def batch_ndims(self) -> dict[int, int]:
+        """For each column in a tensordict, how many of its leaf's dims are that one's batch."""
+        nodes, found = [self.root], {}
+        for node in nodes:
+            if isinstance(node, Record):
+                nodes.extend(node.entries.values())
+                found |= {n: len(node.fixed_shape) for n in node.entries.values() if type(n) is int}
+            elif isinstance(node, Stack):
+                nodes.extend(node.parts)
+        return found
+
+    @cached_property
     def _by_place(self) -> dict[tuple[Key, Index], int]:
         return {(column.key, column.members[0]): i for i, column in enumerate(self.columns)}
-
-
-def holders(values: Values) -> Sequence[int]:
-    """The members that have a value."""
-    if not isinstance(values, list):
-        return range(values.count if isinstance(values, Block) else values.shape[0])
-    return [i for i, value in enumerate(values) if value is not MISSING]
 
 
 def _numbers(node: Node) -> Collection[int]:

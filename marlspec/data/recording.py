@@ -4,27 +4,21 @@ import math
 import operator
 from collections.abc import Sequence
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.block_stack import BlockStack, tensordict_of
-from marlspec.data.blocks import Block
-from marlspec.data.errors import Code, Key, Place, SpecError, show_dtype
-from marlspec.data.overlay import aligned, key_tree, overlay
+from marlspec.data.errors import Key, Place
+from marlspec.data.group import form_of
+from marlspec.data.over_time import Stacker
+from marlspec.data.ragged import Ragged, element_shape
 from marlspec.data.shapes import Shape, spliced
-from marlspec.data.steps import NEXT, NO_KEYS, Address, Columns, Keys, Step, StepForm
-from marlspec.data.values import (
-    MISSING,
-    describe,
-    is_lazy,
-    is_node,
-    unwrap_objects,
-    wrap_objects,
-)
+from marlspec.data.step_form import StepForm
+from marlspec.data.steps import NEXT, NO_KEYS, Address, Column, Columns, Keys, Step
+from marlspec.data.teams import members_of
+from marlspec.data.values import MISSING
 
 _WAY_OUT = "run check_env_specs, or if this is meant, call rollout with return_contiguous=False"
 _CHUNK = 64
@@ -37,12 +31,12 @@ class Recording:
     """Keeps steps that are in one form. None is copied on the way, since none can change.
 
     Args:
-        contiguous: Whether each agent's entries become single tensors. Else the steps stay apart.
+        contiguous: Whether the steps become one tensordict. Else they stay apart.
         length: How many steps there will be, if that is known.
     """
 
     def __init__(self, form: StepForm, contiguous: bool, length: int | None = None) -> None:
-        self._form, self._contiguous = form, contiguous
+        self._contiguous = contiguous
         self._before, self._after = _Half(form, (), length), _Half(form, NEXT, length)
         self._steps: list[Step] = []
 
@@ -73,7 +67,7 @@ def stacked_steps(steps: Sequence[Step], contiguous: bool) -> TensorDictBase:
     """What `Recording.steps` gave, as a tensordict with a last batch dim named `"time"`."""
     if not contiguous:
         apart = [step.tensordict() for step in steps]
-        return BlockStack(*apart, stack_dim=apart[0].ndim, stack_dim_name="time")
+        return LazyStackedTensorDict(*apart, stack_dim=apart[0].ndim, stack_dim_name="time")
     data = steps[0].tensordict(copy=False)
     data.names = [*[None] * (data.ndim - 1), "time"]
     return data
@@ -84,13 +78,11 @@ class _Half:
 
     def __init__(self, form: StepForm, key: Key, length: int | None) -> None:
         self._form, self._key, self._length = form, key, length
-        self._axis = len(form.batch_size) + 1
         self._count = 0
         self._first: Columns = {}
-        self._pending: dict[Address, list[Tensor]] = {}
+        self._pending: dict[Address, list[Column]] = {}
         self._chunks: dict[Address, list[Tensor]] = {}
-        self._whole: Columns = {}
-        self._extras: list[TensorDictBase | None] = []
+        self._whole: dict[Address, Tensor] = {}
         self.keys: Keys = NO_KEYS
         """Those of the first step."""
 
@@ -101,15 +93,13 @@ class _Half:
         """
         if not self._count:
             self._start(step)
-        elif step.extras is not None or step.columns.keys() != self._first.keys():
-            if only_there := elsewhere - self.keys:
-                step = step.without(only_there)
+        elif step.columns.keys() != self._first.keys():
+            step = step.without(elsewhere - self.keys)
             self._require_keys(step.columns)
-        self._extras.append(step.extras)
         columns = step.columns
         for address, whole in self._whole.items():
-            self._require_alike(address, [columns[address]], self._count)
-            whole.select(self._axis, self._count).copy_(columns[address])
+            (tensor,) = self._checked(address, [columns[address]], self._count)
+            whole.select(self._axis(address), self._count).copy_(tensor)
         for address, parts in self._pending.items():
             parts.append(columns[address])
         self._count += 1
@@ -119,55 +109,86 @@ class _Half:
     def finish(self) -> Step:
         self._compact()
         columns: Columns = {}
-        for address in self._first:
-            chunks = self._chunks.pop(address, None) or [self._whole.pop(address)]
-            columns[address] = chunks[0] if len(chunks) == 1 else torch.cat(chunks, self._axis)
-        form = self._form.with_batch_size((*self._form.batch_size, self._count))
-        if all(extras is None for extras in self._extras):
-            return Step(columns, None, form)
-        model = next(extras for extras in self._extras if extras is not None)
-        nothing = overlay(model, None, key_tree(Step.of(model).keys()))
-        each = [nothing if extras is None else extras for extras in self._extras]
-        return Step(columns, _over_time(each, self._axis - 1, Place(self._key)), form)
+        for address, first in self._first.items():
+            if isinstance(first, Tensor):
+                chunks = self._chunks.pop(address, None) or [self._whole.pop(address)]
+                is_whole = len(chunks) == 1
+                columns[address] = chunks[0] if is_whole else torch.cat(chunks, self._axis(address))
+            else:
+                columns[address] = self._objects(address)
+        return Step(columns, self._form.with_batch_size((*self._form.batch_size, self._count)))
+
+    def _axis(self, address: Address) -> int:
+        """Where time goes in a column."""
+        return self._form.env_ndim(address[1]) + 1
 
     def _start(self, step: Step) -> None:
         self._first, self.keys = step.columns, frozenset(step.keys())
-        for address, tensor in step.columns.items():
-            if self._length is not None and tensor.nbytes >= _LARGE and not tensor.requires_grad:
-                self._whole[address] = self._room_for(address, tensor, self._length)
-            else:
-                self._pending[address], self._chunks[address] = [], []
-
-    def _room_for(self, address: Address, tensor: Tensor, length: int) -> Tensor:
-        """Memory in the order of the result's: a dense group has its agents behind the time."""
-        axis, group = self._axis, self._form.groups.get(address[0][0])
-        agents, envs, own = tensor.shape[0], tensor.shape[1:axis], tensor.shape[axis:]
-        if group is None or group.is_lazy:
-            return _empty(tensor, (agents, *envs, length, *own))
-        return _empty(tensor, (*envs, length, agents, *own)).movedim(axis, 0)
+        for address, column in step.columns.items():
+            is_large = type(column) is Tensor and column.nbytes >= _LARGE
+            if is_large and self._length is not None and not column.requires_grad:  # type: ignore[union-attr]
+                self._whole[address] = _room_for(column, self._axis(address), self._length)  # type: ignore[arg-type]
+                continue
+            self._pending[address] = []
+            if isinstance(column, Tensor):
+                self._chunks[address] = []
 
     def _compact(self) -> None:
-        for address, parts in self._pending.items():
-            if parts:
-                self._require_alike(address, parts, self._count - len(parts))
-                self._chunks[address].append(_stacked(parts, self._axis))
+        for address, chunks in self._chunks.items():
+            if parts := self._pending[address]:
+                tensors = self._checked(address, parts, self._count - len(parts))
+                chunks.append(_stacked(tensors, self._axis(address)))
                 parts.clear()
 
-    def _require_alike(self, address: Address, parts: list[Tensor], start: int) -> None:
+    def _objects(self, address: Address) -> Column:
+        stacker, at = self._stacker(address), self._place(address)
+        agents = zip(*map(members_of, self._pending[address]))
+        return [
+            MISSING
+            if all(x is MISSING for x in own)
+            else stacker.stack(own, at.only([i]), stacker.dim)
+            for i, own in enumerate(agents)
+        ]
+
+    def _checked(self, address: Address, parts: list[Column], start: int) -> list[Tensor]:
+        """Columns that must be like the first step's. `torch.stack` would promote a dtype."""
         first = self._first[address]
-        if (step := _first_unlike(first, parts)) is not None:
-            raise _misfit(self._place(address), first[0], parts[step][0], start + step)
+        assert isinstance(first, Tensor)
+        shape, dtype, device, previous = first.shape, first.dtype, first.device, first
+        item = element_shape(first) if isinstance(first, Ragged) else None
+        for step, part in enumerate(parts, start):
+            if part is previous:
+                continue
+            if not isinstance(part, Tensor) or part.dtype is not dtype or part.shape != shape:
+                raise self._misfit(address, part, step)
+            own = element_shape(part) if type(part) is Ragged else None
+            if part.device != device or own != item:
+                raise self._misfit(address, part, step)
+            previous = part
+        return parts  # type: ignore[return-value]
 
     def _require_keys(self, columns: Columns) -> None:
         for address in self._first.keys() ^ columns.keys():
             first, found = (own.get(address, MISSING) for own in (self._first, columns))
-            raise _misfit(self._place(address), first, found, self._count)
+            raise self._stacker(address).misfit(self._place(address), first, found, self._count)
+
+    def _misfit(self, address: Address, found: Column, step: int) -> Exception:
+        """The error for the first agent whose value is unlike that of the first step."""
+        stacker, at = self._stacker(address), self._place(address)
+        pairs = list(zip(members_of(self._first[address]), members_of(found)))
+        unlike = (i for i, (old, new) in enumerate(pairs) if form_of(old) != form_of(new))
+        agent = next(unlike, 0)
+        return stacker.misfit(at.only([agent]), *pairs[agent], step)
+
+    def _stacker(self, address: Address) -> Stacker:
+        return Stacker(self._axis(address) - 1, _WAY_OUT)
 
     def _place(self, address: Address) -> Place:
-        key, kind = address
+        key, number = address
+        members = self._form.holders[number].members
         group = self._form.groups.get(key[0])
-        member = () if group is None or not group.is_lazy else group.kinds.members[kind][:1]
-        return Place((*self._key, *key), members=[member])
+        is_dense = group is not None and not group.is_lazy
+        return Place((*self._key, *key), members=[()] * len(members) if is_dense else members)
 
 
 def _stacked(parts: list[Tensor], axis: int) -> Tensor:
@@ -179,74 +200,10 @@ def _stacked(parts: list[Tensor], axis: int) -> Tensor:
     return torch.stack(parts, axis)
 
 
-def _over_time(steps: Sequence[Any], axis: int, at: Place) -> Any:
-    """Any like values as one with time at `axis`. It is lazy where they are, but not in time."""
-    first = steps[0]
-    for step, value in enumerate(steps):
-        if _sort_of(value) != _sort_of(first):
-            raise _misfit(at, first, value, step)
-    if isinstance(first, Tensor):
-        if (unlike := _first_unlike(first, steps)) is not None:
-            raise _misfit(at, first, steps[unlike], unlike)
-        return torch.stack(list(steps), axis)
-    if lazy := [value for value in steps if is_lazy(value)]:
-        dim, (parts, stack) = lazy[0].stack_dim, aligned(lazy[0], *steps)
-        results = []
-        for i, part in enumerate(zip(*parts)):
-            member = lazy[0].kinds.members[i][0] if type(part[0]) is Block else i
-            results.append(_over_time(part, axis - (dim < axis), at.inside([member])))
-        return stack(results, dim + (dim >= axis))
-    if _sort_of(first) != "tensordict":
-        return wrap_objects(np.stack([unwrap_objects(value, first.shape) for value in steps], axis))
-    entries = {}
-    for name in dict.fromkeys(name for value in steps for name in value.keys()):
-        own = [value.get(name, MISSING) for value in steps]
-        # A block's tensors have its members in front.
-        in_block = type(first) is Block and isinstance(own[0], Tensor)
-        entries[name] = _over_time(own, axis + 1 if in_block else axis, at.child(name))
-    shape = spliced(first.shape, axis, axis, (len(steps),))
-    if type(first) is Block:
-        return Block(entries, first.count, shape, first.device)
-    return tensordict_of(entries, shape, first.device)
-
-
-def _sort_of(value: Any) -> str:
-    if type(value) is Block or is_node(value):
-        return "tensordict"
-    if value is MISSING:
-        return "nothing"
-    return "tensor" if isinstance(value, Tensor) else "object"
-
-
-def _first_unlike(first: Tensor, parts: Sequence[Tensor]) -> int | None:
-    """`torch.stack` would promote a dtype without a word."""
-    shape, dtype, device, previous = first.shape, first.dtype, first.device, first
-    for i, part in enumerate(parts):
-        if part is previous:
-            continue
-        if part.dtype is not dtype or part.shape != shape or part.device != device:
-            return i
-        previous = part
-    return None
-
-
-def _misfit(at: Place, first: Any, found: Any, step: int) -> SpecError:
-    """The error for an entry that a later step has in another form. Steps count from 0 here."""
-    if first is MISSING:
-        problem, code = "missing in the first step but present", Code.UNDECLARED
-    elif found is MISSING:
-        problem, code = "present in the first step but missing", Code.MISSING
-    else:
-        problem = f"expected {_in_words(first)} as in the first step, found {_in_words(found)}"
-        code = Code.OTHER
-    return at.error(0, f"{problem} in step {step + 1}; {_WAY_OUT}", code)
-
-
-def _in_words(value: Any) -> str:
-    if not isinstance(value, Tensor):
-        return describe(value)
-    device = "" if value.is_cpu else f" on {value.device}"
-    return f"shape {tuple(value.shape)} and dtype {show_dtype(value.dtype)}{device}"
+def _room_for(column: Tensor, axis: int, length: int) -> Tensor:
+    """Memory for all steps in the order of the result's, which has the agents behind the time."""
+    agents, envs, own = column.shape[0], column.shape[1:axis], column.shape[axis:]
+    return _empty(column, (*envs, length, agents, *own)).movedim(axis, 0)
 
 
 def _empty(like: Tensor, shape: Shape) -> Tensor:

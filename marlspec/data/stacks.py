@@ -7,11 +7,11 @@ from typing import Any, Literal
 from tensordict import NonTensorData, NonTensorStack, is_non_tensor, is_tensor_collection
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, Place
+from marlspec.data.group import are_alike
 from marlspec.data.kinds import Kinds
-from marlspec.data.teams import Needed, entries_of, join_team, split_team
+from marlspec.data.ragged import Ragged
+from marlspec.data.teams import Values, entries_of, join_team, members_of, split_team, stacked
 from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain
 
 
@@ -24,14 +24,18 @@ class StackForm:
     """How the members of a stack lie in one value.
 
     Attributes:
-        holds: What the members are. Tensors of unlike shapes are ragged, and their value a list.
+        holds: What the members are. Tensors of unlike shapes are uneven, and their value a list.
         names: The entries that any member has, if they are tensordicts.
+        is_group: Whether the members are the agents of one of an env's groups.
+        is_lazy: If not, tensordicts make a dense one wherever they are alike.
     """
 
     kinds: Kinds
     dim: int
-    holds: Literal["tensordicts", "tensors", "ragged", "objects"]
+    holds: Literal["tensordicts", "tensors", "uneven", "objects"]
     names: Collection[str] = ()
+    is_group: bool = False
+    is_lazy: bool = True
 
     def places(self, at: Place) -> list[Place]:
         """For each kind, the place of its members."""
@@ -39,7 +43,9 @@ class StackForm:
             return [Place(at.key, at.lead, members) for members in self.kinds.paths]
         return [at.inside(kind) for kind in self.kinds.members]
 
-    def split(self, value: Any, lead_ndim: int, names: Needed | None = None) -> Sequence[Values]:
+    def split(
+        self, value: Any, lead_ndim: int, names: Collection[str] | None = None
+    ) -> Sequence[Values]:
         """Takes one value apart. `names` is as for `split_team`. May raise `SplitError`."""
         kinds, count, axis = self.kinds, self.kinds.count, lead_ndim + self.dim
         members: Sequence[Any] | None = None
@@ -51,8 +57,8 @@ class StackForm:
                 members = self._split_entries(value, axis)
         elif self.holds != "objects" and isinstance(value, NonTensorData):
             return self.split(value.data, lead_ndim)
-        elif (is_plain(value) or is_non_tensor(value)) and value.shape[axis : axis + 1] == (count,):
-            if is_plain(value):
+        elif _has_dims(value) and value.shape[axis : axis + 1] == (count,):
+            if isinstance(value, Tensor):
                 return kinds.split(value, axis)
             members = value.unbind(axis)
         elif isinstance(value, Tensor) and value.is_nested and axis == 0:
@@ -78,7 +84,7 @@ class StackForm:
         return tables
 
     def split_each(
-        self, values: Values, at: Place, lead_ndim: int, names: Needed | None = None
+        self, values: Values, at: Place, lead_ndim: int, names: Collection[str] | None = None
     ) -> Sequence[Values]:
         """Takes apart the stacks that several members hold, and pools their parts by kind."""
         return split_all(values, at, self.split, lead_ndim, names)
@@ -98,11 +104,10 @@ class StackForm:
         """The inverse of `split`."""
         kinds, axis = self.kinds, lead_ndim + self.dim
         if self.holds == "tensordicts":
-            return join_team(parts, kinds, axis)
+            return join_team(parts, kinds, axis, lazy=self.is_lazy)
         if self.holds == "tensors":
             blocks: list[Any] = [stacked(part) for part in parts]
-            forms = {None if block is None else (block.shape[1:], block.dtype) for block in blocks}
-            if len(forms) == 1 and None not in forms:
+            if all(block is not None for block in blocks) and are_alike(blocks, 0):
                 return kinds.join(blocks, axis)
         members = kinds.by_member(map(members_of, parts))
         if self.holds == "objects" and all(map(is_non_tensor, members)):
@@ -131,13 +136,17 @@ def pooled(splits: Sequence[Sequence[Values]]) -> Sequence[Values]:
 
 
 def as_entries(stacks: list[Any]) -> list[Any]:
-    """Stacks as a tensordict holds them: a ragged one, which is a list, as a single object."""
+    """Stacks as a tensordict holds them: an uneven one, which is a list, as a single object."""
     return [NonTensorData(stack) if type(stack) is list else stack for stack in stacks]
+
+
+def _has_dims(leaf: Any) -> bool:
+    return is_plain(leaf) or isinstance(leaf, Ragged) or is_non_tensor(leaf)
 
 
 def _unbound(value: Any, count: int, axis: int) -> Sequence[Any] | None:
     """Each member's share of a tensor or of nested entries, or `None` if a size is off."""
-    if (is_plain(value) or is_tensor_collection(value)) and len(value.shape) > axis:
+    if (_has_dims(value) or is_tensor_collection(value)) and len(value.shape) > axis:
         return value.unbind(axis) if value.shape[axis] == count else None
     if is_non_tensor(value):
         return [value] * count

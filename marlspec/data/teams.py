@@ -1,63 +1,99 @@
-"""Between any data of a team, dense or lazy, and its values per kind."""
+"""Between any data of a team, dense or lazy, and its values for each kind."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
-from tensordict import NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+import torch
+from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 
-from marlspec.data.block_stack import BlockStack, dense_blocks, members_of, tensordict_of
-from marlspec.data.blocks import Block, Values, named, regroup, stacked
 from marlspec.data.errors import Place
-from marlspec.data.kinds import Kinds, sorted_by
-from marlspec.data.values import MISSING, describe, is_lazy, is_node
+from marlspec.data.group import Entries, Group, are_alike, form_of, joined, stacked_along
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.kinds import Kinds
+from marlspec.data.shapes import Shape, spliced
+from marlspec.data.values import (
+    MISSING,
+    Names,
+    describe,
+    is_lazy,
+    is_node,
+    named,
+    names_of,
+    table_of,
+    tensordict_of,
+)
 
-Needed = Callable[[], Collection[str] | None]
+Values: TypeAlias = Tensor | TensorDict | list[Any]
+"""A value for each of some members.
+
+Like values are one *block*: a tensor, a `Ragged` or a tensordict, with the members along its first
+dim. Anything else is a list, with `MISSING` for a member that has no value.
+"""
 
 
-class _LazyEntries(Mapping[str, Any]):
-    """Reads a lazy stack like a dict. An entry that doesn't stack is a list, by member."""
+def members_of(values: Values) -> Sequence[Any]:
+    """Each member's own value, in the same memory."""
+    if isinstance(values, list):
+        return values
+    members: Sequence[Any] = (values[0],) if values.shape[0] == 1 else values.unbind(0)
+    return members
 
-    def __init__(self, stack: Any) -> None:
-        self._stack = stack
-        self._parts = getattr(stack, "blocks", None) or list(map(entries_of, stack.tensordicts))
-        self._names = dict.fromkeys(name for part in self._parts for name in part.keys())
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+def holders(values: Values) -> Sequence[int]:
+    """The members that have a value."""
+    if not isinstance(values, list):
+        return range(values.shape[0])
+    return [i for i, value in enumerate(values) if value is not MISSING]
 
-    def __len__(self) -> int:
-        return len(self._names)
 
-    def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(name)
-        stack, found = self._stack, [part.get(name, MISSING) for part in self._parts]
-        if type(self._parts[0]) is Block:
-            forms = {(v.shape[1:], v.dtype) if type(v) is Tensor else type(v) for v in found}
-            if len(forms) == 1:
-                return stack.get(name)
-            pairs = zip(self._parts, found)
-            return stack.kinds.by_member(
-                [v] * len(p) if v is MISSING else members_of(v) for p, v in pairs
-            )
-        if all(is_node(value) or is_non_tensor(value) for value in found):
-            return stack.get(name)
-        whole = stacked(found)
-        return found if whole is None else whole.movedim(0, stack.stack_dim)
+def stacked(values: Values) -> Tensor | None:
+    """The values as one tensor; `None` unless they are tensors of one shape, dtype and device."""
+    if not isinstance(values, list):
+        return values if isinstance(values, Tensor) else None
+    first = values[0]
+    if not isinstance(first, Tensor) or not isinstance(form_of(first), tuple) or first.is_meta:
+        return None
+    if len(values) == 1:
+        return first.unsqueeze(0)
+    dtype = first.dtype
+    for value in values:
+        if not isinstance(value, Tensor) or value.dtype is not dtype:
+            return None
+    try:
+        return torch.stack(values)
+    except RuntimeError:
+        return None
+
+
+# Tensordicts and their entries
 
 
 def entries_of(value: Any) -> Mapping[str, Any] | None:
-    """The entries of a tensordict or a dict; `None` for anything else."""
+    """The entries of a tensordict or a dict; `None` for anything else.
+
+    An entry of a lazy stack that is no single value is a list, by member.
+    """
     if type(value) is dict:
         return value
     if type(value) is TensorDict:
-        return dict(value.items())
+        return dict(table_of(value))
     if is_lazy(value):
-        return _LazyEntries(value)
+        tables: list[Any] = [entries_of(member) for member in value.tensordicts]
+        names = dict.fromkeys(name for table in tables for name in table)
+        return {n: _of_all(value, n, [table.get(n, MISSING) for table in tables]) for n in names}
     if is_node(value) or (isinstance(value, Mapping) and not is_non_tensor(value)):
         return dict(value.items())
     return None
+
+
+def _of_all(stack: Any, name: str, found: list[Any]) -> Any:
+    if type(stack) is GroupStack and name in table_of(stack.group.shared):
+        return stack.get(name)
+    if all(map(is_node, found)) or all(map(is_non_tensor, found)):
+        return stack.get(name)
+    whole = stacked(found)
+    return found if whole is None else whole.movedim(0, stack.stack_dim)
 
 
 def by_name(values: Values, at: Place, names: Collection[str] | None = None) -> dict[str, Values]:
@@ -65,10 +101,15 @@ def by_name(values: Values, at: Place, names: Collection[str] | None = None) -> 
 
     Entries other than `names`, if given, may be left out.
     """
-    if type(values) is Block:
-        return values.entries
-    if len(values) == 1 and type(values) is list and type(values[0]) is TensorDict:
-        return {name: [value] for name, value in values[0].items()}
+    if type(values) is TensorDict:
+        return {
+            name: entry
+            if isinstance(entry, Tensor) or type(entry) is TensorDict
+            else list(entry.unbind(0))
+            for name, entry in table_of(values).items()
+        }
+    if type(values) is list and len(values) == 1 and type(values[0]) is TensorDict:
+        return {name: [entry] for name, entry in table_of(values[0]).items()}
     tables = []
     for i, value in enumerate(members_of(values)):
         table = {} if value is MISSING else entries_of(value)
@@ -80,114 +121,205 @@ def by_name(values: Values, at: Place, names: Collection[str] | None = None) -> 
     return {name: [table.get(name, MISSING) for table in tables] for name in wanted}
 
 
-def split_team(data: Any, kinds: Kinds, axis: int, names: Needed | None = None) -> Sequence[Values]:
-    """Each kind's part of a tensordict that has all members along `axis`. It makes none of them.
-
-    `names` gives the entries that are needed, and is asked only if that can spare a copy.
-    """
-    if type(data) is TensorDict:
-        return dense_blocks(data, kinds, axis)  # type: ignore[no-any-return]
-    if type(data) is BlockStack and data.stack_dim == axis and (blocks := data.blocks) is not None:
-        return (
-            blocks if data.kinds is kinds else regroup(blocks, data.kinds, kinds, names and names())
-        )
-    return kinds.by_kind(data.unbind(axis))
-
-
-def join_team(parts: Sequence[Values], kinds: Kinds, axis: int) -> BlockStack:
-    """The inverse of `split_team`, as a lazy stack: in blocks, if they hold nothing but tensors."""
-    blocks: Any = parts
-    for part in parts:
-        if type(part) is not Block or part.shape != blocks[0].shape or not part.is_whole():
-            stack = BlockStack(*kinds.by_member(map(members_of, parts)), stack_dim=axis)
-            stack.kinds = kinds
-            return stack
-    return BlockStack.of(kinds, blocks, axis)
+def from_names(
+    table: Mapping[str, Values], count: int, shape: Shape, device: torch.device | None
+) -> Values:
+    """The inverse of `by_name`: a block if it can be one. `shape` is one member's batch size."""
+    entries = dict(table)
+    for name, values in table.items():
+        if type(values) is list:
+            forms = set(map(form_of, values))
+            if len(forms) > 1 or not isinstance(forms.pop(), tuple):
+                return [one_of(table, shape, device, i) for i in range(count)]
+            entries[name] = stacked_along(values, 0)
+    return tensordict_of(entries, (count, *shape), device)
 
 
-def join_group(parts: Sequence[Block], kinds: Kinds, axis: int, *, lazy: bool) -> TensorDictBase:
-    """`join_team`, or unless the group is `lazy`, a dense tensordict if the entries are alike."""
-    if not lazy:
-        (whole,) = regroup(parts, kinds, kinds.as_one)
-        if isinstance(whole, Block) and _is_dense(whole):
-            return dense_form(whole, axis)
-    return join_team(parts, kinds, axis)
-
-
-def _is_dense(values: Values) -> bool:
-    """Whether `dense_form` would keep all of it."""
-    if isinstance(values, Block):
-        return all(map(_is_dense, values.entries.values()))
-    return isinstance(values, Tensor) or all(map(is_non_tensor, values))
-
-
-def gathered(values: Values) -> Values:
-    """The values as tensors and blocks wherever the members are alike. Tensors may be copied."""
-    if type(values) is Block:
-        return values.like({name: gathered(inner) for name, inner in values.items()})
-    if not isinstance(values, list):
-        return values
-    if not all(map(is_node, values)):
-        whole = stacked(values)
-        return values if whole is None else whole
-    first = values[0]
-    if len({value.batch_size for value in values}) > 1:
-        return values
-    entries = {name: gathered(inner) for name, inner in by_name(values, Place()).items()}
-    return Block(entries, len(values), first.batch_size, first.device, named(first.names))
-
-
-def dense_form(
-    block: Block, axis: int, laid_out: Callable[[Tensor], Tensor] = Tensor.contiguous
+def one_of(
+    table: Mapping[str, Values], shape: Shape, device: torch.device | None, member: int = 0
 ) -> TensorDict:
-    """A contiguous tensordict with the members along `axis`, less the entries that don't stack."""
-    entries: dict[str, Any] = {}
-    for name, values in block.entries.items():
-        if isinstance(values, Tensor):
-            entries[name] = laid_out(values.movedim(0, axis) if axis else values)
-        elif type(values) is Block:
-            entries[name] = dense_form(values, axis, laid_out)
-        elif all(is_non_tensor(value) and value.shape == values[0].shape for value in values):
-            entries[name] = NonTensorStack(*values, stack_dim=axis)
-    shape, names = block.shape, block.names
-    names = names and [*names[:axis], None, *names[axis:]]
-    return tensordict_of(entries, (*shape[:axis], block.count, *shape[axis:]), block.device, names)
+    """The tensordict of one member, from the values of each entry."""
+    entries = {name: values[member] for name, values in table.items()}
+    for entry in entries.values():
+        if not (isinstance(entry, Tensor) or type(entry) in (TensorDict, GroupStack)):
+            entries = {name: entry for name, entry in entries.items() if entry is not MISSING}
+            return TensorDict(entries, shape, device)
+    return tensordict_of(entries, shape, device)
 
 
-def kinds_in(stack: Any) -> Kinds:
-    """The kinds of a lazy stack's members, as far as keys, shapes and dtypes tell them apart."""
-    if type(stack) is BlockStack and stack.blocks is not None:
-        return stack.kinds
-    forms = list(map(_form, stack.tensordicts))
-    known = getattr(stack, "kinds", None)
-    if known is None or known.count != len(forms):
-        return sorted_by(forms)
-    return sorted_by(zip(known.numbers, forms))
+# Teams and their kinds
 
 
-def _form(value: Any) -> Hashable:
-    if is_lazy(value):
-        return value.stack_dim, tuple(map(_form, value.tensordicts))
-    if is_node(value):
-        entries = frozenset((name, _form(inner)) for name, inner in value.items())
-        return value.batch_size, value.device, tuple(value.names), entries
-    return (value.shape, value.dtype, value.device) if isinstance(value, Tensor) else value.shape
+def split_team(
+    data: Any, kinds: Kinds, axis: int, names: Collection[str] | None = None, to: int = 0
+) -> list[Values]:
+    """Each kind's part of a tensordict that has all members along `axis`. They may be views.
 
-
-def in_kinds(data: TensorDictBase, kinds: Kinds, axis: int) -> TensorDictBase:
-    """A team's data as a lazy stack in the blocks of these kinds, if it holds only like tensors.
-
-    Otherwise a lazy stack stays as it is, and a dense tensordict is made a lazy stack of members.
+    A part is a dense tensordict with its members along `to`. It is a list of them if they aren't
+    alike, or if the data is another lazy stack than a group's. Entries other than `names`, if
+    given, may be left out.
     """
-    if type(data) is BlockStack and data.kinds is kinds and data.blocks is not None:
-        return data
-    parts = split_team(data, kinds, axis)
-    if is_lazy(data) and any(type(p) is list and not all(map(_has_only_tensors, p)) for p in parts):
-        return data
-    return join_team([gathered(part) for part in parts], kinds, axis)
+    parts = _dense_parts(data, kinds, axis, names, to)
+    if any([part is None for part in parts]):  # noqa: C419
+        members = kinds.by_kind(data.unbind(axis))
+        return [own if part is None else part for part, own in zip(parts, members)]
+    return parts
 
 
-def _has_only_tensors(value: Any) -> bool:
-    if type(value) is TensorDict:
-        return all(map(_has_only_tensors, value.values()))
-    return type(value) is Tensor
+def _dense_parts(
+    data: Any, kinds: Kinds, axis: int, names: Collection[str] | None, to: int
+) -> list[Any]:
+    """`split_team`, with `None` in place of a list."""
+    group = None
+    tables: list[Any] = [{} for _ in kinds.members]
+    if type(data) is GroupStack and data.stack_dim == axis:
+        group = data.group
+        data = group.shared
+        for i, rest in enumerate(group.regrouped(kinds)):
+            tables[i] = None if rest is None else {n: _moved(x, axis, to) for n, x in rest.items()}
+    elif type(data) is not TensorDict:
+        return [None] * len(tables)
+    for name, entry in table_of(data).items():
+        if names is None or name in names:
+            for i, share in enumerate(_shares(entry, kinds, axis, to)):
+                if share is None:
+                    tables[i] = None
+                elif tables[i] is not None:
+                    tables[i][name] = share
+    shape, device = spliced(data.batch_size, axis, axis + 1), data.device
+    dim_names = _moved_names(names_of(data), axis, to)
+    parts: list[Any] = []
+    for table, members in zip(tables, kinds.members):
+        if table is not None and group is not None:
+            table = group.in_order(table, group.kinds.numbers[members[0]])
+        own = (*shape[:to], len(members), *shape[to:])
+        parts.append(None if table is None else tensordict_of(table, own, device, dim_names))
+    return parts
+
+
+def _shares(entry: Any, kinds: Kinds, axis: int, to: int) -> Sequence[Any]:
+    if isinstance(entry, Tensor):
+        return [None] * len(kinds.members) if entry.is_nested else kinds.split(entry, axis, to)
+    if is_node(entry):
+        return _dense_parts(entry, kinds, axis, None, to)
+    return [stacked_along(own, to) for own in kinds.by_kind(entry.unbind(axis))]
+
+
+def join_team(
+    parts: Sequence[Values],
+    kinds: Kinds,
+    axis: int,
+    source: int = 0,
+    *,
+    lazy: bool = True,
+    copy: bool = False,
+) -> TensorDictBase:
+    """The inverse of `split_team`, for parts that have their members along `source`.
+
+    The result's tensors are contiguous. Unless it is a `copy`, they may be those of the parts. If
+    it needn't be `lazy`, it is a dense tensordict wherever all members are alike.
+    """
+    if _are_like_blocks(parts, source):
+        return _team_of(parts, kinds, axis, source, lazy, copy)
+    members = kinds.by_member(p if isinstance(p, list) else p.unbind(source) for p in parts)
+    stack: TensorDictBase = GroupStack(*members, stack_dim=axis)
+    return stack.clone() if copy else stack
+
+
+def _are_like_blocks(parts: Sequence[Any], source: int) -> bool:
+    """Whether all are tensordicts, whose members have one batch size and device."""
+    first = parts[0]
+    if type(first) is not TensorDict:
+        return False
+    shape = spliced(first.batch_size, source, source + 1)
+    for part in parts[1:]:
+        if type(part) is not TensorDict or part.device != first.device:
+            return False
+        if spliced(part.batch_size, source, source + 1) != shape:
+            return False
+    return True
+
+
+def _team_of(
+    blocks: Sequence[Any], kinds: Kinds, axis: int, source: int, lazy: bool, copy: bool
+) -> TensorDictBase:
+    tables = [table_of(block) for block in blocks]
+    shared: Entries = {}
+    rest: list[Entries] = [{} for _ in tables]
+    for name in dict.fromkeys([name for table in tables for name in table]):
+        entries = [table.get(name, MISSING) for table in tables]
+        if are_alike(entries, source):
+            is_alone = len(entries) == 1
+            shared[name] = (
+                _placed(entries[0], source, axis, copy)
+                if is_alone
+                else joined(entries, kinds, axis, source)
+            )
+        elif _are_like_blocks(entries, source):
+            shared[name] = _team_of(entries, kinds, axis, source, lazy, copy)
+        else:
+            for own, entry in zip(rest, entries):
+                if entry is not MISSING:
+                    own[name] = _placed(entry, source, axis, copy)
+    first = blocks[0]
+    shape = spliced(spliced(first.batch_size, source, source + 1), axis, axis, (kinds.count,))
+    dense = tensordict_of(shared, shape, first.device, _moved_names(names_of(first), source, axis))
+    if not lazy:
+        if not any(rest) and GroupStack not in map(type, shared.values()):
+            return dense
+        dense = GroupStack.of_dense(dense, kinds, axis).group.shared
+    return GroupStack.of(Group.of(kinds, axis, dense, rest, [tuple(table) for table in tables]))
+
+
+def _placed(entry: Any, source: int, axis: int, copy: bool) -> Any:
+    """An entry with its members along `axis`, and contiguous."""
+    if type(entry) is TensorDict:
+        entries = {name: _placed(x, source, axis, copy) for name, x in table_of(entry).items()}
+        return _with_moved_dim(entry, entries, source, axis)
+    entry = _moved(entry, source, axis)
+    if type(entry) is Tensor and not entry.is_contiguous():
+        return entry.contiguous()
+    return entry.clone() if copy else entry
+
+
+def _moved(entry: Any, source: int, axis: int) -> Any:
+    """A view of an entry, with its members along `axis`."""
+    if type(entry) is TensorDict:
+        entries = {name: _moved(inner, source, axis) for name, inner in table_of(entry).items()}
+        return _with_moved_dim(entry, entries, source, axis)
+    if source == axis:
+        return entry
+    if is_non_tensor(entry):
+        return stacked_along(entry.unbind(source), axis)
+    return entry.movedim(source, axis)
+
+
+def _with_moved_dim(node: TensorDict, entries: Entries, source: int, axis: int) -> TensorDict:
+    shape = list(node.batch_size)
+    shape.insert(axis, shape.pop(source))
+    return tensordict_of(
+        entries, tuple(shape), node.device, _moved_names(names_of(node), source, axis)
+    )
+
+
+def _moved_names(names: Names, source: int, axis: int) -> Names:
+    if names is None:
+        return None
+    names = list(names)
+    names.insert(axis, names.pop(source))
+    return named(names)
+
+
+def with_agent_dim(node: TensorDictBase, ndim: int, count: int) -> TensorDictBase:
+    """A group that `td["agents", "x"] = x` or a dict has left without its agents' dim, with it.
+
+    Whatever has other batch dims than the first `ndim`, or entries that don't fit, stays as it is.
+    """
+    if type(node) is not TensorDict or node.ndim != ndim:
+        return node
+    wider = node.copy()
+    try:
+        wider.batch_size = torch.Size((*node.batch_size, count))
+    except RuntimeError:
+        return node
+    return wider

@@ -1,4 +1,4 @@
-"""Telling single values apart: tensors, tensordicts and non-tensor data."""
+"""Telling single values apart: tensors, lists, tensordicts and non-tensor data."""
 
 import math
 from collections.abc import Sequence
@@ -20,9 +20,12 @@ from tensordict import (
 from torch import Tensor
 
 from marlspec.data.errors import Code
+from marlspec.data.ragged import Ragged, element_shape
 from marlspec.data.shapes import Shape, fits
 
 T = TypeVar("T")
+Names = list[Any] | None
+"""A name or `None` for each batch dim; `None` if no dim has a name."""
 # Dense data is told without a cached function, which `torch.compile` warns of.
 _USUAL = frozenset({TensorDict, Tensor, dict, list, type(None)})
 
@@ -48,6 +51,8 @@ def describe(value: Any) -> str:
         return f"a {type(value).__name__} of length {len(value)}"
     if isinstance(value, TensorDictBase) and not is_non_tensor(value):
         return f"a tensordict of batch size {tuple(value.batch_size)}"
+    if isinstance(value, Ragged):
+        return f"a Ragged of shape {whole_shape(value)}"
     if is_plain(value):
         return f"a tensor of shape {tuple(value.shape)}"
     return type(value).__name__
@@ -57,20 +62,51 @@ def is_plain(value: Any) -> TypeGuard[Tensor]:
     """Whether `value` is an ordinary tensor, with one shape and readable values."""
     return (
         isinstance(value, Tensor)
+        and type(value) is not Ragged
         and value.layout is torch.strided
         and not (value.is_nested or value.is_meta)
     )
+
+
+def whole_shape(tensor: Tensor) -> Shape:
+    """A tensor's shape as a spec has it. For lists it goes on into an element, with -1s."""
+    if type(tensor) is Ragged:
+        return (*tensor.shape, *element_shape(tensor))
+    return tensor.shape
 
 
 def form_problem(value: Any, shape: Shape) -> tuple[str, Code] | None:
     """What keeps `value` from being a tensor of this shape, in which -1 is any size."""
     if value is MISSING:
         return MISSING_ENTRY, Code.MISSING
-    if not is_plain(value):
+    if not (is_plain(value) or type(value) is Ragged):
         return f"expected a tensor, found {describe(value)}", Code.TYPE
-    if not fits(value.shape, shape):
-        return f"expected shape {tuple(shape)}, found {tuple(value.shape)}", Code.SHAPE
+    if not fits(found := whole_shape(value), shape):
+        return f"expected shape {tuple(shape)}, found {tuple(found)}", Code.SHAPE
     return None
+
+
+def tensordict_of(
+    entries: dict[Any, Any], shape: Shape, device: torch.device | None = None, names: Names = None
+) -> TensorDict:
+    """A tensordict of entries that are known to fit it, which skips tensordict's checks."""
+    size = shape if type(shape) is torch.Size else torch.Size(shape)
+    return TensorDict._new_unsafe(entries, size, device, names and list(names), nested=False)
+
+
+def table_of(node: TensorDict) -> dict[str, Any]:
+    """The very dict in which an ordinary tensordict has its entries."""
+    return node._tensordict
+
+
+def names_of(node: TensorDictBase) -> Names:
+    """A tensordict's dim names, without the cost of a list if it has none."""
+    names: Names = node._maybe_names()
+    return names
+
+
+def named(names: Sequence[str | None]) -> Names:
+    return None if names.count(None) == len(names) else list(names)
 
 
 def is_node(value: object) -> bool:
@@ -99,7 +135,7 @@ def _is_lazy_class(cls: type) -> bool:
 def has_tensors(value: Any) -> bool:
     """Whether `value` is a tensor, or a tensordict or a list with one inside."""
     if is_node(value):
-        value = value.tensordicts if is_lazy(value) else list(value.values())
+        value = list(value.tensordicts if is_lazy(value) else value.values())
     return any(map(has_tensors, value)) if isinstance(value, list) else isinstance(value, Tensor)
 
 
@@ -135,6 +171,11 @@ def unwrap_objects(value: Any, shape: Shape) -> np.ndarray:
 def lazy_stack(members: Sequence[Any], dim: int) -> LazyStackedTensorDict:
     """A lazy stack that holds these very tensordicts."""
     return LazyStackedTensorDict(*members, stack_dim=dim)
+
+
+def widened(flags: Tensor, like: Tensor) -> Tensor:
+    """Flags with a dim of size 1 for each further dim of `like`."""
+    return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
 def snapshot(value: T) -> T:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from marlspec.data.arrays import NUMPY_DTYPES, to_array
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import Code, show_dtype
 from marlspec.data.layout import Found
+from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape, fits
-from marlspec.data.values import MISSING, describe, is_plain, unwrap_objects
+from marlspec.data.teams import Values, members_of, stacked
+from marlspec.data.values import MISSING, describe, is_plain, unwrap_objects, whole_shape
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
 from marlspec.specs.leaves.interface import choices_of, interval_of, takes_mask
@@ -50,11 +50,11 @@ def action_problem(value: Any, batch: Shape, shape: Shape) -> tuple[str, Code] |
     """What keeps `value` from being one agent's actions, of this shape, in each env of a batch."""
     if value is MISSING:
         return "expected an action, found it missing", Code.MISSING
-    if not is_plain(value):
+    if not (is_plain(value) or isinstance(value, Ragged)):
         return f"expected a tensor, found {describe(value)}", Code.TYPE
-    if value.is_complex():
+    if value.dtype.is_complex:
         return f"expected real numbers, found {show_dtype(value.dtype)}", Code.DTYPE
-    found = tuple(value.shape)
+    found = tuple(whole_shape(value))
     if found[: len(batch)] != batch:
         return f"expected shape {(*batch, *shape)} with the batch dims, found {found}", Code.SHAPE
     if not fits(found[len(batch) :], shape):
@@ -97,17 +97,14 @@ class _ActionColumn:
         for chosen, branch in self._branches:
             self._acting = self._acting & (chosen == branch)
         block = None if self._is_variable or given is None else stacked(given)
-        if block is not None and block.ndim > self._axis:
+        if is_plain(block) and block.ndim > self._axis:
             values = to_array(block).swapaxes(0, self._axis)
             if values.shape == self._target.shape and values.dtype.kind != "c":
                 self._store(values, ...)
                 return
         each = [MISSING] * len(self.positions) if given is None else members_of(given)
         for index in map(tuple, np.argwhere(self._acting).tolist()):
-            value, env = each[index[-1]], index[:-1]
-            if env and type(value) is list:  # The data is lazy over the envs, which differ.
-                value, env = value[env[0]], ()
-            self._read_one(value, env, index)
+            self._read_one(each[index[-1]], index[:-1], index)
 
     def _read_one(self, value: Any, env: tuple[int, ...], index: tuple[int, ...]) -> None:
         """Takes `value[env]` as the action of the agent at `index`."""

@@ -1,24 +1,23 @@
 """The base class of environments."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 
 from marlspec.data.errors import show_some
-from marlspec.data.overlay import merge
+from marlspec.data.overlay import merge, without
 from marlspec.data.shapes import ShapeLike, as_shape
-from marlspec.data.steps import Step, over
-from marlspec.data.teams import in_kinds
-from marlspec.data.values import describe, is_lazy, is_node
+from marlspec.data.steps import Step
+from marlspec.data.values import describe, is_node
 from marlspec.envs import agents, checkpoints, stepping
 from marlspec.envs.checkpoints import State
 from marlspec.envs.devices import default_specs, device_of_leaves, generator_on
 from marlspec.envs.episodes import MAX_STEPS, play_episodes
 from marlspec.envs.findings import Finding
-from marlspec.envs.flags import complete_flags, completed_flags
+from marlspec.envs.flags import completed_flags
 from marlspec.envs.rollout import Loop, Plan, Policy
 from marlspec.envs.sampling import Samplers, random_actions
 from marlspec.envs.schema import ROLES, Schema, default_groups
@@ -111,7 +110,6 @@ class EnvBase(ABC):
 
     kinds: dict[str, list[Hashable]] | None = None
 
-    _gives_all_flags = False
     _is_inside = False
     _latest_data: Step | None = None
     """What the latest `reset` returned, or the latest `step` put under `"next"`."""
@@ -152,7 +150,7 @@ class EnvBase(ABC):
         as terminated, and no flag at all as not done. Given flags are taken as they are, so a
         `done` that is given must be set whenever one of the other two is.
 
-        `step` hands out these very tensors, so don't change them in place later.
+        The result is copied, so the env may change its tensors in place later.
         """
 
     @abstractmethod
@@ -293,7 +291,7 @@ class EnvBase(ABC):
         """
         if seed is not None:
             self.set_seed(seed)
-        given = None if tensordict is None else Step.of(tensordict)
+        given = None if tensordict is None else self._schema.form.split(tensordict)
         return stepping.plain_start(self, given, options).tensordict()
 
     @built_in
@@ -309,7 +307,14 @@ class EnvBase(ABC):
         """
         if not is_node(tensordict):
             raise TypeError(f"expected a tensordict with the actions, found {describe(tensordict)}")
-        after = stepping.plain_advance(self, Step.of(tensordict))
+        form = self._schema.form
+        if stepping.is_built_in(self, "_step"):
+            now = form.split(tensordict, self._latest_data, self._names_read())
+            after = stepping.plain_advance(self, now)
+        else:
+            result = stepping.result_of(self, "_step", tensordict)
+            written = form.split(tensordict.select("next", strict=False))
+            after = stepping.with_written(self, written, result)
         return tensordict.set("next", after.tensordict())
 
     @built_in
@@ -321,7 +326,10 @@ class EnvBase(ABC):
         following = tensordict.get("next", None)
         if following is None:
             raise KeyError("expected a tensordict with the key 'next': call step first")
-        return stepping.plain_carry(self, Step.of(tensordict), Step.of(following)).tensordict()
+        schema = self._schema
+        kept, new = without(tensordict, schema.spent), without(following, schema.rewards)
+        now: TensorDictBase = merge(kept, new)
+        return now
 
     @built_in
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -333,8 +341,12 @@ class EnvBase(ABC):
         Returns:
             `tensordict`. Without one, a new one with just actions, which obey the latest masks.
         """
-        masks = self._latest_data if tensordict is None else Step.of(tensordict)
-        actions = random_actions(self._schema, masks, self._samplers, self.generator).tensordict()
+        schema, masks = self._schema, self._latest_data
+        if tensordict is not None and schema.mask_of:
+            masks = schema.form.split(
+                tensordict, names=schema.names_in_groups(schema.mask_of.values())
+            )
+        actions = random_actions(schema, masks, self._samplers, self.generator).tensordict()
         return actions if tensordict is None else merge(tensordict, actions)
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -342,7 +354,7 @@ class EnvBase(ABC):
         actions = self.rand_action(tensordict)
         if tensordict is not None or self._latest_data is None:
             return self.step(actions)
-        given = over(stepping.current(self), Step.of(actions)).tensordict()
+        given = merge(stepping.current(self).tensordict(), actions.copy())
         return actions.set("next", self.step(given).get("next"))
 
     def rollout(
@@ -364,9 +376,9 @@ class EnvBase(ABC):
                 is kept, with gradients. By default `rand_action`.
             break_when_any_done: Whether to stop when an episode ends. If not, finished envs start
                 again, and `"next"` keeps their final observations.
-            return_contiguous: Whether each agent's entries are single tensors over time. If not,
-                the result is a lazy stack of steps, which dynamic specs need, as does a policy
-                whose keys or shapes vary.
+            return_contiguous: Whether the steps become one tensordict. If not, the result is a
+                lazy stack of steps, which a policy whose keys or shapes vary needs. So does an
+                env with dynamic specs, unless you take `batches` or `episodes` from it.
             auto_reset: Whether to reset first. If not, `tensordict` is where to go on from.
             tensordict: The input of the first reset, or of the first step. A whole step, such as
                 the last of another rollout, is gone on from at its `"next"`.
@@ -375,6 +387,11 @@ class EnvBase(ABC):
         Returns:
             The steps, with batch size `(*env.batch_size, time)`.
         """
+        if return_contiguous and self._schema.is_dynamic:
+            raise RuntimeError(
+                "The environment specs are dynamic. Call rollout with return_contiguous=False. "
+                "Or call batches or episodes, which give each dynamic leaf as a Ragged."
+            )
         loop = Loop(
             self, policy, Plan(max_steps, not break_when_any_done, return_contiguous, options)
         )
@@ -391,6 +408,8 @@ class EnvBase(ABC):
         in_workers: bool = False,
     ) -> Iterator[TensorDictBase]:
         """Consecutive rollouts of `steps` steps each, without end. The others are as for `rollout`.
+
+        A leaf with a dynamic dim is a `Ragged`.
 
         It resets when the first is asked for, and restarts finished envs. Joined, the batches equal
         one `rollout(..., break_when_any_done=False)`, but no gradient passes between them. If the
@@ -434,8 +453,7 @@ class EnvBase(ABC):
         """Exactly `n` whole episodes, with batch size `(n, time)`, from an env of any batch size.
 
         Which are taken doesn't depend on their lengths: in a batch of `k` envs, episode `i` is the
-        next one of env `i % k`. An env that has played its share goes on until all have. With
-        dynamic specs the result is a lazy stack of steps.
+        next one of env `i % k`. An env that has played its share goes on until all have.
 
         Args:
             n: The number of episodes.
@@ -445,7 +463,7 @@ class EnvBase(ABC):
 
         Returns:
             The episodes, as long as the longest. The root's `"filled"` is false in the padding,
-            where all else is zero, or `None` for non-tensor data.
+            where all else is zero, an empty list, or `None` for non-tensor data.
 
         >>> from marlspec import from_pettingzoo
         >>> games = from_pettingzoo("classic/tictactoe-v3").episodes(4)
@@ -550,31 +568,9 @@ class EnvBase(ABC):
         """The env under all transforms."""
         return self
 
-    def _completed(self, result: Any, method: str) -> TensorDictBase:
-        if self._gives_all_flags:
-            return result  # type: ignore[no-any-return]
-        if isinstance(result, dict):
-            result = TensorDict(result, self.batch_size, self.device)
-        if not is_node(result):
-            raise TypeError(f"expected {method} to return a tensordict, found {describe(result)}")
-        # A copy, as the env may keep the tensordict and write into it again.
-        data: TensorDictBase = result.copy()
-        if data.batch_dims < len(self.batch_size):
-            data.batch_size = self.batch_size
-        self._put_in_blocks(data)
-        if not all([complete_flags(data, path) for path in self._schema.flag_nodes]):  # noqa: C419
-            data = merge(data, self._specs["done"].zero(), overwrite=False)
-        return data
-
-    def _put_in_blocks(self, data: TensorDictBase) -> None:
-        """Puts each lazy group of `data` into the blocks of its kinds."""
-        if is_lazy(data):
-            return
-        dim = len(self.batch_size)
-        for name, (kinds, _) in self._schema.form.groups.items():
-            group = data.get(name, None)
-            if is_lazy(group) and group.stack_dim == dim and group.shape[dim] == kinds.count:
-                data.set(name, in_kinds(group, kinds, dim))
+    def _names_read(self) -> Collection[str] | None:
+        """The entries of a group that `_on_step` reads; `None` for all."""
+        return None
 
     def _agent_at(self, group: str, position: int, env: tuple[int, ...]) -> Any:
         """The id to call the agent at `position` by, in env `env` of the batch."""
@@ -619,8 +615,6 @@ class EnvBase(ABC):
 class StepEnv(EnvBase):
     """An env of this package. It is written on steps, and has its tensordict methods from here."""
 
-    _gives_all_flags = True
-
     @abstractmethod
     def _on_reset(self, now: Step | None) -> Step:
         """`_reset`. In a partial one, the result has a row for every env."""
@@ -631,11 +625,12 @@ class StepEnv(EnvBase):
 
     @built_in
     def _reset(self, tensordict: Any = None) -> TensorDictBase:
-        return self._on_reset(None if tensordict is None else Step.of(tensordict)).tensordict()
+        given = None if tensordict is None else self._schema.form.split(tensordict)
+        return self._on_reset(given).tensordict()
 
     @built_in
     def _step(self, tensordict: Any) -> TensorDictBase:
-        return self._on_step(Step.of(tensordict)).tensordict()
+        return self._on_step(self._schema.form.split(tensordict)).tensordict()
 
     def _steps_its_own_way(self) -> bool:
         """Whether a subclass has a method of its own, and so answers for its own specs."""

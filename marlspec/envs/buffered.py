@@ -1,7 +1,7 @@
 """Envs that work on a buffer, and make tensordicts only where a caller needs them."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from marlspec.envs.edits import Edits
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import Schema
+from marlspec.envs.stepping import no_reward
 from marlspec.specs.base import Device
 
 
@@ -61,6 +62,7 @@ class BufferEnv(StepEnv):
         self._served, self._buffer = served, buffer
         self._batched = served.batched(buffer.lead)
         self._ends = [buffer.arrays[i] for i in served.ends]
+        self._action_names = served.names_in_groups(served.actions)
         self._action_reader: ActionReader | None = None
         self._edits_seen: tuple[Schema | None, Edits | None] = None, None
 
@@ -100,7 +102,10 @@ class BufferEnv(StepEnv):
         if moving is None:
             return result
         # The buffer still has the last results of an env that rests, its rewards too.
-        return where(moving, result, Step.of(self.full_reward_spec.zero()))
+        return where(moving, result, no_reward(self))
+
+    def _names_read(self) -> Collection[str] | None:
+        return self._action_names
 
     def _take_step(self, now: Step, edits: Edits | None, which: np.ndarray | None) -> None:
         if any(map(np.count_nonzero, self._ends)):
@@ -118,13 +123,7 @@ class BufferEnv(StepEnv):
 
     def _result(self, columns: Sequence[int], *, anew: bool) -> Step:
         schema, buffer, edits = self._batched, self._buffer, self._edits_seen[1]
-        addresses: Sequence[Any] = schema.addresses
-        extras = None
-        if schema.form.loose:
-            extras = buffer.read([i for i in columns if addresses[i] is None])
-            columns = [i for i in columns if addresses[i] is not None]
-        tensors = buffer.tensors(columns, anew=anew)
-        result = Step({addresses[i]: x for i, x in tensors.items()}, extras, schema.form)
+        result = schema.step(buffer.columns(columns, anew=anew))
         return result if edits is None else edits.declared(result)
 
     def _edits(self) -> Edits | None:

@@ -10,7 +10,6 @@ from marlspec.data.errors import Code, Index, Key, SpecError, Violation, error_f
 from marlspec.data.layout import Found
 from marlspec.data.shapes import concrete
 from marlspec.data.steps import Step
-from marlspec.data.values import is_lazy
 from marlspec.envs.schema import Schema
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import layout_of, merged, violations_of
@@ -72,9 +71,7 @@ class Edits:
 
 def declared(schema: Schema, step: Step) -> Step:
     """Just the entries that the specs have, in their kinds."""
-    if is_lazy(step.extras):
-        return step
-    return schema.step(schema.values(schema.form.read(step), range(len(schema.columns))))
+    return schema.step(schema.values(step, range(len(schema.columns))))
 
 
 def left_out(before: Schema, edited: Schema, needed: Collection[Key]) -> set[Key]:

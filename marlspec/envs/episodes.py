@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.picking import padded_rows
+from marlspec.data.padded_rows import padded_rows
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
 from marlspec.data.values import require_count
@@ -27,10 +27,10 @@ def play_episodes(
     """What `env.episodes` gives."""
     n = require_count("n", n)
     schema = env._schema
-    loop = Loop(env, policy, Plan(max_steps, True, not schema.is_dynamic, options))
-    log, recording = _Log(schema, n, max_steps), Recording(schema.form, not schema.is_dynamic)
+    loop = Loop(env, policy, Plan(max_steps, True, True, options))
+    log, recording = _Log(schema, n, max_steps), Recording(schema.form, contiguous=True)
     for step in loop.steps(loop.start(), log.ends):
-        recording.add(step.recorded, schema.form.read(step.after))
+        recording.add(step.now, step.after)
         if log.is_complete:
             break
     if log.cut and max_steps == MAX_STEPS:

@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.data.blocks import Block
-from marlspec.data.errors import Key, SpecError
-from marlspec.data.overlay import parts_of
+from marlspec.data.errors import SpecError
 from marlspec.data.shapes import Shape
-from marlspec.data.steps import Step
-from marlspec.data.values import describe, is_lazy, is_node
+from marlspec.data.steps import Step, over
+from marlspec.data.values import describe
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import entries_in, is_composite, map_parts, with_entries
 
@@ -29,27 +27,16 @@ def completed_flags(spec: Any) -> Any:
     return spec
 
 
-def complete_flags(data: Any, path: Key) -> bool:
-    """Derives the done flags that the node at `path` lacks. False if it has none to go by."""
-    if is_lazy(data):
-        return all([complete_flags(part, path) for part in parts_of(data)])  # noqa: C419
-    if path:
-        node = data.get(path[0], None)
-        return (is_node(node) or type(node) is Block) and complete_flags(node, path[1:])
-    done, terminated, truncated = (data.get(name, None) for name in FLAGS)
+def derived_flags(done: Any, terminated: Any, truncated: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """All three flags, from those that aren't `None`. `done` alone counts as terminated."""
     given = [flag for flag in (done, terminated, truncated) if flag is not None]
-    if len(given) in (0, 3) or not all(isinstance(flag, Tensor) for flag in given):
-        return bool(given)
-    never = torch.zeros_like(given[0], dtype=torch.bool)
     if done is None:
         done = given[0].logical_or(given[-1])
-        data.set("done", done)
     if terminated is None:
-        terminated = done.logical_and(~never if truncated is None else truncated.logical_not())
-        data.set("terminated", terminated)
+        terminated = done.bool() if truncated is None else done.logical_and(truncated.logical_not())
     if truncated is None:
-        data.set("truncated", done.logical_and(terminated.logical_not()))
-    return True
+        truncated = done.logical_and(terminated.logical_not())
+    return done, terminated, truncated
 
 
 def reset_mask(now: Step | None, batch_size: Shape) -> Tensor | None:
@@ -59,10 +46,7 @@ def reset_mask(now: Step | None, batch_size: Shape) -> Tensor | None:
 
 def with_reset_mask(now: Step, envs: Tensor) -> Step:
     """The input of a reset of these envs of the batch."""
-    mask = envs.unsqueeze(-1)
-    if now.form is None:
-        return Step.of(now.tensordict().set("_reset", mask))
-    return now._replace(columns=now.columns | {(("_reset",), 0): mask[None]})
+    return over(now, now.form.at_root({"_reset": envs.unsqueeze(-1)}))
 
 
 def step_mask(now: Step, batch_size: Shape) -> Tensor | None:

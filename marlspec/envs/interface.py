@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.steps import Step
 from marlspec.envs.agents import kind_names, unique_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.schema import Schema
@@ -34,7 +33,7 @@ def schema_of(env: EnvBase) -> Schema:
 
 def finished(env: EnvBase, data: TensorDictBase) -> Tensor | None:
     """Which envs of the batch have ended their episode in `data`, or `None` if none has."""
-    return env._schema.finished(Step.of(data))
+    return env._schema.finished(env._schema.form.split(data))
 
 
 def has_rules_for_actions(env: EnvBase) -> bool:

@@ -71,6 +71,11 @@ class Kind:
         """Those of its agents in their group."""
         return [member[-1] for member in self.members if member]
 
+    @property
+    def holder(self) -> int:
+        """Its number in the addresses of a step's columns, if it is a kind of a group."""
+        return self.schema.form.groups[self.path[0]].numbers[self.number]
+
     @cached_property
     def device(self) -> torch.device | None:
         """That of its tensors."""

@@ -14,6 +14,7 @@ from torch.nn.modules import module as modules
 from marlspec.data.errors import show_key
 from marlspec.data.overlay import merge
 from marlspec.data.recording import Recording
+from marlspec.data.step_form import StepForm
 from marlspec.data.steps import NEXT, Step, over
 from marlspec.data.values import describe, is_node
 from marlspec.envs import stepping
@@ -40,12 +41,16 @@ class StepPolicy(nn.Module):
         """
         if not is_node(tensordict):
             raise TypeError(f"expected a tensordict, found {describe(tensordict)}")
-        written = self._on_step(Step.of(tensordict)).tensordict()
+        written = self._on_step(self._form_for(tensordict).split(tensordict)).tensordict()
         result: TensorDictBase = merge(tensordict, written)
         return result
 
     def _on_step(self, now: Step) -> Step:
         """All that the policy writes."""
+        raise NotImplementedError
+
+    def _form_for(self, tensordict: TensorDictBase) -> StepForm:
+        """The form of its env's steps, with the batch size of this data."""
         raise NotImplementedError
 
     def _for_env(self, env: "EnvBase") -> "StepPolicy":
@@ -67,13 +72,11 @@ class Transition(NamedTuple):
     """One step of the loop.
 
     Attributes:
-        now: Its input as the env got it.
-        recorded: The same in the env's form, which no user code has written into since.
+        now: Its input, with what the policy wrote.
         finished: The envs whose episode ended with it; `None` if none did.
     """
 
     now: Step
-    recorded: Step
     after: Step
     finished: Tensor | None
 
@@ -88,7 +91,7 @@ class Plan(NamedTuple):
     Attributes:
         steps: The most in one rollout.
         restart: Whether finished envs start again.
-        contiguous: Whether each agent's entries become single tensors.
+        contiguous: Whether the steps become one tensordict.
         options: Those of each reset.
     """
 
@@ -108,40 +111,33 @@ class Loop:
             raise TypeError(f"expected a callable as the policy, found {describe(policy)}")
         if isinstance(policy, StepPolicy):
             policy._require_fit(env)
-        if plan.contiguous and env._schema.is_dynamic:
-            raise RuntimeError(
-                "The environment specs are dynamic. Call rollout with return_contiguous=False."
-            )
         self._env, self.policy, self.plan = env, policy, plan
         self._has_warned = False
 
     def start(self, tensordict: TensorDictBase | None = None) -> Step:
         """The input of the first step after a reset."""
-        given = None if tensordict is None else Step.of(tensordict)
+        given = None if tensordict is None else self._env._schema.form.split(tensordict)
         return stepping.start(self._env, given, self.plan.options)
 
     def resume(self, tensordict: TensorDictBase | None) -> Step:
         """The input of a step, given such an input or the whole step before."""
         if tensordict is None:
             raise ValueError("with auto_reset=False, pass the tensordict to go on from")
-        given = Step.of(tensordict)
-        if self._env._schema.is_a_result(given.written()):
-            return self._going_on(Step.of(self._env.step_mdp(tensordict)))
+        schema = self._env._schema
+        given = schema.form.split(tensordict)
+        if schema.is_a_result(given.next):
+            return self._going_on(schema.form.split(self._env.step_mdp(tensordict)))
         return self._going_on(given.without(frozenset({NEXT})))
 
     def steps(self, now: Step, ends: Ends | None = None) -> Iterator[Transition]:
         """The steps from `now` on, without end. An env restarts when the next step is asked for."""
         env, schema, act = self._env, self._env._schema, actor(self._env, self.policy)
-        takes_steps = stepping.takes_steps(env)
         while True:
-            before, now = now, act(now)
-            # User code may write into its tensordict later, so the record takes its copy now.
-            recorded = schema.form.read(now, before)
-            now = recorded if takes_steps else Step.of(now.tensordict())
-            after = stepping.advance(env, now)
+            now = schema.form.read(act(now))
+            after = schema.form.read(stepping.advance(env, now))
             after, finished = (after, schema.finished(after)) if ends is None else ends(after)
-            yield Transition(now, recorded, after, finished)
-            now = self._restarted(stepping.carry(env, now, after), finished, recorded.next)
+            yield Transition(now, after, finished)
+            now = self._restarted(stepping.carry(env, now, after), finished, now.next)
 
     def run(
         self, now: Step, on_step: Callable[[Step], None] | None = None
@@ -152,10 +148,9 @@ class Loop:
             form, self.plan.contiguous, self.plan.steps if self.plan.restart else None
         )
         for step in islice(self.steps(now), self.plan.steps):
-            after = form.read(step.after)
-            recording.add(step.recorded, after)
+            recording.add(step.now, step.after)
             if on_step is not None:
-                on_step(after)
+                on_step(step.after)
             if step.finished is not None and not self.plan.restart:
                 break
         return recording, step
@@ -177,7 +172,7 @@ class Loop:
                 warnings.warn(MOVED, stacklevel=2)
                 now = self.start()
             else:
-                now = self._restarted(now, last.finished, last.recorded.next)
+                now = self._restarted(now, last.finished, last.now.next)
 
     def rollouts(self) -> Iterator[TensorDictBase]:
         """`batches` as tensordicts."""
@@ -223,7 +218,7 @@ def _through_user_code(policy: Policy, now: Step) -> Step:
     given = now.tensordict()
     result = policy(given)
     if result is given:
-        return Step.of(given)
+        return now.form.split(given, now)
     if not is_node(result):
         raise TypeError(f"expected the policy to return a tensordict, found {describe(result)}")
-    return Step.of(merge(given, result.copy()))
+    return now.form.split(merge(given, result.copy()), now)

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values
 from marlspec.data.layout import Found
 from marlspec.data.shapes import concrete
 from marlspec.data.steps import Step
+from marlspec.data.teams import Values, members_of
 from marlspec.data.values import MISSING, wrap_objects
 from marlspec.envs.schema import Schema
 from marlspec.specs.leaves.base import Leaf

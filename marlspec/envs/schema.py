@@ -1,6 +1,6 @@
 """What follows from an env's five specs, worked out once."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import product
@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
-from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.errors import Code, SpecError
 from marlspec.data.kinds import kinds_of
-from marlspec.data.layout import Column, Found, GroupForm, Node, Record, Stack
+from marlspec.data.layout import Column, Found, Stack
 from marlspec.data.shapes import Shape
-from marlspec.data.steps import NEXT, Address, Columns, Group, Step, StepForm, over, widened
-from marlspec.data.values import MISSING, describe
+from marlspec.data.stacks import StackForm, as_entries
+from marlspec.data.step_form import column_of, lists_of, step_form_of
+from marlspec.data.steps import NEXT, Address, Columns, Step, over
+from marlspec.data.teams import Values, members_of, stacked
+from marlspec.data.values import MISSING, describe, widened
 from marlspec.envs.agents import Groups, KindNames, require_alike, unique_names
-from marlspec.envs.flags import FLAGS
+from marlspec.envs.flags import FLAGS, derived_flags
 from marlspec.envs.kinds import kinds_in
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import (
@@ -62,13 +63,10 @@ class Schema:
         self.kinds = kinds_in(self, {group: list(own) for group, own in names.items()})
         self.kind_of = {i: kind for kind in self.kinds for i in kind.columns.values()}
 
-        self.form = _form_of(self)
-        self.addresses: list[Address | None] = [
-            None if self.form.is_loose(column.key) else (column.key, self.kind_of[i].number)
-            for i, column in enumerate(self.columns)
-        ]
-        """Where each column is in a step; `None` for one that is in its extras."""
-
+        self.form, self.addresses, self._leaf_stacks = step_form_of(
+            self.layout, tuple(self.specs.shape), self.specs.device
+        )
+        self._lists = {i for i, own in enumerate(self.addresses) if -1 in self.form.leaves[own]}
         self.actions = self.playing("action")
         self.states = self.playing("state")
         self.dones = self.playing("done")
@@ -76,8 +74,8 @@ class Schema:
         self.at_step = self.playing("observation", "state", "done", "reward")
         self.mask_of = {i: m for i in self.actions if (m := self._mask_column(i)) is not None}
 
-        flags = [key for key in self.keys["done"] if key[-1] in FLAGS]
-        self.flag_nodes = list(dict.fromkeys(key[:-1] for key in flags))
+        flags = (self.addresses[i] for i in self.dones if self.columns[i].key[-1] in FLAGS)
+        self._flag_nodes: list[Address] = list(dict.fromkeys((k[:-1], kind) for k, kind in flags))
         self.ends = [i for i in self.dones if self.columns[i].key == ("done",)] or [
             i for i in self.dones if self.columns[i].key[-1] == "done"
         ]
@@ -86,7 +84,7 @@ class Schema:
         self.rewards = frozenset(self.keys["reward"])
         self.spent = self.rewards | {NEXT, ("_step",), *self.keys["action"]}
         """What the input of a step doesn't pass on to that of the next."""
-        self._nobody_done: Tensor | None = None
+        self._nobody_done: object = None
         """The latest root `done` that was false throughout. As a rule the next step has it too."""
 
     # Other schemas of the same env
@@ -116,6 +114,10 @@ class Schema:
         """The columns of these roles."""
         return self.layout.under([key for role in roles for key in self.keys[role]])
 
+    def names_in_groups(self, columns: Iterable[int]) -> frozenset[str]:
+        """The entries of their groups under which these columns lie."""
+        return frozenset(name for i in columns for name in self.columns[i].key[:2])
+
     def beside(self, column: int, name: str) -> int | None:
         """The column of the same agents that has another last name."""
         kind, key = self.kind_of[column], self.columns[column].key
@@ -124,16 +126,16 @@ class Schema:
     # Steps
 
     def values(self, step: Step, columns: Collection[int]) -> Found:
-        """What any step has in these columns, unchecked and not copied."""
-        if step.form is not None:
-            step = self.form.read(step)
-        tensors: Mapping[Address | None, Tensor] = step.columns  # type: ignore[assignment]
+        """What a step of any form has in these columns, unchecked and not copied."""
+        held, addresses = self.form.read(step).columns, self.addresses
         found: Found = {}
         for i in columns:
-            if (tensor := tensors.get(self.addresses[i])) is not None:
-                found[i] = tensor
-        if step.extras is not None and len(found) < len(columns):
-            return self.layout.split(step.extras, wanted=set(columns) - found.keys()) | found
+            if (column := held.get(addresses[i])) is not None:
+                found[i] = column
+        for address, stack in self._leaf_stacks.items():
+            if wanted := stack.numbers.intersection(found):
+                found = {i: values for i, values in found.items() if i not in wanted}
+                found |= stack.columns_of(held[address], wanted)
         return found
 
     def get(self, step: Step, column: int) -> Tensor | None:
@@ -144,18 +146,36 @@ class Schema:
     def step(self, found: Mapping[int, Values]) -> Step:
         """A step of just these values, which nobody may change later."""
         columns: Columns = {}
-        loose: Found = {}
         for i, values in found.items():
-            address, tensor = self.addresses[i], stacked(values)
-            if address is not None and tensor is not None:
-                columns[address] = tensor
+            address = self.addresses[i]
+            if i in self._lists:
+                ndim = self.layout.batch_ndims[i]
+                columns[address] = lists_of(values, ndim, self.form.leaves[address])
             else:
-                loose[i] = values
-        return Step(columns, self.layout.join(loose) if loose else None, self.form)
+                columns[address] = values if type(values) is Tensor else column_of(values)
+        for address, stack in self._leaf_stacks.items():
+            if address in columns:
+                columns[address] = column_of(as_entries(stack.join(found, ())))
+        return Step(columns, self.form)
 
     def write(self, step: Step, found: Mapping[int, Values]) -> Step:
         """The step with these values in their columns."""
         return over(step, self.step(found))
+
+    def with_all_flags(self, result: Step) -> Step:
+        """An env's result with the done flags that it lacks: derived from the others, or false."""
+        columns, is_complete = dict(result.columns), True
+        for path, kind in self._flag_nodes:
+            addresses = [((*path, name), kind) for name in FLAGS]
+            given = [columns.get(address) for address in addresses]
+            if all(flag is None for flag in given):
+                is_complete = False
+            elif all(flag is None or isinstance(flag, Tensor) for flag in given):
+                columns.update(zip(addresses, derived_flags(*given)))
+        if not is_complete:
+            defaults = self.form.split(self.specs["done"].zero()).columns
+            columns |= {address: x for address, x in defaults.items() if address not in columns}
+        return result._replace(columns=columns)
 
     def any_flag(self, step: Step, columns: Sequence[int]) -> Tensor:
         """For each env of the batch, whether any flag in these columns is set."""
@@ -207,7 +227,7 @@ class Schema:
         """Whether a `"next"` entry is what `step` gave, and not just what a policy wrote there."""
         return written is not None and bool(self.values(written, self.dones))
 
-    def _laid_out_groups(self, whole: Any) -> Iterator[tuple[str, tuple[GroupForm, list[Any]]]]:
+    def _laid_out_groups(self, whole: Any) -> Iterator[tuple[str, tuple[StackForm, list[Any]]]]:
         """The form, and one agent's spec for each kind, of each group that has its agents' dim."""
         if not isinstance(whole, CompositeSpec):
             return
@@ -226,7 +246,7 @@ class Schema:
                 models = [models[kinds.numbers[positions[0]]] for positions in own.values()]
                 kinds = kinds_of(tuple(own.values()))
             keys = frozenset(key[0] for key in keys_of(stack))
-            yield name, (GroupForm(kinds, axis, "tensordicts", keys, is_lazy), models)
+            yield name, (StackForm(kinds, axis, "tensordicts", keys, True, is_lazy), models)
 
     def _mask_column(self, action: int) -> int | None:
         key, leaf, _ = self.columns[action]
@@ -272,35 +292,3 @@ def _whole(specs: CompositeSpec, groups: Groups) -> Any:
                     empty = CompositeSpec({name: group}, shape=whole.shape, device=whole.device)
                     whole = merged([empty, whole])
     return whole
-
-
-def _form_of(schema: Schema) -> StepForm:
-    """Tensors of a fixed shape are columns, at the root and in the groups. All else is loose."""
-    ndim = schema.specs.ndim
-    groups: dict[str, Group] = {}
-    further: dict[Address, Shape] = {}
-    loose: set[Key] = set()
-
-    def visit(node: Node, kind: int, outer: Shape) -> None:
-        if isinstance(node, int):
-            key, leaf, _ = schema.columns[node]
-            if leaf.dtype is None or leaf.is_dynamic:
-                loose.add(key)
-        elif isinstance(node, Record):
-            key = node.at.key
-            if len(node.shape) > len(outer):
-                further[key, kind] = tuple(node.shape[ndim:])
-            if key and not node.entries and not (len(key) == 1 and key[0] in groups):
-                loose.add(key)
-            for inner in node.entries.values():
-                visit(inner, kind, node.shape)
-        elif isinstance(node.form, GroupForm):
-            groups[node.at.key[0]] = Group(node.form.kinds, node.form.is_lazy)
-            for number, part in enumerate(node.parts):
-                visit(part, number, outer)
-        else:
-            loose.add(node.at.key)
-
-    visit(schema.layout.root, 0, schema.specs.shape)
-    batch_size, device = tuple(schema.specs.shape), schema.specs.device
-    return StepForm(batch_size, device, groups, further, frozenset(loose))

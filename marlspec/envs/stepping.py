@@ -1,17 +1,17 @@
 """Running any env on steps, and the one adapter between steps and user code.
 
 A part of ours takes and gives steps. If a user has written the method instead, or has overridden
-ours, it is called with a tensordict, and what it returns is wrapped as a step.
+ours, it is called with a tensordict, and what it returns is read into a step.
 """
 
 from collections.abc import Callable, MutableMapping
 from copy import copy
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
-from marlspec.data.overlay import overlay
 from marlspec.data.steps import NEXT, Step, over, where
+from marlspec.data.values import describe, is_node
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.sampling import random_actions
 
@@ -37,11 +37,6 @@ def is_built_in(owner: object, name: str) -> bool:
     return getattr(method, "__func__", None) in _BUILT_IN and method.__self__ is owner
 
 
-def takes_steps(env: "EnvBase") -> bool:
-    """Whether no user code gets the input of this env's step as it is."""
-    return is_built_in(env, "step") and is_built_in(env, "_step")
-
-
 # The four verbs, as the loop and the wrappers call them
 
 
@@ -51,28 +46,30 @@ def start(env: "EnvBase", now: Step | None, options: Any) -> Step:
         return plain_start(env, now, options)
     given = None if now is None else now.tensordict()
     # A subclass's `reset` need only take options if it is given some.
-    return Step.of(env.reset(given) if options is None else env.reset(given, options=options))
+    fresh = env.reset(given) if options is None else env.reset(given, options=options)
+    return env._schema.form.split(fresh)
 
 
 def advance(env: "EnvBase", now: Step) -> Step:
     """What `env.step` puts under `"next"`."""
     if is_built_in(env, "step"):
         return plain_advance(env, now)
-    return Step.of(env.step(now.tensordict()).get("next"))
+    return env._schema.form.split(env.step(now.tensordict()).get("next"), now)
 
 
 def carry(env: "EnvBase", now: Step, after: Step) -> Step:
     """`env.step_mdp`."""
     if is_built_in(env, "step_mdp"):
         return plain_carry(env, now, after)
-    return Step.of(env.step_mdp(now.tensordict().set("next", after.tensordict())))
+    following = env.step_mdp(now.tensordict().set("next", after.tensordict()))
+    return env._schema.form.split(following, after)
 
 
 def draw(env: "EnvBase", now: Step) -> Step:
     """What `env.rand_action` writes."""
     if is_built_in(env, "rand_action"):
         return random_actions(env._schema, now, env._samplers, env.generator)
-    return Step.of(env.rand_action(now.tensordict()))
+    return env._schema.form.split(env.rand_action(now.tensordict()), now)
 
 
 # The same as `EnvBase` does them
@@ -100,8 +97,7 @@ def plain_advance(env: "EnvBase", now: Step) -> Step:
 
 def with_written(env: "EnvBase", now: Step, result: Step) -> Step:
     """An env's result over what a policy wrote under `"next"`, which is then its latest data."""
-    written = now.written()
-    env._latest_data = after = result if written is None else over(written, result)
+    env._latest_data = after = result if now.next is None else over(now.next, result)
     return after
 
 
@@ -118,7 +114,11 @@ def current(env: "EnvBase") -> Step:
 
 def held(env: "EnvBase") -> Step:
     """The result of a step for an env that rests: its latest data, and no reward."""
-    return over(current(env), Step.of(env.full_reward_spec.zero()))
+    return over(current(env), no_reward(env))
+
+
+def no_reward(env: "EnvBase") -> Step:
+    return env._schema.form.split(env.full_reward_spec.zero())
 
 
 def own_options(options: Any) -> Any:
@@ -132,8 +132,20 @@ def _called(env: Any, method: str, now: Step | None) -> Step:
         on_steps = env._on_step if method == "_step" else env._on_reset
         step: Step = env._inside(on_steps, now)
         return step
-    given: TensorDictBase | None = None if now is None else now.tensordict()
+    return result_of(env, method, None if now is None else now.tensordict())
+
+
+def result_of(env: "EnvBase", method: str, given: TensorDictBase | None) -> Step:
+    """What a user's `_reset` or `_step` makes of a tensordict."""
     result = env._inside(getattr(env, method), given)
-    if method == "_step" and result is given:
-        result = overlay(result, None, {"next": True})
-    return Step.of(env._completed(result, method))
+    return completed(env, result, method).without(frozenset({NEXT}))
+
+
+def completed(env: "EnvBase", result: Any, method: str) -> Step:
+    """A copy of what user code returned as a result, with all done flags."""
+    if isinstance(result, dict):
+        result = TensorDict(result, env.batch_size, env.device)
+    if not is_node(result):
+        raise TypeError(f"expected {method} to return a tensordict, found {describe(result)}")
+    schema = env._schema
+    return schema.with_all_flags(schema.form.split(result, env._latest_data))

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from marlspec.data import shapes
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Place, SpecError, Violation, show_some
 from marlspec.data.kinds import Kinds
-from marlspec.data.layout import Column, Found, Layout, Node, holders
+from marlspec.data.layout import Column, Found, Layout, Node
 from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.data.teams import Values, holders, members_of
 from marlspec.data.values import has_tensors
 from marlspec.specs import indexing
 from marlspec.specs.audit import Audit, FormAudit

@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 
 from marlspec.data import shapes
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Key, Place, SpecError, Violation, error_for
 from marlspec.data.kinds import Kinds, crossed, one_kind
 from marlspec.data.layout import Node, Record
 from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.data.teams import Values
 from marlspec.specs import records
 from marlspec.specs.audit import Audit
 from marlspec.specs.base import Columns, Device, TensorSpec, as_device

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, MutableSet, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Key, SpecError, error_for, show_key, show_some
 from marlspec.data.kinds import crossed
 from marlspec.data.stacks import SplitError, StackForm, by_position
+from marlspec.data.teams import Values
 from marlspec.data.values import is_node
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.cache import Cached

@@ -6,14 +6,19 @@ from typing import TYPE_CHECKING, Any
 from tensordict import TensorDict
 
 from marlspec.data import shapes
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Place
-from marlspec.data.layout import holders
 from marlspec.data.shapes import Shape
 from marlspec.data.stacks import as_entries
-from marlspec.data.teams import by_name, entries_of
-from marlspec.data.values import MISSING, MISSING_ENTRY, describe, is_lazy, is_node, lazy_stack
+from marlspec.data.teams import Values, by_name, entries_of, from_names, holders, members_of
+from marlspec.data.values import (
+    MISSING,
+    MISSING_ENTRY,
+    describe,
+    is_lazy,
+    is_node,
+    lazy_stack,
+    names_of,
+)
 from marlspec.specs.audit import Audit
 from marlspec.specs.base import TensorSpec, on_present, unknown_key
 from marlspec.specs.leaves.non_tensor import NonTensorSpec
@@ -24,7 +29,7 @@ if TYPE_CHECKING:
 
 def lead(spec: "CompositeSpec", x: Any) -> Shape | None:
     """The extra batch dims of `x`; if it declares none, those that all its entries have."""
-    if is_node(x) and (x.batch_dims > spec.ndim or is_lazy(x)):
+    if is_node(x) and (x.batch_dims > spec.ndim or is_lazy(x)) and -1 not in spec._shape:
         return shapes.leading(x.batch_size, spec.ndim)
     table = entries_of(x)
     if table is None:
@@ -37,7 +42,7 @@ def lead(spec: "CompositeSpec", x: Any) -> Shape | None:
 
 
 def check(spec: "CompositeSpec", values: Values, at: Place, audit: Audit) -> None:
-    if not spec._entries or type(values) is not Block:
+    if not spec._entries or type(values) is not TensorDict:
         members = members_of(values)
         if not spec._entries or set(map(type, members)) != {TensorDict}:
             kept = [i for i, x in enumerate(members) if _is_dense(spec, x, at.only([i]), audit)]
@@ -61,7 +66,7 @@ def _is_dense(spec: "CompositeSpec", value: Any, at: Place, audit: Audit) -> boo
         audit.add(at.violation(0, problem, Code.SHAPE))
     elif is_lazy(value):
         if value.stack_dim < len(at.lead):
-            check(spec, value.tensordicts, _inside(at, value), audit)
+            check(spec, list(value.tensordicts), _inside(at, value), audit)
         else:
             _form_for(spec, value, at)._audit([value], at, audit)
     elif entries_of(value) is None:
@@ -92,9 +97,10 @@ def project(spec: "CompositeSpec", values: Values, at: Place) -> Values:
             raise place.error(min(absent), MISSING_ENTRY, Code.MISSING)
         result = entry._project(own, place)
         table[name] = as_entries(result) if entry._is_stack and type(result) is list else result
-    if type(values) is Block and values.shape == (*at.lead, *spec._shape):
-        block = values.like(table)
-        if block.is_whole() and block.device == spec._device:
+    if type(values) is TensorDict and values.shape[1:] == (*at.lead, *spec._shape):
+        block = from_names(table, len(values), values.shape[1:], values.device)
+        if type(block) is TensorDict and block.device == spec._device:
+            block.names = names_of(values)
             return block
     results = []
     for value, entries in zip(members_of(values), _tables(table, len(values))):
@@ -109,7 +115,7 @@ def _project_lazy(spec: "CompositeSpec", value: Any, at: Place) -> Any:
         return members_of(project(spec, [value], at))[0]
     if value.stack_dim >= len(at.lead):
         return _form_for(spec, value, at)._project([value], at)[0]
-    steps = members_of(project(spec, value.tensordicts, _inside(at, value)))
+    steps = members_of(project(spec, list(value.tensordicts), _inside(at, value)))
     result = lazy_stack(steps, value.stack_dim)
     result.names = value.names
     return result
@@ -160,7 +166,7 @@ def _lazy_to_numpy(spec: "CompositeSpec", value: Any, at: Place) -> Any:
         return to_numpy(spec, [value], at)[0]
     if value.stack_dim >= len(at.lead):
         return _form_for(spec, value, at)._to_numpy([value], at)[0]
-    return to_numpy(spec, value.tensordicts, _inside(at, value))
+    return to_numpy(spec, list(value.tensordicts), _inside(at, value))
 
 
 def ragged_form(spec: "CompositeSpec") -> TensorSpec | None:
@@ -212,5 +218,6 @@ def _agreed_lead(spec: "CompositeSpec", table: dict[str, Any], at: Place) -> Sha
 def _batch_size(spec: "CompositeSpec", table: dict[str, Any], lead: Shape) -> Shape:
     batch = (*lead, *spec._shape) if lead else spec._shape
     if -1 in batch and table:
-        return tuple(next(iter(table.values())).shape[: len(batch)])
+        # A `Ragged` has fewer dims than the batch, since it holds the dynamic one itself.
+        return min((tuple(entry.shape[: len(batch)]) for entry in table.values()), key=len)
     return shapes.concrete(batch)

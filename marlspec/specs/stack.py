@@ -13,13 +13,13 @@ from torch import Tensor
 
 from marlspec.data import shapes
 from marlspec.data.arrays import is_object_array
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Code, Place, SpecError, plural, show_dtype, show_some
 from marlspec.data.kinds import Kinds, Partition, crossed, joined_by, sorted_by
 from marlspec.data.layout import Node, Stack
 from marlspec.data.shapes import Shape
 from marlspec.data.stacks import SplitError, StackForm, pooled, split_all
+from marlspec.data.teams import Values, members_of
+from marlspec.data.values import whole_shape
 from marlspec.specs import indexing
 from marlspec.specs.audit import Audit
 from marlspec.specs.base import Columns, TensorSpec
@@ -336,7 +336,7 @@ class LazyStackedTensorSpec(TensorSpec):
         kinds = self._plan().kinds
         if self.dtype is None:
             return StackForm(kinds, self._dim, "objects")
-        return StackForm(kinds, self._dim, "tensors" if self._ragged_dim is None else "ragged")
+        return StackForm(kinds, self._dim, "tensors" if self._ragged_dim is None else "uneven")
 
     def _split_raw(self, raw: Any) -> Sequence[Values]:
         form = self._form()
@@ -359,7 +359,9 @@ class LazyStackedTensorSpec(TensorSpec):
     def _lead(self, x: Any) -> Shape | None:
         if isinstance(x, list | tuple):
             return self._model(0)._lead(x[0]) if x else None
-        shape = None if isinstance(x, Tensor) and x.is_nested else getattr(x, "shape", None)
+        shape = getattr(x, "shape", None) if not isinstance(x, Tensor) else None
+        if isinstance(x, Tensor) and not x.is_nested:
+            shape = whole_shape(x)
         return shapes.leading(shape, self.ndim) if isinstance(shape, tuple) else None
 
     def _node(self, at: Place, columns: Columns) -> Node:

@@ -13,9 +13,8 @@ from marlspec.data.block_stack import BlockStack
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Key, Place, SpecError, show_key
 from marlspec.data.kinds import Kinds, sorted_by
-from marlspec.data.layout import holders
 from marlspec.data.picking import singles
-from marlspec.data.teams import gathered, kinds_in, split_team
+from marlspec.data.teams import gathered, holders, kinds_in, split_team
 from marlspec.data.values import MISSING, describe, is_lazy
 from marlspec.training import rows
 

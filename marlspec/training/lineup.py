@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import Code, Key, SpecError, show_id, show_key, show_some
-from marlspec.data.steps import widened
-from marlspec.data.values import describe
+from marlspec.data.values import describe, widened
 from marlspec.envs.agents import unique_names
 from marlspec.envs.findings import Finding
 from marlspec.envs.kinds import Kind

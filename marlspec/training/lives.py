@@ -14,8 +14,7 @@ from marlspec.data.block_stack import members_of, tensordict_of
 from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, Place, SpecError
 from marlspec.data.kinds import Kinds
-from marlspec.data.steps import widened
-from marlspec.data.values import describe, is_node
+from marlspec.data.values import describe, is_node, widened
 from marlspec.training.agents import Agents, kinds_across, with_agent_dim
 
 

@@ -9,8 +9,7 @@ from torch import Tensor
 from marlspec.data.errors import SpecError, show_key
 from marlspec.data.kinds import Kinds
 from marlspec.data.picking import at_own_times, at_times
-from marlspec.data.steps import widened
-from marlspec.data.values import describe, is_node, require_count
+from marlspec.data.values import describe, is_node, require_count, widened
 from marlspec.training.lives import (
     Timeline,
     all_true,

@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import pad
 
-from marlspec.data.steps import widened
+from marlspec.data.values import widened
 from marlspec.training.lives import Timeline, last_true
 
 

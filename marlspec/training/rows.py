@@ -8,12 +8,11 @@ import torch
 from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
-from marlspec.data.block_stack import tensordict_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Key, show_dtype
 from marlspec.data.overlay import copied
 from marlspec.data.teams import gathered
-from marlspec.data.values import lazy_stack, unwrap_objects, wrap_objects
+from marlspec.data.values import lazy_stack, tensordict_of, unwrap_objects, wrap_objects
 
 Table: TypeAlias = Block | np.ndarray
 """A block with the rows as its members, and arrays of objects for non-tensor data.

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from marlspec.data.block_stack import tensordict_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Key, SpecError
-from marlspec.data.steps import Address, Step, StepForm, over
-from marlspec.data.values import describe, payload, wrap_objects
+from marlspec.data.step_form import StepForm
+from marlspec.data.steps import Address, Step, over
+from marlspec.data.values import describe, payload, tensordict_of, wrap_objects
 from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of

@@ -9,7 +9,7 @@ from torch import Tensor
 from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, SpecError
 from marlspec.data.kinds import Kinds
-from marlspec.data.steps import widened
+from marlspec.data.values import widened
 from marlspec.envs.flags import FLAGS
 from marlspec.training import rows
 from marlspec.training.lives import Timeline, filled_steps, last_true, next_true, require_steps

@@ -7,10 +7,9 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.block_stack import tensordict_of
 from marlspec.data.errors import Code, SpecError, show_some
 from marlspec.data.teams import dense_form, entries_of
-from marlspec.data.values import describe
+from marlspec.data.values import describe, tensordict_of
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import agent_names, is_lazy_group, named_kinds
 from marlspec.specs.base import TensorSpec

@@ -9,11 +9,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Place, SpecError, error_for, locate
 from marlspec.data.layout import Column
 from marlspec.data.shapes import Shape, leading, spliced
+from marlspec.data.teams import Values, members_of, stacked
 from marlspec.data.values import MISSING, describe, form_problem, is_plain
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec

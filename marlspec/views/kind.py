@@ -10,7 +10,6 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import (
     Code,
@@ -25,7 +24,7 @@ from marlspec.data.errors import (
 from marlspec.data.kinds import as_index
 from marlspec.data.layout import Change, Leading, Node, Record
 from marlspec.data.shapes import Shape, leading, spliced
-from marlspec.data.teams import by_name, entries_of, gathered
+from marlspec.data.teams import by_name, entries_of, gathered, members_of
 from marlspec.data.values import form_problem, is_node, is_plain
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import layout_of

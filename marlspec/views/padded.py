@@ -11,12 +11,11 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
 from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Key, SpecError, show_dtype
 from marlspec.data.layout import Leading, Record
 from marlspec.data.shapes import Shape, spliced
-from marlspec.data.teams import dense_form
+from marlspec.data.teams import dense_form, members_of
 from marlspec.data.values import MISSING_ENTRY
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from marlspec.adapters.vmas.specs import finding
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, SpecError
 from marlspec.data.steps import Step
+from marlspec.data.teams import Values, members_of, stacked
 from marlspec.data.values import MISSING
 from marlspec.envs.actions import action_problem
 from marlspec.envs.edits import Edits

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key, show_dtype
-from marlspec.data.steps import Step, widened
-from marlspec.data.values import describe
+from marlspec.data.steps import Step
+from marlspec.data.values import describe, widened
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, Leafwise, Rows
 from marlspec.specs.leaves.base import Leaf

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import SpecError
-from marlspec.data.steps import Step, over, widened
+from marlspec.data.steps import Step, over
+from marlspec.data.values import widened
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.transforms.base import StepTransform
 from marlspec.envs.transforms.clashes import report_clashes

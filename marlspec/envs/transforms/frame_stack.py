@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key
-from marlspec.data.steps import Step, widened
+from marlspec.data.steps import Step
+from marlspec.data.values import widened
 from marlspec.envs.kinds import Presence
 from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.envs.transforms.leafwise import Blocks, Leafwise, Rows

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor
 
 from marlspec.data.arrays import as_numbers
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Key, SpecError, show_key
-from marlspec.data.layout import holders
 from marlspec.data.overlay import merge
 from marlspec.data.shapes import concrete
-from marlspec.data.steps import Step, over, where, widened
-from marlspec.data.values import describe, payload
+from marlspec.data.steps import Step, over, where
+from marlspec.data.teams import Values, holders, members_of, stacked
+from marlspec.data.values import describe, payload, widened
 from marlspec.envs.transforms.base import StepTransform
 from marlspec.envs.transforms.clashes import report_clashes
 from marlspec.envs.transforms.env import TransformedEnv

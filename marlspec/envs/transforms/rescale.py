@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key
-from marlspec.data.layout import holders
 from marlspec.data.steps import Step
+from marlspec.data.teams import Values, holders, members_of
 from marlspec.envs.schema import checked_block
 from marlspec.envs.transforms.base import StepTransform
 from marlspec.envs.transforms.env import TransformedEnv

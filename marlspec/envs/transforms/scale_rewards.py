@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key
-from marlspec.data.steps import Step, widened
+from marlspec.data.steps import Step
+from marlspec.data.values import widened
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.kinds import Kind
 from marlspec.envs.transforms.env import TransformedEnv

@@ -14,7 +14,8 @@ from torch import Tensor
 from marlspec.data.arrays import to_array
 from marlspec.data.block_stack import BlockStack
 from marlspec.data.errors import SpecError, show_key
-from marlspec.data.steps import Address, Step, StepForm
+from marlspec.data.step_form import StepForm
+from marlspec.data.steps import Address, Step
 from marlspec.data.values import is_lazy
 from marlspec.envs.schema import Schema
 

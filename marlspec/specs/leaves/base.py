@@ -13,13 +13,13 @@ from torch import Tensor
 
 from marlspec.data import shapes
 from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, Place, SpecError, Violation, show_dtype
 from marlspec.data.kinds import Kinds, crossed, one_kind, sorted_by
 from marlspec.data.layout import Column, Node
+from marlspec.data.ragged import Ragged, items_of, map_items, map_padded
 from marlspec.data.shapes import Shape, ShapeLike
-from marlspec.data.values import MISSING, describe, form_problem, is_plain
+from marlspec.data.teams import Values, members_of, stacked
+from marlspec.data.values import MISSING, describe, form_problem, is_plain, whole_shape
 from marlspec.specs.audit import Audit
 from marlspec.specs.base import Columns, Device, TensorSpec, as_device
 from marlspec.specs.indexing import Selection
@@ -347,13 +347,16 @@ class Leaf(TensorSpec):
     # Reading values
 
     def _lead(self, x: Any) -> Shape | None:
+        if isinstance(x, Ragged):
+            return shapes.leading(whole_shape(x), self.ndim)
         known = is_plain(x) or isinstance(x, np.ndarray)
         return shapes.leading(x.shape, self.ndim) if known else None
 
     def _audit(self, values: Values, at: Place, audit: Audit) -> None:
         shape, alone = self._value_shape(at), type(values) is list and len(values) == 1
         block: Any = values[0] if alone else stacked(values)  # type: ignore[index]
-        fits = is_plain(block) and shapes.fits(block.shape if alone else block.shape[1:], shape)
+        is_tensor = is_plain(block) or isinstance(block, Ragged)
+        fits = is_tensor and shapes.fits(whole_shape(block)[0 if alone else 1 :], shape)
         if fits and block.dtype is self._dtype:
             self._audit_values(block, at, audit)
             return
@@ -363,12 +366,14 @@ class Leaf(TensorSpec):
             return
         if problem := form_problem(block, shape):
             audit.add(at.violation(0, *problem))
-        if is_plain(block) and block.dtype is not self._dtype:
+        if is_tensor and block.dtype is not self._dtype:
             expected, found = show_dtype(self._dtype), show_dtype(block.dtype)
             audit.add(at.violation(0, f"expected dtype {expected}, found {found}", Code.DTYPE))
 
     def _audit_values(self, block: Tensor, at: Place, audit: Audit) -> None:
-        if self._overridden and self._overrides("is_in", at):
+        if isinstance(block, Ragged):
+            self._audit_lists(block, at, audit)
+        elif self._overridden and self._overrides("is_in", at):
             values = block if block.ndim > len(self._value_shape(at)) else block[None]
             fine = [bool(self.is_in(value)) for value in values]
             problem = f"expected a value that {type(self).__name__}.is_in accepts, found another"
@@ -376,6 +381,25 @@ class Leaf(TensorSpec):
             audit.require(torch.tensor(fine), lambda: faults)
         elif (corrected := self._corrected(block)) is not None:
             audit.require_equal(corrected, block, lambda: self._outliers(block, at))
+
+    def _audit_lists(self, lists: Ragged, at: Place, audit: Audit) -> None:
+        def outliers() -> Iterator[Violation]:
+            padded, _ = lists.padded()
+            inside, _ = self._nearest_lists(lists).padded()
+            # Whatever the padding is, it must not count as a fault.
+            real, _ = map_items(lists, torch.ones_like).padded()
+            return self._outliers(padded.where(real.bool(), self._nearest(inside)), at)
+
+        audit.require_equal(items_of(self._nearest_lists(lists)), items_of(lists), outliers)
+
+    def _nearest_lists(self, lists: Ragged) -> Ragged:
+        """`_nearest` on the items. They are padded only if the bounds vary along a batch dim."""
+        element, ndim = self, self.ndim - (len(whole_shape(lists)) - lists.ndim)
+        for _ in range(ndim):
+            if element.shape[0] < 1 or len(element._alike_along(0).members) > 1:
+                return map_padded(lists, self._nearest)
+            element = element._take(0, 0)
+        return map_items(lists, element._nearest)
 
     def _outliers(self, block: Tensor, at: Place) -> Iterator[Violation]:
         """A violation for each member of `block` that has values outside the spec."""
@@ -395,7 +419,7 @@ class Leaf(TensorSpec):
         """`convert` on each member's value, in one call if they are alike."""
         shape = self._value_shape(at)
         block = stacked(values) if at.members[0] else None
-        if block is not None and shapes.fits(block.shape[1:], shape):
+        if block is not None and shapes.fits(whole_shape(block)[1:], shape):
             return convert(block)
         for i, value in enumerate(members := members_of(values)):
             if problem := form_problem(value, shape):
@@ -405,18 +429,31 @@ class Leaf(TensorSpec):
     def _project(self, values: Values, at: Place) -> Values:
         if self._overrides("project", at):
             return list(map(self.project, members_of(values)))
-        return self._converted(values, at, lambda block: self._nearest(block.to(self._device)))
+
+        def nearest(block: Tensor) -> Tensor:
+            block = block.to(self._device)
+            return self._nearest_lists(block) if isinstance(block, Ragged) else self._nearest(block)
+
+        return self._converted(values, at, nearest)
 
     def _to_numpy(self, values: Values, at: Place) -> list[Any]:
         if self._overrides("to_numpy", at):
             return list(map(self.to_numpy, members_of(values)))
-        raw = self._converted(values, at, lambda x: self._to_raw(x.detach()).to("cpu", copy=True))
-        return list(map(to_array, members_of(raw)))
+
+        def to_raw(block: Tensor) -> Any:
+            if isinstance(block, Ragged):
+                return [to_raw(element) for element in block]
+            return to_array(self._to_raw(block.detach()).to("cpu", copy=True))
+
+        raw: Any = self._converted(values, at, to_raw)
+        return raw if isinstance(raw, list) else [raw[i, ...] for i in range(len(raw))]
 
     def _encode(self, values: Values, at: Place) -> Values:
         raws = members_of(values)
         if self._overrides("encode", at):
             return list(map(self.encode, raws))
+        if all(isinstance(raw, Ragged) for raw in raws):
+            return [self._encode_lists(raw, at.only([i])) for i, raw in enumerate(raws)]
         arrays: list[Any] = [as_numbers(raw) for raw in raws]
         for i, array in enumerate(arrays):
             if array is None:
@@ -430,6 +467,12 @@ class Leaf(TensorSpec):
                     raise
         # One by one, which also finds the member that is at fault.
         return [self._from_raw(array[None], at.only([i]))[0] for i, array in enumerate(arrays)]
+
+    def _encode_lists(self, lists: Ragged, at: Place) -> Ragged:
+        element = self
+        for _ in range(len(self._raw_shape) - (len(whole_shape(lists)) - lists.ndim)):
+            element = element._take(0, 0)
+        return map_items(lists, lambda items: element._from_raw(to_array(items)[None], at)[0])
 
     @property
     def _raw_shape(self) -> Shape:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Place
 from marlspec.data.shapes import Shape
+from marlspec.data.teams import Values
 from marlspec.specs.audit import Audit
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.choices import Choices

@@ -8,10 +8,9 @@ from tensordict import NonTensorData, is_non_tensor
 from torch import Tensor
 
 from marlspec.data import shapes
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Code, Place
 from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.data.teams import Values, members_of
 from marlspec.data.values import payload, wrap_objects
 from marlspec.specs.audit import Audit
 from marlspec.specs.base import Device

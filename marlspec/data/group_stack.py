@@ -1,0 +1,907 @@
+"""The lazy stack in front of a group.
+
+A parent calls private hooks on its children, so overriding public methods would not be enough.
+"""
+
+import json
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from tensordict import (
+    LazyStackedTensorDict,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+    is_tensor_collection,
+)
+from tensordict._pytree import _register_lazy_td_node
+from tensordict._reductions import _reduce_td
+from tensordict.base import (
+    _NESTED_TENSORS_AS_LISTS,
+    _NESTED_TENSORS_AS_LISTS_NONTENSOR,
+    NO_DEFAULT,
+    _register_tensor_class,
+)
+from tensordict.utils import _compact_body, _compact_render, _unravel_key_to_tuple
+from torch import Tensor
+
+from marlspec.data.errors import SpecError, plural, show_dtype, show_some
+from marlspec.data.group import Entries, Group, are_alike, form_of
+from marlspec.data.kinds import Kinds, along, crossed, kinds_of, one_kind
+from marlspec.data.members import Members, are_like_nodes
+from marlspec.data.ragged import Ragged
+from marlspec.data.shapes import Shape, spliced
+from marlspec.data.values import MISSING, named, names_of, table_of, tensordict_of, whole_shape
+
+Plain: Any = LazyStackedTensorDict
+_BY_MEMBER = (_NESTED_TENSORS_AS_LISTS, _NESTED_TENSORS_AS_LISTS_NONTENSOR)
+"""The `is_leaf`s with which tensordict asks for each member's leaves, to pair them with others."""
+_MEMBERS_SHOWN = 16
+_WAY_OUT = "use ByKind, which gives dense data with every key, or index an agent first"
+
+
+class UnevenKeyError(SpecError, KeyError):
+    """An entry was read for all agents at once, though they don't all have it in one form."""
+
+    __str__ = SpecError.__str__
+
+
+class GroupStack(Plain):  # type: ignore[misc]
+    """A `LazyStackedTensorDict` whose data is a `Group`.
+
+    An operation on keys or on other dims than the agents' is that operation on each of the group's
+    tensordicts. Whatever isn't overridden here goes member by member, and is slow but right, since
+    the members are views. `keys()` lists what any agent has, so what goes by keys can't drop one.
+    """
+
+    _group: Group
+    _members: Members | None = None
+    _is_locked = _hook_out = _hook_in = None
+    # For these tensordict means a stack that holds the very tensordicts that it is given.
+    lazy_stack, _new_lazy_unsafe = Plain.lazy_stack, Plain._new_lazy_unsafe
+
+    def __new__(cls, *members: Any, **options: Any) -> Any:
+        """tensordict makes a result as `type(self)(*members)`. Not all members fit a group."""
+        if are_like_nodes(members) and not any(map(_has_parameters, members)):
+            return object.__new__(cls)
+        return Plain(*members, **options)
+
+    def __init__(self, *members: TensorDict, **options: Any) -> None:
+        super().__init__(*(member.copy() for member in members), **options)
+
+    @staticmethod
+    def of(group: Group) -> "GroupStack":
+        stack = object.__new__(GroupStack)
+        stack._group, stack.stack_dim = group, group.dim
+        stack._batch_size = group.shared.batch_size
+        return stack
+
+    @staticmethod
+    def of_dense(dense: TensorDict, kinds: Kinds, dim: int) -> "GroupStack":
+        """A stack that shares all leaves of a tensordict, which has the agents along `dim`."""
+        entries = {name: _as_shared(entry, kinds, dim) for name, entry in table_of(dense).items()}
+        shared = tensordict_of(entries, dense.batch_size, dense.device, names_of(dense))
+        return GroupStack.of(Group.of(kinds, dim, shared))
+
+    @property
+    def group(self) -> Group:
+        """The data, with whatever has been changed in a member."""
+        if self._members is not None and self._members.held:
+            self._members.take_in(self._nested)
+        return self._group
+
+    # Members
+
+    @property
+    def tensordicts(self) -> Sequence[TensorDict]:
+        return self._views().all()
+
+    @tensordicts.setter
+    def tensordicts(self, members: Sequence[TensorDict]) -> None:
+        first, dim, count = members[0], self.stack_dim, len(members)
+        names = names_of(first)
+        shape = spliced(first.batch_size, dim, dim, (count,))
+        empty = tensordict_of({}, shape, first.device, names and [*names[:dim], None, *names[dim:]])
+        self._group, self._members = Group.of(one_kind(count), dim, empty), None
+        self._batch_size = empty.batch_size
+        for position, member in enumerate(members):
+            self._views().adopt(position, member, is_new=True)
+        orders = [list(table_of(member)) for member in members]
+        self._group.orders = [orders[kind[0]] for kind in self.group.kinds.members]
+
+    def _views(self) -> Members:
+        if self._members is None:
+            self._members = Members(self._group)
+        return self._members
+
+    def _nested(self, nodes: list[TensorDict]) -> "GroupStack":
+        nested = object.__new__(GroupStack)
+        nested.stack_dim = self.stack_dim
+        nested.tensordicts = nodes
+        nested._td_dim_name = self._td_dim_name
+        return nested
+
+    def _all_tensordicts(self) -> list[TensorDict]:
+        """The group's, and the members that someone holds."""
+        return [*self.group.tensordicts, *self._views().held.values()]
+
+    def _show(self, *names: str) -> None:
+        if self._members is not None and self._members.held:
+            self._members.show(names)
+
+    def as_plain(self) -> LazyStackedTensorDict:
+        """tensordict's own lazy stack, of these very members."""
+        return Plain(*self.tensordicts, stack_dim=self.stack_dim, stack_dim_name=self._td_dim_name)  # type: ignore[no-any-return]
+
+    def insert(self, index: int, tensordict: TensorDictBase) -> None:
+        plain = self.as_plain()
+        plain.insert(index, tensordict)
+        if not are_like_nodes(plain.tensordicts):
+            raise SpecError("expected an ordinary tensordict with the other members' batch size")
+        self.tensordicts, self._td_dim_name = plain.tensordicts, plain._td_dim_name  # type: ignore[assignment]
+
+    def extend(self, tensordicts: Any) -> None:
+        is_stack = isinstance(tensordicts, TensorDictBase)
+        for member in tensordicts.unbind(self.stack_dim) if is_stack else tensordicts:
+            self.append(member)
+
+    # Device, names and locks, which all the group's tensordicts agree on
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._group.shared.device
+
+    def _set_device(self, device: torch.device | None) -> Self:
+        for tensordict in self._all_tensordicts():
+            tensordict._set_device(device)
+        return self
+
+    def clear_device_(self) -> Self:
+        for tensordict in self._all_tensordicts():
+            tensordict.clear_device_()
+        return self
+
+    @Plain.names.getter  # type: ignore[untyped-decorator]
+    def names(self) -> list[str | None]:
+        return list(self._group.shared.names)
+
+    def _has_names(self) -> bool:
+        return self._group.shared._has_names()
+
+    def _set_names(self, names: Any) -> None:
+        for tensordict in self.group.tensordicts:
+            tensordict._set_names(names)
+        own = self.names
+        del own[self.stack_dim]
+        for member in self._views().held.values():
+            member._set_names(named(own))
+
+    def _erase_names(self) -> None:
+        self._set_names(None)
+
+    @property
+    def _td_dim_name(self) -> str | None:
+        return self._group.shared.names[self.stack_dim]  # type: ignore[no-any-return]
+
+    @_td_dim_name.setter
+    def _td_dim_name(self, name: str | None) -> None:
+        names = self.names
+        if names[self.stack_dim] != name:
+            names[self.stack_dim] = name
+            self._set_names(named(names))
+
+    @Plain.is_locked.getter  # type: ignore[untyped-decorator]
+    def is_locked(self) -> bool:
+        return self._group.shared.is_locked
+
+    @property
+    def _lock_parents_weakrefs(self) -> list[Any]:
+        return [ref for ref in self._group.shared._lock_parents_weakrefs if ref() is not self]
+
+    def _propagate_lock(self, parents: Any = None, *, is_compiling: bool) -> None:
+        # The plain class passes a lock on to whatever it has as its `tensordicts`.
+        self._is_locked = True
+        parents = None if is_compiling else [*(parents or ()), weakref.ref(self)]
+        for tensordict in self._all_tensordicts():
+            tensordict._propagate_lock(parents, is_compiling=is_compiling)
+
+    def _propagate_unlock(self) -> list[Any]:
+        self._is_locked = None
+        self._erase_cache()
+        return [node for td in self._all_tensordicts() for node in (*td._propagate_unlock(), td)]
+
+    @property
+    def _is_shared(self) -> bool:
+        return self._group.shared._is_shared
+
+    @property
+    def _is_memmap(self) -> bool:
+        return self._group.shared._is_memmap
+
+    def is_shared(self) -> bool:
+        return self._is_shared
+
+    def is_memmap(self) -> bool:
+        return self._is_memmap
+
+    @property
+    def _has_non_tensor(self) -> bool:
+        return any(tensordict._has_non_tensor for tensordict in self.group.tensordicts)
+
+    @property
+    def _reads_return_copies(self) -> bool:
+        return False
+
+    def _storage_is_read_only(self) -> bool:
+        return False
+
+    # Reading
+
+    def keys(
+        self,
+        include_nested: bool = False,
+        leaves_only: bool = False,
+        is_leaf: Any = None,
+        *,
+        sort: bool = False,
+    ) -> Any:
+        holder = self.as_plain() if is_leaf in _BY_MEMBER else self._stand_in()
+        return holder.keys(include_nested, leaves_only, is_leaf, sort=sort)
+
+    def _stand_in(self) -> TensorDict:
+        """A tensordict with some agents' entry under each key that any has."""
+        group = self.group
+        entries = _union([table_of(tensordict) for tensordict in group.tensordicts])
+        return tensordict_of({name: entries[name] for name in group.all_names()}, ())
+
+    def _key_list(self) -> list[str]:
+        return self.group.all_names()
+
+    def _maybe_get_list(self, key: str) -> Any:
+        """A parent's view of keys only looks at what class an entry has."""
+        return _union([table_of(tensordict) for tensordict in self.group.tensordicts]).get(key)
+
+    def entry_class(self, key: Any) -> Any:
+        found = self._stand_in().entry_class(key)
+        return Plain if found in (TensorDict, GroupStack) else found
+
+    def _get_str(self, key: str, default: Any = NO_DEFAULT, **options: Any) -> Any:
+        group = self.group
+        if options and self._is_everyones(key):
+            return self.as_plain()._get_str(key, default, **options)
+        if key in table_of(group.shared):
+            return table_of(group.shared)[key]
+        entries = group.by_kind(key)
+        if all(entry is MISSING for entry in entries):
+            return self._default_get(key, default)
+        if are_alike(entries, group.dim):  # As after a cast to one dtype.
+            group.divide(key, entries)
+            self._show(key)
+            return table_of(group.shared)[key]
+        if all(is_tensor_collection(entry) and not is_non_tensor(entry) for entry in entries):
+            return self.as_plain()._get_str(key, default)
+        raise _uneven(key, entries, group)
+
+    def _is_everyones(self, key: str) -> bool:
+        entries = self._group.by_kind(key)
+        return key in table_of(self._group.shared) or all(x is not MISSING for x in entries)
+
+    def _to_tensordict(self, *, retain_none: Any) -> Any:
+        return TensorDictBase._to_tensordict(self, retain_none=retain_none)
+
+    def _cast_reduction(self, **how: Any) -> Any:
+        if not how["further_reduce"]:
+            return self.to_tensordict()._cast_reduction(**how)
+        return super()._cast_reduction(**how)
+
+    def __repr__(self) -> str:
+        header = [f"batch_size=[{','.join(map(str, self.batch_size))}]"]
+        if self.device is not None:
+            header.append(f"device={self.device}")
+        start = f"{type(self).__name__}({', '.join(header)}, stack_dim={self.stack_dim}, fields="
+        kinds = []
+        for members in self._finest_kinds().members:
+            label = f"{plural('member', len(members))} {show_some(members, _MEMBERS_SHOWN)}"
+            kinds.append((label, ("", _compact_body(self._views().get(members[0])))))
+        return f"{start}{_compact_render(('', kinds), '', len(start), 1)})"
+
+    def _finest_kinds(self) -> Kinds:
+        """The agents that are alike in the nested groups too."""
+        kinds = self.group.kinds
+        for entry in table_of(self._group.shared).values():
+            if type(entry) is GroupStack and entry.stack_dim == self.stack_dim:
+                kinds = crossed(kinds, entry._finest_kinds())
+        return kinds
+
+    # Writing
+
+    def _set_str(self, key: str, value: Any, *, inplace: Any, validated: bool, **how: Any) -> Any:
+        group = self.group
+        if not (validated or isinstance(value, list)):
+            value, validated = self._validate_value(value, key=key), True
+        if inplace is not False and key in table_of(group.shared) and validated:
+            group.shared._set_str(key, value, inplace=inplace, validated=True, **how)
+        elif inplace is False and validated and not self.is_locked and _can_share(value, group.dim):
+            group.share(key, _as_shared(value, group.kinds, group.dim))
+            self._show(key)
+        else:
+            super()._set_str(key, value, inplace=inplace, validated=validated, **how)
+        return self
+
+    def _set_tuple(self, key: Any, value: Any, **how: Any) -> Any:
+        if len(key) == 1:
+            return self._set_str(key[0], value, **how)
+        if key[0] not in self._key_list() and how["inplace"] is not True:
+            nested = TensorDict(
+                batch_size=self.batch_size, device=self.device, names=names_of(self)
+            )
+            return self._set_str(
+                key[0], nested._set_tuple(key[1:], value, **how), inplace=False, validated=True
+            )
+        nested = table_of(self._group.shared).get(key[0])
+        if type(nested) is not GroupStack or nested.batch_size != self.batch_size:
+            return super()._set_tuple(key, value, **how)
+        nested._set_tuple(key[1:], value, **how)
+        return self
+
+    def _update_entries(self, source: Any, **how: Any) -> Any:
+        is_usual = how["keys_to_update"] is None and how["is_leaf"].__name__ == "_is_leaf_nontensor"
+        other = self._group_of(source, self.batch_size, self.stack_dim) if is_usual else None
+        if other is None or self.is_locked:
+            return super()._update_entries(source, **how)
+        if how["inplace"]:
+            return self if self._assign(..., other) else super()._update_entries(source, **how)
+        self.merge(other.map(TensorDict.clone) if how["clone"] else other)
+        return self
+
+    def can_merge(self, other: "GroupStack") -> bool:
+        is_alike = other.batch_size == self.batch_size and other.stack_dim == self.stack_dim
+        return is_alike and not self.is_locked
+
+    def merge(self, other: Group) -> None:
+        """`update` from a group of the same batch size, without tensordict's checks."""
+        group = self.group
+        if self.device is not None and other.shared.device != self.device:
+            other = other.map(lambda tensordict: tensordict.to(self.device))
+        for name in other.all_names():
+            old, new = table_of(group.shared).get(name), table_of(other.shared).get(name)
+            if new is None:
+                self._merge_parts(name, other)
+            elif isinstance(new, Tensor) or is_non_tensor(new):
+                group.share(name, new)
+                self._show(name)
+            elif type(old) is type(new) is GroupStack and old.can_merge(new):
+                old.merge(new.group)
+            elif type(old) is GroupStack:
+                old.update(new)
+            elif any(map(is_tensor_collection, group.by_kind(name))):
+                self._merge_members(name, other)
+            else:
+                self.set(name, new)
+
+    def _merge_parts(self, name: str, other: Group) -> None:
+        group, entries = self._group, other.by_kind(name)
+        if other.kinds is not group.kinds or not all(
+            isinstance(x, Tensor) or x is MISSING for x in entries
+        ):
+            self._merge_members(name, other)
+            return
+        shared = table_of(group.shared).get(name)
+        if any(entry is MISSING for entry in entries):
+            if shared is not None:
+                self._merge_members(name, other)
+                return
+            entries = [
+                old if new is MISSING else new for old, new in zip(group.by_kind(name), entries)
+            ]
+        group.divide(name, entries)
+        self._show(name)
+
+    def _merge_members(self, name: str, other: Group) -> None:
+        source = GroupStack.of(other)._select(name)
+        for member, own in zip(self.tensordicts, source.tensordicts):
+            member.update(own)
+        self.group  # noqa: B018
+
+    def _group_of(self, data: Any, shape: Shape, dim: int) -> Group | None:
+        """Data of this batch size as a group along `dim`, if that takes no copy."""
+        if type(data) is TensorDict and data.batch_size == shape and _can_share(data, dim):
+            data = GroupStack.of_dense(data, self._group.kinds, dim)
+        if type(data) is GroupStack and data.batch_size == shape and data.stack_dim == dim:
+            return data.group
+        return None
+
+    def _setitem_index(self, index: Any, value: Any) -> None:
+        if not self._assign_at(index, value):
+            super()._setitem_index(index, value)
+
+    def _update_at_(self, source: Any, index: Any, **how: Any) -> Any:
+        if how["keys_to_update"] is None and self._assign_at(index, source):
+            return self
+        return super()._update_at_(source, index, **how)
+
+    def _assign_at(self, index: Any, value: Any) -> bool:
+        items = self._spelled_out(index)
+        if items is None or not _is_everything(items[self._item_of_agents(items)]):
+            return False
+        shape, dim = self._indexed(items)
+        other = self._group_of(value, shape, dim)
+        return other is not None and self._assign(items, other)
+
+    def _assign(self, index: Any, other: Group) -> bool:
+        """Copies a group into this one's memory, if that has its keys in the same tensordicts."""
+        group = self.group
+        pairs = [(group.shared, other.shared)]
+        if any(map(table_of, other.parts)):
+            if other.kinds is not group.kinds:
+                return False
+            pairs += zip(group.parts, other.parts)
+        if not all(_has_room(target, source) for target, source in pairs):
+            return False
+        for target, source in pairs:
+            if table_of(source):
+                target[index] = source
+        return True
+
+    def _del(self, key: Any) -> None:
+        holders = [td for td in self.group.tensordicts if key and key in td.keys(True)]
+        if not holders:
+            self._stand_in().del_(key)  # For tensordict's error.
+        for tensordict in holders:
+            tensordict.del_(key)
+        self._show(key[0])
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        for tensordict in self.group.tensordicts:
+            tensordict.requires_grad_(requires_grad)
+        self._show(*self._key_list())
+        return self
+
+    def _detach_(self) -> None:
+        self._replace(self.group.map(TensorDict.detach))
+
+    def _replace(self, other: Group) -> Self:
+        """Takes the entries of a group of the same kinds in place of its own."""
+        names = self._key_list()
+        for mine, theirs in zip(self._group.tensordicts, other.tensordicts):
+            entries = dict(table_of(theirs))
+            table_of(mine).clear()
+            table_of(mine).update(entries)
+        self._show(*names)
+        return self
+
+    # Operations on keys and on leaves
+
+    def _select(self, *keys: Any, inplace: bool = False, strict: bool = False, **_: Any) -> Any:
+        if strict:
+            self._stand_in().select(*keys)  # For tensordict's error.
+        return self._narrowed(lambda td: td._select(*keys, strict=False, inplace=inplace), inplace)
+
+    def _exclude(self, *keys: Any, inplace: bool = False, **_: Any) -> Any:
+        return self._narrowed(lambda td: td._exclude(*keys, inplace=inplace), inplace)
+
+    def _narrowed(self, narrow: Callable[[Any], Any], inplace: bool) -> "GroupStack":
+        names = self._key_list() if inplace else []
+        result = GroupStack.of(self.group.map(narrow))
+        self._show(*names)
+        return self if inplace else result
+
+    def _clone(self, recurse: bool = True) -> "GroupStack":
+        def clone(entries: Entries) -> Entries:
+            if recurse:
+                return {name: entry.clone() for name, entry in entries.items()}
+            return {n: x if isinstance(x, Tensor) else x.copy() for n, x in entries.items()}
+
+        return GroupStack.of(self.group.map_entries(clone))
+
+    def _apply_nest(self, fn: Any, *others: Any, **how: Any) -> Any:
+        """A user's function sees one agent's leaf. tensordict's own conversions see all at once."""
+        by_member = (
+            how.get("named") or how.get("call_on_nested") or how.get("is_leaf") in _BY_MEMBER
+        )
+        reshapes = (
+            how.get("batch_size") is not None or how.get("names", NO_DEFAULT) is not NO_DEFAULT
+        )
+        if others or by_member or reshapes or not how.get("checked") or how.get("out") is not None:
+            return super()._apply_nest(fn, *others, **how)
+        group = self.group
+        results = [tensordict._apply_nest(fn, **how) for tensordict in group.tensordicts]
+        if how.get("inplace"):
+            self._show(*self._key_list())
+            return self
+        if all(result is None for result in results):
+            return None
+        device = next(result.device for result in results if result is not None)
+        tables = [{} if result is None else table_of(result) for result in results]
+        shared = tensordict_of(tables[0], self.batch_size, device, names_of(self))
+        return GroupStack.of(Group.of(group.kinds, group.dim, shared, tables[1:], group.orders))
+
+    def _flatten_keys_outplace(self, separator: str, is_leaf: Any) -> Any:
+        return grouped(super()._flatten_keys_outplace(separator, is_leaf))
+
+    def _where(self, *args: Any, **how: Any) -> Any:
+        return grouped(super()._where(*args, **how))
+
+    def _masked_fill(self, *args: Any, **how: Any) -> Any:
+        return grouped(super()._masked_fill(*args, **how))
+
+    def _compare(self, *args: Any, **how: Any) -> Any:
+        return grouped(super()._compare(*args, **how))
+
+    # Operations on dims
+
+    def _each(self, change: Callable[[Any], Any], dim: int | None = None) -> "GroupStack":
+        return GroupStack.of(self.group.map(change, dim))
+
+    def _spelled_out(self, index: Any) -> tuple[Any, ...] | None:
+        """An index that covers all batch dims without an ellipsis; `None` if it can't be one."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        items = [
+            torch.as_tensor(x) if isinstance(x, list | range | np.ndarray) and len(x) else x
+            for x in items
+        ]
+        gaps = [i for i, item in enumerate(items) if item is Ellipsis] or [len(items)]
+        spare = self.ndim - sum(map(_dims_used, items))
+        if spare < 0 or len(gaps) > 1:
+            return None
+        items[gaps[0] : gaps[0] + 1] = [slice(None)] * spare
+        return tuple(items)
+
+    def _item_of_agents(self, items: Sequence[Any]) -> int:
+        """Which item of an index covers the agents' dim."""
+        ends = accumulate(map(_dims_used, items))
+        return next(i for i, end in enumerate(ends) if end > self.stack_dim)
+
+    def _indexed(self, items: tuple[Any, ...]) -> tuple[Shape, int]:
+        """The batch size after an index that takes all agents, and where they are in it."""
+        # A probe without agents has no elements to copy. Any other empty dim is ruled out first.
+        dim, shape = self.stack_dim, self.batch_size
+        device = next((item.device for item in items if isinstance(item, Tensor)), "cpu")
+        found = torch.empty(spliced(shape, dim, dim + 1, (0,)), device=device)[items].shape
+        if found.count(0) == 1:
+            dim = found.index(0)
+        else:
+            other = torch.empty(spliced(shape, dim, dim + 1, (1,)), device=device)[items].shape
+            dim = next(i for i, size in enumerate(found) if size != other[i])
+        return spliced(found, dim, dim + 1, (shape[self.stack_dim],)), dim
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int and self.stack_dim == 0:
+            return self._views().get(range(self.batch_size[0])[index])
+        is_key = isinstance(index, str | tuple) and _unravel_key_to_tuple(index)
+        items = None if is_key else self._spelled_out(index)
+        if items is None:
+            return super().__getitem__(index)
+        at = self._item_of_agents(items)
+        chosen, rest = items[at], items[:at] + items[at + 1 :]
+        positions = range(self.batch_size[self.stack_dim])
+        if _is_everything(chosen):
+            return self._each(lambda td: _rows(td, items), self._indexed(items)[1])
+        if type(chosen) is int and all(map(_is_everything, rest)):
+            return self._views().get(positions[chosen])
+        if type(chosen) is slice and (chosen.step or 1) > 0 and positions[chosen]:
+            part = GroupStack.of(self.group.sliced(chosen))
+            if not all(map(_is_everything, rest)):
+                return part[(*items[:at], slice(None), *items[at + 1 :])]
+            for i, position in enumerate(positions[chosen]):
+                part._views().adopt(i, self._views().get(position))
+            return part
+        result = super().__getitem__(index)
+        return result if type(chosen) is int else grouped(result)
+
+    __getitems__ = __getitem__
+
+    def _unbind(self, dim: int) -> tuple[Any, ...]:
+        if dim == self.stack_dim:
+            return tuple(self.tensordicts)
+        return tuple(self[along(dim, i)] for i in range(self.batch_size[dim]))
+
+    def _split(self, sizes: list[int], dim: int) -> Any:
+        spans = torch.arange(self.batch_size[dim]).split(sizes)  # For torch's errors.
+        ends = accumulate(map(len, spans))
+        return tuple(self.narrow(dim, end - len(span), len(span)) for span, end in zip(spans, ends))
+
+    def narrow(self, dim: int, start: int, length: int) -> Any:
+        torch.empty(self.batch_size, device="meta").narrow(
+            dim, start, length
+        )  # For torch's errors.
+        start += self.batch_size[dim] if start < 0 else 0
+        return self[along(dim % self.ndim, slice(start, start + length))]
+
+    def _with_agents(self, method: str, shape: Shape, dim: int) -> "GroupStack":
+        """`reshape`, `view` or `expand` to a shape in which the agents are at `dim`."""
+
+        def change(tensordict: TensorDict) -> Any:
+            own = spliced(shape, dim, dim + 1, (tensordict.batch_size[self.stack_dim],))
+            return (
+                tensordict.copy()
+                if own == tensordict.batch_size
+                else getattr(tensordict, method)(own)
+            )
+
+        return self._each(change, dim)
+
+    def _reshape(self, shape: Shape, names: Any, leaf_fn: Any = None) -> Any:
+        dim = _dim_after_reshape(self.batch_size, self.stack_dim, shape)
+        if dim is None:
+            return grouped(super()._reshape(shape, names, leaf_fn))
+        result = self._with_agents("reshape", shape, dim)
+        if names is not None:
+            result.names = names
+        return result
+
+    def _view(self, shape: Shape) -> Any:
+        shape = torch.empty(self.batch_size, device="meta").view(shape).shape
+        dim = _dim_after_reshape(self.batch_size, self.stack_dim, shape)
+        return super()._view(shape) if dim is None else self._with_agents("view", shape, dim)
+
+    def _expand(self, shape: Shape, names: Any) -> Any:
+        dim = self.stack_dim + len(shape) - self.ndim
+        if shape[dim] != self.batch_size[self.stack_dim]:
+            return grouped(super()._expand(shape, names))
+        return self._with_agents("expand", shape, dim)
+
+    def _permute(self, dims: Sequence[int]) -> Any:
+        dims = [*dims, *range(len(dims), self.ndim)]
+        return self._each(lambda td: td.permute(dims), dims.index(self.stack_dim))
+
+    def _transpose(self, dim0: int, dim1: int) -> Any:
+        dims = list(range(self.ndim))
+        dims[dim0], dims[dim1] = dim1, dim0
+        return self._permute(dims)
+
+    def _unsqueeze(self, dim: int) -> Any:
+        return self._each(lambda td: td.unsqueeze(dim), self.stack_dim + (dim <= self.stack_dim))
+
+    def _squeeze(self, dim: int | None = None) -> Any:
+        if dim is not None:
+            return self[along(dim, 0)]
+        if 1 not in self.batch_size:
+            return self
+        return self[tuple(0 if size == 1 else slice(None) for size in self.batch_size)]
+
+    def flip(self, dims: Any) -> Any:
+        return self._reordered(dims, lambda x, own: x.flip(own))
+
+    def roll(self, shifts: Any, dims: Any = None, *, inplace: bool = False) -> Any:
+        if dims is None and self.ndim > 1:
+            return super().roll(shifts, inplace=inplace)
+        dims = 0 if dims is None else dims
+        torch.empty([1] * self.ndim).roll(shifts, dims)  # For torch's errors.
+        result = self
+        for shift, dim in zip(np.atleast_1d(shifts).tolist(), np.atleast_1d(dims).tolist()):
+            result = result._reordered(dim, lambda x, own, by=shift: x.roll(by, own))
+        if inplace:
+            self.tensordicts = result.tensordicts
+        return self if inplace else result
+
+    def _reordered(self, dims: Any, move: Callable[..., Any]) -> Any:
+        """A copy in which `move(tensor or tensordict, dim)` has changed the order along dims."""
+        dims = np.atleast_1d(dims).tolist()
+        torch.empty([0] * self.ndim).flip(dims)  # For torch's errors.
+        result = self if dims else self.clone()
+        for dim in (dim % self.ndim for dim in dims):
+            if dim == self.stack_dim:
+                result = result[along(dim, move(torch.arange(self.batch_size[dim]), 0))].clone()
+            else:
+                result = result._each(partial(lambda td, own: move(td, own), own=dim))
+        return result
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = _FUNCTIONS.get(func)
+        result = None if own is None else own(*args, **(kwargs or {}))
+        if result is not None:
+            return result
+        result = Plain.__torch_function__(func, types, args, kwargs)
+        return grouped(result) if own and (kwargs or {}).get("out") is None else result
+
+    def _add_batch_dim(self, **how: Any) -> Any:
+        return self.as_plain()._add_batch_dim(**how)
+
+    # Pickles and files
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickles as the plain class. A view would take its whole kind along, so it is copied."""
+        plain = self.as_plain()
+        if not (self._is_shared or self._is_memmap):
+            plain = plain._fast_apply(_compact, propagate_lock=True, filter_empty=False)
+        return _reduce_td(plain)
+
+    def _share_memory_(self) -> None:
+        for tensordict in self._all_tensordicts():
+            tensordict.share_memory_()
+        self.lock_()
+
+    def _memmap_(
+        self, *, prefix: Any = None, inplace: bool = True, like: bool = False, **how: Any
+    ) -> Any:
+        """A copy on disk names the plain class, so that it loads without marlspec."""
+        if prefix is not None and not (inplace or like):
+            return self.as_plain()._memmap_(prefix=prefix, inplace=False, like=False, **how)
+        group = self.group
+        if prefix is not None:
+            Path(prefix).mkdir(parents=True, exist_ok=True)
+            about = {"_type": str(GroupStack), "kinds": group.kinds.members, "dim": group.dim}
+            Path(prefix, "meta.json").write_text(json.dumps(about))
+        shared, *parts = (
+            td._memmap_(prefix=prefix and Path(prefix, str(i)), inplace=inplace, like=like, **how)
+            for i, td in enumerate(group.tensordicts)
+        )
+        if not inplace:
+            return GroupStack.of(Group(group.kinds, group.dim, shared, parts, group.orders))
+        self._show(*self._key_list())
+        return self
+
+    @classmethod
+    def _load_memmap(cls, prefix: Any, metadata: Any, *, out: Any = None, **how: Any) -> Any:
+        kinds = kinds_of(tuple(map(tuple, metadata["kinds"])))
+        paths = (prefix / str(i) for i in range(len(kinds.members) + 1))
+        shared, *parts = (TensorDict.load_memmap(path, **how) for path in paths)
+        stack = GroupStack.of(Group(kinds, metadata["dim"], shared, parts, [()] * len(parts)))
+        return stack if out is None else out.update(stack)
+
+
+def grouped(data: Any) -> Any:
+    """A copy of a plain lazy stack as a group, if its members fit one. All else stays as it is."""
+    if type(data) is not Plain or not data.tensordicts:
+        return data
+    return GroupStack(*data.tensordicts, stack_dim=data.stack_dim, stack_dim_name=data._td_dim_name)
+
+
+def _has_parameters(node: TensorDict) -> bool:
+    """Whether it has a tensor that an optimiser may hold, and that a copy can't stand for."""
+    for entry in table_of(node).values():
+        if isinstance(entry, Tensor):
+            if entry.requires_grad and type(entry) is not Ragged and entry.is_leaf:
+                return True
+        elif type(entry) is TensorDict and _has_parameters(entry):
+            return True
+    return False
+
+
+def _can_share(entry: Any, dim: int) -> bool:
+    """Whether an entry with all agents along `dim` can be held as it is."""
+    if type(entry) is TensorDict:
+        return all(_can_share(inner, dim) for inner in table_of(entry).values())
+    if type(entry) is GroupStack:
+        return bool(entry.stack_dim == dim)
+    return type(entry) is Tensor and not entry.is_nested or isinstance(form_of(entry), tuple)
+
+
+def _as_shared(entry: Any, kinds: Kinds, dim: int) -> Any:
+    return GroupStack.of_dense(entry, kinds, dim) if type(entry) is TensorDict else entry
+
+
+def _has_room(target: TensorDict, source: TensorDict) -> bool:
+    """Whether an assignment finds a tensor or a nested group to copy each entry into."""
+    held = table_of(target)
+    for name, entry in table_of(source).items():
+        if type(entry) is TensorDict:
+            if type(held.get(name)) is not TensorDict or not _has_room(held[name], entry):
+                return False
+        elif type(entry) is GroupStack:
+            if type(held.get(name)) is not GroupStack:
+                return False
+        elif not (isinstance(entry, Tensor) and isinstance(held.get(name), Tensor)):
+            return False
+    return True
+
+
+def _union(tables: Sequence[Entries]) -> Entries:
+    """The first entry under each key, and for nested nodes, one with the keys of all."""
+    entries: Entries = {}
+    for table in tables:
+        for name, entry in table.items():
+            old = entries.setdefault(name, entry)
+            if old is not entry and type(old) is type(entry) is TensorDict:
+                entries[name] = tensordict_of(_union([table_of(old), table_of(entry)]), ())
+    return entries
+
+
+def _uneven(key: str, entries: Sequence[Any], group: Group) -> UnevenKeyError:
+    owners = sorted(
+        i for kind, x in zip(group.kinds.members, entries) if x is not MISSING for i in kind
+    )
+    if len(owners) < group.kinds.count:
+        problem = f"is exclusive to {plural('member', len(owners))} {show_some(owners)}"
+    else:
+        forms = dict.fromkeys(_show_form(entry, group.shared.ndim) for entry in entries)
+        problem = f"is uneven: the agents have {' and '.join(forms)}"
+    return UnevenKeyError(f"key {key!r} {problem}, so it is no single tensor: {_WAY_OUT}")
+
+
+def _show_form(entry: Any, ndim: int) -> str:
+    if not isinstance(entry, Tensor):
+        return "non-tensor data" if is_non_tensor(entry) else "a tensordict"
+    return f"{show_dtype(entry.dtype)} of shape {tuple(whole_shape(entry)[ndim:])}"
+
+
+def _is_everything(item: Any) -> bool:
+    return type(item) is slice and item == slice(None)
+
+
+def _dims_used(item: Any) -> int:
+    if item is None or item is Ellipsis or type(item) is bool:
+        return 0
+    return item.ndim if isinstance(item, Tensor) and item.dtype is torch.bool else 1
+
+
+def _rows(tensordict: TensorDict, items: tuple[Any, ...]) -> Any:
+    """`tensordict[items]` as a new tensordict, also where the index takes everything."""
+    while items and _is_everything(items[-1]):
+        items = items[:-1]
+    return tensordict.copy() if all(map(_is_everything, items)) else tensordict[items]
+
+
+def _dim_after_reshape(old: Shape, dim: int, new: Shape) -> int | None:
+    """Where a reshape puts a dim; `None` if it mixes it with another."""
+
+    def around(shape: Shape, dim: int) -> tuple[int, int, int]:
+        return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
+
+    fitting = [i for i in range(len(new)) if around(new, i) == around(old, dim)]
+    # Among dims of size 1, it keeps its distance from the end if it can.
+    return min(fitting, key=lambda i: abs(len(new) - i - len(old) + dim), default=None)
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor
+    if tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _cat(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> GroupStack | None:
+    if out is not None or any(type(stack) is not GroupStack for stack in tensors):
+        return None
+    first, *others = groups = [stack.group for stack in tensors]
+    ndim = first.shared.ndim
+    if not -ndim <= dim < ndim or dim % ndim == first.dim:
+        return None
+    if not all(map(first.is_laid_out_like, others)):
+        return None
+    shared, *parts = (torch.cat(own, dim) for own in zip(*(group.tensordicts for group in groups)))
+    return GroupStack.of(Group(first.kinds, first.dim, shared, parts, first.orders))  # type: ignore[arg-type]
+
+
+def _stack(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> GroupStack | None:
+    if any(type(stack) is not GroupStack for stack in tensors):
+        return None
+    ndim = tensors[0].ndim + 1
+    if len({stack.batch_size for stack in tensors}) > 1 or not -ndim <= dim < ndim:
+        return None
+    return _cat([stack.unsqueeze(dim) for stack in tensors], dim, out)
+
+
+def _gather(input: Any, dim: int, index: Tensor, **how: Any) -> GroupStack | None:
+    if type(input) is not GroupStack or not -input.ndim <= dim < input.ndim:
+        return None
+    group, dim = input.group, dim % input.ndim
+    if dim < index.ndim < input.ndim:
+        # With a short index, the agents' dim would become one of the entries'.
+        rest = input.batch_size[index.ndim :]
+        index = index.reshape(*index.shape, *[1] * len(rest)).expand(*index.shape, *rest)
+    is_usual = how.get("out") is None and not how.get("sparse_grad") and index.ndim == input.ndim
+    if not is_usual or dim == group.dim or index.shape[group.dim] != group.kinds.count:
+        return None
+    indices = group.kinds.split(index, group.dim, group.dim)
+    parts = [part.gather(dim, own) for part, own in zip(group.parts, indices)]
+    shared = group.shared.gather(dim, index)
+    return GroupStack.of(Group(group.kinds, group.dim, shared, parts, group.orders))
+
+
+_FUNCTIONS: dict[Any, Any] = {torch.cat: _cat, torch.stack: _stack, torch.gather: _gather}
+
+# tensordict prints this name.
+GroupStack.__name__ = Plain.__name__
+_register_lazy_td_node(GroupStack)
+_register_tensor_class(GroupStack)
