@@ -6,7 +6,7 @@ BENCH ?= benchmarks
 PUFFERLIB := .venv/pufferlib
 SEEDS := 0 1 2
 SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist loadgroup
-CORE_TESTS := tests/*/ tests/test_consolidation.py --ignore tests/envs/test_ray.py
+CORE_TESTS := tests/*/ --ignore tests/vector/test_ray.py
 
 .PHONY: demo test test-floors test-install lint docs bench train
 

@@ -27,7 +27,7 @@ from benchmarks.timing import alternate, show_seconds
 from marlspec.data.recording import stacked_steps
 from marlspec.data.steps import Step
 from marlspec.envs.interface import schema_of
-from marlspec.envs.vector import parcels
+from marlspec.vector import parcels
 
 ENVS, WORKERS, ROUNDS = 32, 2, 5
 PUFFER_SPINS = 0.6

@@ -112,7 +112,7 @@ def check(
     """Take random steps, and report where the env breaks its own specs."""
     arguments, out = read_arguments(arg), claim_stdout()
     from marlspec.cli.sources import open_env
-    from marlspec.envs.check import audit_env
+    from marlspec.envs.check.specs import audit_env
 
     with open_env(env, simulator, arguments) as opened:
         report = audit_env(opened, steps=steps, seed=seed)

@@ -21,7 +21,7 @@ from marlspec.data.steps import Step
 from marlspec.data.teams import members_of
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
-from marlspec.envs.rollout import Loop, Plan
+from marlspec.envs.loop import Loop, Plan
 from marlspec.envs.video import Video
 from marlspec.specs.interface import merged
 

@@ -18,7 +18,7 @@ from marlspec.envs.devices import default_specs, device_of_leaves, generator_on
 from marlspec.envs.episodes import MAX_STEPS, play_episodes
 from marlspec.envs.findings import Finding
 from marlspec.envs.flags import completed_flags
-from marlspec.envs.rollout import Loop, Plan, Policy
+from marlspec.envs.loop import Loop, Plan, Policy
 from marlspec.envs.sampling import Samplers, random_actions
 from marlspec.envs.schema import ROLES, Schema, default_groups
 from marlspec.envs.seeding import derived, nesting, read_seed

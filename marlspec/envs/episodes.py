@@ -12,7 +12,7 @@ from marlspec.data.padded_rows import padded_rows
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
 from marlspec.data.values import require_count
-from marlspec.envs.rollout import Loop, Plan, Policy
+from marlspec.envs.loop import Loop, Plan, Policy
 from marlspec.envs.schema import Schema
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from marlspec import extras
 from marlspec.data.arrays import as_numbers
 from marlspec.data.values import describe
 from marlspec.envs.base import EnvBase
-from marlspec.envs.rollout import Loop, Plan, Policy
+from marlspec.envs.loop import Loop, Plan, Policy
 from marlspec.storage.atomic import replacing
 
 _DEFAULT_FPS = 10

@@ -8,7 +8,7 @@ import torch
 from torchrl import envs as rl
 
 import marlspec as ms
-from tests.envs.transforms.worlds import Scripted
+from tests.transforms.worlds import Scripted
 
 
 def normalized(env=None):

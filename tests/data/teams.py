@@ -1,10 +1,10 @@
 """Teams in blocks, their twins of tensordict's plain class, and ways to look at both."""
 
 import torch
+from marlspec.data.block_stack import BlockStack, members_of
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_non_tensor
 
 import marlspec as ms
-from marlspec.data.block_stack import BlockStack, members_of
 
 
 def agent(kind, shape=(), device=None):

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marlspec as ms
-from tests.envs.engines import talking_clock
 from tests.envs.test_paths import by_what_it_sees, squad, squads
 from tests.envs.toys import Counting, Scouts, assert_same, clock
+from tests.vector.engines import talking_clock
 
 
 def counted(env):

@@ -1,10 +1,10 @@
 """Stricter than `==`, which overlooks dtypes, laziness, key order and dim names."""
 
 import torch
+from marlspec.data.block_stack import stack_dim_name
 from tensordict import LazyStackedTensorDict, NonTensorData
 
 from marlspec import CompositeSpec, LazyStackedTensorSpec
-from marlspec.data.block_stack import stack_dim_name
 from tests.data.teams import peek
 
 

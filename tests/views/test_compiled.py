@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 
 import marlspec as ms
-from tests.distributions.test_compiled import Module
+from tests.policies.distributions.test_compiled import Module
 
 
 def group():

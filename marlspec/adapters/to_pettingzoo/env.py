@@ -11,15 +11,15 @@ from tensordict import TensorDict
 from marlspec.adapters.pettingzoo.env import PettingZooEnv
 from marlspec.adapters.to_pettingzoo.agents import BridgedAgent, agents_of, read_flag
 from marlspec.adapters.to_pettingzoo.converter import Converter, as_plain
-from marlspec.consolidation import contains_lazy_spec
 from marlspec.data.errors import SpecError, show_id, show_some
 from marlspec.data.overlay import merge
 from marlspec.data.values import MISSING, describe, lazy_stack
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
 from marlspec.envs.interface import finished, pin_specs
-from marlspec.envs.transforms.env import TransformedEnv
+from marlspec.specs.consolidation import contains_lazy_spec
 from marlspec.specs.interface import keys_of
+from marlspec.transforms.env import TransformedEnv
 
 
 def to_pettingzoo(env: EnvBase) -> ParallelEnv:

@@ -9,20 +9,20 @@ from torchrl.envs import EnvBase as TorchRLEnv
 from marlspec.adapters.torchrl import states
 from marlspec.adapters.torchrl.limits import LatestEnd, has_agent_flags, outside_limit
 from marlspec.adapters.torchrl.specs import exported
-from marlspec.consolidation import check_no_exclusive_keys
 from marlspec.data.overlay import merge
 from marlspec.data.steps import Step
 from marlspec.envs.base import EnvBase
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.interface import has_rules_for_actions, pin_specs, schema_of
-from marlspec.envs.transforms.consolidate import Consolidate
-from marlspec.envs.transforms.env import TransformedEnv
 from marlspec.specs.composite import CompositeSpec
+from marlspec.specs.consolidation import check_no_exclusive_keys
 from marlspec.specs.interface import map_parts, merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
 from marlspec.specs.leaves.interface import arguments_of
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
 from marlspec.specs.stack import LazyStackedTensorSpec
+from marlspec.transforms.consolidate import Consolidate
+from marlspec.transforms.env import TransformedEnv
 
 
 class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]

@@ -1,0 +1,1 @@
+"""Running an env to find where it breaks its own specs."""

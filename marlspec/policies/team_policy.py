@@ -1,0 +1,370 @@
+"""One policy for an env, from a callable for each agent, kind or group."""
+
+import math
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from marlspec.data.blocks import Block, Values
+from marlspec.data.errors import Key, SpecError
+from marlspec.data.step_form import StepForm
+from marlspec.data.steps import Address, Step, over
+from marlspec.data.values import describe, payload, tensordict_of, wrap_objects
+from marlspec.envs import stepping
+from marlspec.envs.base import EnvBase
+from marlspec.envs.interface import schema_of
+from marlspec.envs.kinds import Kind
+from marlspec.envs.loop import StepPolicy
+from marlspec.policies.mapping import AgentPolicy, Squad, line_up
+from marlspec.policies.outputs import Output, RowForm, in_form, read_output
+from marlspec.training import rows
+from marlspec.training.agents import Agents, with_agent_dim
+from marlspec.training.lives import Side
+
+Forms = dict[Key, RowForm]
+
+
+class TeamPolicy(StepPolicy):
+    """A policy that lets each agent act by a callable of its own, its kind's or its group's.
+
+    A callable is called once for each kind that it serves, with a tensordict of batch size
+    `(k,)`: a copy of the row of each of its agents that acts now, by env and then by agent. `k`
+    may be 0. It returns the action, or a mapping of entries to write, such as `"action"`,
+    `"log_prob"` and `("next", "hidden")`. Agents that get no value for an entry hold zeros there,
+    except under `"next"` and in the env's own entries, where they keep what they had.
+
+    - The rows are dense, unless the env has dynamic specs: then they may be a lazy stack. Only
+      `None` can serve an action with a dynamic dim.
+    - An action is cast to its spec's dtype. It may be a list, as for texts, or a mapping of a
+      composite action's parts. A callable may also return its input, as a `TensorDictModule` does,
+      and the entries that it has set are written.
+    - Return the same entries when `k` is 0. An entry keeps its first shape and dtype within a kind,
+      so that the rollout stacks. An output with a wrong shape, or without an action, is a
+      `SpecError` that names the agent and the key, and nothing is written.
+    - Gradients flow into the entries. Collect under `torch.no_grad()` if you don't need them.
+    - The policy is an `nn.Module`, and `copy.deepcopy` copies its `networks`. It can't see a
+      network that a plain function uses. Random actions come from `env.generator`.
+
+    Args:
+        env: The env to act in. A copy of the policy shares it.
+        policies: From an agent's id, a kind's name or a group's name to a callable, or to `None`
+            for random legal actions. An id wins over a kind, and a kind over a group. If groups
+            share an id, it is `"{group}_{id}"`. Kinds without names are `"kind_0"` and so on, in
+            an env with one group.
+
+    Attributes:
+        networks: The modules among the callables, and those whose methods are, each once. If the
+            kinds have names it is a `ModuleDict` by the keys of `policies`, so that a `state_dict`
+            goes by name into another team.
+
+    Raises:
+        KeyError: If a key is unknown, or an agent has no policy.
+
+    >>> from marlspec import from_pettingzoo
+    >>> env = from_pettingzoo("classic/tictactoe-v3")
+    >>> def first_free(rows):
+    ...     return rows["action_mask"].int().argmax(-1)
+    >>> policy = TeamPolicy(env, {"player_1": first_free, "player_2": None})
+    >>> env.rollout(1, policy)["agents", "action"]
+    tensor([[0, 0]])
+    """
+
+    def __init__(self, env: EnvBase, policies: Mapping[Any, AgentPolicy | None]) -> None:
+        super().__init__()
+        if not isinstance(env, EnvBase):
+            raise TypeError(f"expected an env, found {describe(env)}")
+        if not isinstance(policies, Mapping | nn.ModuleDict):
+            raise TypeError(
+                f"expected a mapping such as {{'agents': policy}}, found {describe(policies)}"
+            )
+        self._shared, self._policies = _Shared(env), dict(policies.items())
+        self._line_up()
+        self.networks = self._networks()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy lines up again at its first step, as it may be in another env."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_schema": None, "_lineup": {}, "_forms": {}}
+
+    def _for_env(self, env: EnvBase) -> Self:
+        twin = copy(self)
+        twin._shared = _Shared(env)
+        return twin
+
+    def _require_fit(self, env: EnvBase) -> None:
+        if env is self._shared.env:
+            return
+        mine, theirs = _named_kinds(self._shared.env), _named_kinds(env)
+        if mine and theirs and mine != theirs:
+            raise SpecError(
+                f"expected the kinds that the policy was made for, at positions {mine}, found "
+                f"{theirs}: make a TeamPolicy of the same callables for this env"
+            )
+
+    def _line_up(self) -> None:
+        """Sorts the agents into squads, for the env's specs as they are now."""
+        schema = schema_of(self._shared.env)
+        self._lineup = line_up(schema.unbatched, self._policies)
+        self._schema = schema
+        self._form = schema.unbatched.form.with_batch_size(schema.specs.shape)
+        if self._form == schema.form:
+            self._form = schema.form
+        self._forms: dict[Kind, Forms] = {kind: {} for kind in self._lineup}
+        self._draws = any(squad.policy is None for own in self._lineup.values() for squad in own)
+
+    def _networks(self) -> nn.Module:
+        if self._schema.names:
+            by_name: dict[str, nn.Module] = {}
+            for key in sorted(self._policies, key=str):
+                module = _module_of(self._policies[key])
+                if module is not None and module not in by_name.values():
+                    name = str(key).replace(".", "_")
+                    while not name or name in by_name or hasattr(nn.ModuleDict(), name):
+                        name += "_"
+                    by_name[name] = module
+            return nn.ModuleDict(by_name)
+        # In the agents' order, so that a saved state doesn't depend on the order of the mapping.
+        served = [squad.policy for squads in self._lineup.values() for squad in squads]
+        modules = map(_module_of, [*served, *self._policies.values()])
+        return nn.ModuleList({id(m): m for m in modules if m is not None}.values())
+
+    def _on_step(self, now: Step) -> Step:
+        env = self._shared.env
+        if schema_of(env) is not self._schema:
+            self._line_up()
+        form = self._form_for(now)
+        own = form.read(now)
+        sides = _sides(own, form)
+        turns = [
+            _Turn(squads, sides[kind.path[0]], self._forms[kind], form.device)
+            for kind, squads in self._lineup.items()
+        ]
+
+        # Nothing is refused from here on.
+        drawn = stepping.draw(env, own) if self._draws else None
+        random = {} if drawn is None else _sides(form.read(drawn), form)
+        shared = _shared_forms(turns)
+        entries: dict[Address, Values] = {}
+        following: dict[Address, Values] = {}
+        for turn in turns:
+            kind = turn.kind
+            self._forms[kind] = turn.forms
+            for key, values in turn.written(shared[kind.path], random.get(kind.path[0])).items():
+                if key[0] == "next":
+                    following[kind.path + key[1:], kind.number] = values
+                else:
+                    entries[kind.path + key, kind.number] = values
+        written = form.step(entries)
+        if following:
+            written = written._replace(next=form.step(following))
+        return written if drawn is None else over(drawn, written)
+
+    def _form_for(self, now: Step) -> StepForm:
+        """The env's form, with the batch size of the data."""
+        batch_size = now.tensordict().batch_size if now.form is None else now.form.batch_size
+        if batch_size == self._form.batch_size:
+            return self._form
+        if self._draws:
+            raise SpecError(
+                f"expected data of the env's batch size {self._form.batch_size} to draw random "
+                f"actions for, found {describe(now.tensordict())}"
+            )
+        return self._form.with_batch_size(batch_size)
+
+
+def _named_kinds(env: EnvBase) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for kind in schema_of(env).unbatched.kinds:
+        if kind.name is not None:
+            found.setdefault(kind.name, []).extend(kind.positions)
+    return found
+
+
+def _module_of(policy: AgentPolicy | None) -> nn.Module | None:
+    owner = getattr(policy, "__self__", policy)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+class _Shared:
+    """Holds the env, which a deep copy of the policy must not copy."""
+
+    def __init__(self, env: EnvBase) -> None:
+        self.env = env
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+
+class _Turn:
+    """One kind in one step: it calls the callables, and checks what they return.
+
+    Keys are an agent's own. Rows are numbered by agent and then by env, as they lie in a column.
+
+    Attributes:
+        forms: The form of each entry, other than actions, that its callables have ever written.
+    """
+
+    def __init__(
+        self, squads: list[Squad], side: Side, forms: Forms, device: torch.device | None
+    ) -> None:
+        self.kind, self.forms = squads[0].kind, forms
+        self.actions, self.given = squads[0].actions, squads[0].given
+        self._agents, self._device = side.agents, device
+        self._shape = (self.kind.rows[0], *side.agents.lead)
+        self._count = math.prod(self._shape)
+        self._outputs: list[tuple[Tensor, Output, Squad]] = []
+        self._random: Tensor | None = None
+        acting = side.acting(self.kind.number)
+        for squad in squads:
+            picker = squad.picker(acting)
+            if squad.policy is None:
+                self._random = picker.index
+                continue
+            own, given = side.agents.picked(self.kind.number, picker)
+            output = read_output(squad.policy(given), given, own, squad)
+            self._outputs.append((picker.index, output, squad))
+        if not self._has_known_forms():
+            self._settle_forms()
+
+    def written(self, others: Forms, drawn: Side | None) -> dict[Key, Values]:
+        """All that the kind's agents get.
+
+        Args:
+            others: Entries that other kinds write.
+            drawn: The group's random actions.
+        """
+        found: dict[Key, Values] = {}
+        for key, leaf in self.actions.items():
+            if leaf.dtype is None:
+                found[key] = self._objects(key, leaf.shape, drawn)
+            elif not leaf.is_dynamic:
+                form = RowForm(leaf.shape, leaf.dtype, leaf.device)
+                found[key] = self._column(key, form, drawn)
+        for key, form in (others | self.forms).items():
+            if key in self.forms or self._has_room_for(key):
+                found[key] = self._column(key, form, None)
+        return found
+
+    def _has_known_forms(self) -> bool:
+        for _, output, _ in self._outputs:
+            for key, values in output.items():
+                if key not in self.actions and RowForm.of(values) != self.forms.get(key):
+                    return False
+        return True
+
+    def _settle_forms(self) -> None:
+        """Brings each entry to one form: the one it has had, or else that of its first rows."""
+        self.forms = forms = dict(self.forms)
+        # An output without rows counts only if nothing else tells the form.
+        for index, output, squad in sorted(self._outputs, key=lambda found: not len(found[0])):
+            for key in [key for key in output if key not in self.actions]:
+                had = self._had(key)
+                if had is not None:
+                    forms[key] = RowForm.of(had)
+                elif key not in forms:
+                    forms[key] = self._widest(key, RowForm.of(output[key]))
+                if len(index):
+                    output[key] = in_form(output[key], forms[key], key, squad)
+
+    def _widest(self, key: Key, form: RowForm) -> RowForm:
+        for index, output, _ in self._outputs:
+            if key in output and len(index):
+                form = form._replace(dtype=torch.promote_types(form.dtype, output[key].dtype))
+        return form
+
+    def _had(self, key: Key) -> Tensor | None:
+        """The rows that agents without a new value keep."""
+        if key[0] != "next" and key not in self.given:
+            return None
+        had = self._agents.get(self.kind.number, key[1:] if key[0] == "next" else key)
+        return None if had is None else had.flatten(0, len(self._shape) - 1)
+
+    def _has_room_for(self, key: Key) -> bool:
+        """Whether another kind's entry leaves this kind's own keys alone."""
+        own = (*self.forms, *self.actions, *self.given)
+        return not any(key[: len(other)] == other[: len(key)] for other in own)
+
+    def _column(self, key: Key, form: RowForm, drawn: Side | None) -> Tensor:
+        """The callables' rows in their places, among random ones, kept ones or zeros."""
+        device = self._device or form.device
+        new: list[tuple[Tensor, Tensor]] = []
+        for index, output, _ in self._outputs:
+            if key in output and index.numel() == self._count:
+                return self._as_column(output[key].to(device), form)
+            if key in output and index.numel():
+                new.append((index, output[key]))
+        if drawn is not None and self._random is not None:
+            everyone = drawn.agents.get(self.kind.number, key)
+            assert everyone is not None
+            random = everyone.reshape(self._count, *form.shape)[self._random.to(everyone.device)]
+            new.append((self._random, random))
+        values = self._had(key)
+        if values is None:
+            values = torch.zeros(self._count, *form.shape, dtype=form.dtype, device=device)
+        for index, own in new:
+            values = values.index_put((index.to(values.device),), own.to(values))
+        return values.reshape(*self._shape, *values.shape[1:])
+
+    def _as_column(self, values: Tensor, form: RowForm) -> Tensor:
+        """The rows of all agents, which come by env and then by agent, as a column."""
+        agents, *envs = self._shape
+        if agents == 1 or not envs:
+            return values.reshape(shape=(*self._shape, *form.shape))
+        return values.reshape(shape=(*envs, agents, *form.shape)).movedim(len(envs), 0)
+
+    def _objects(self, key: Key, shape: torch.Size, drawn: Side | None) -> list[Any]:
+        """Each agent's non-tensor actions."""
+        actions = np.full((self._count, *shape), None)
+        if drawn is not None and self._random is not None:
+            own = rows.taken(drawn.agents.table(self.kind.number), self._random)
+            if isinstance(own, Block):
+                actions[self._random.numpy(force=True)] = own.find(key)
+            else:
+                actions[self._random.tolist()] = rows.objects([payload(r.get(key)) for r in own])
+        for index, output, _ in self._outputs:
+            actions[index.numpy(force=True)] = output[key]
+        actions = actions.reshape(*self._shape, *shape)
+        return [wrap_objects(actions[i, ...]) for i in range(len(actions))]
+
+
+def _sides(step: Step, form: StepForm) -> dict[str, Side]:
+    """Each group of a step, to read a kind at a time."""
+    batch = form.batch_size
+    if step.extras is None:
+        outside, blocks = form.blocks(step.columns)
+        sides = {
+            name: Side(Agents(own, form.groups[name].kinds, (name,)), outside)
+            for name, own in blocks.items()
+            if own[0].shape == batch
+        }
+        if len(sides) == len(form.groups):
+            return sides
+    root, sides = step.tensordict(), {}
+    for name, (kinds, _) in form.groups.items():
+        shape = (*batch, kinds.count)
+        if name in root.keys():
+            node = with_agent_dim(root.get(name), len(batch), (name,))
+        else:
+            # An env may show everything at the root, and have only actions in its group.
+            node = tensordict_of({}, shape)
+        if node.batch_size != shape:
+            raise SpecError(f"key {name!r}: expected batch size {shape}, found {describe(node)}")
+        sides[name] = Side(Agents(node, kinds, (name,)), root)
+    return sides
+
+
+def _shared_forms(turns: list[_Turn]) -> dict[Key, Forms]:
+    """For each group: what any of its kinds writes under `"next"`, and any kind outside that."""
+    everywhere: Forms = {}
+    by_group: dict[Key, Forms] = {turn.kind.path: {} for turn in turns}
+    for turn in turns:
+        for key, form in turn.forms.items():
+            if key[0] == "next":
+                by_group[turn.kind.path].setdefault(key, form)
+            elif key not in turn.given:
+                everywhere.setdefault(key, form)
+    return {group: everywhere | own for group, own in by_group.items()}

@@ -1,0 +1,107 @@
+"""The transform that puts leaves through a function."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from marlspec.data.errors import Key, show_dtype
+from marlspec.data.steps import Step
+from marlspec.data.values import describe, widened
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import nearest
+from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
+from marlspec.specs.mapping import NestedKey
+from marlspec.transforms.env import TransformedEnv
+from marlspec.transforms.leafwise import Blocks, Leafwise, Rows
+
+
+class Apply(Leafwise):
+    """Puts every leaf under `key` through a function: a cast, a scale, a resize or a clip.
+
+    The new spec is unbounded, with the shape and dtype of the result. An unobserved agent's
+    observations stay zero; rewards change for every agent.
+
+    Args:
+        fn: From one kind's leaf as `(rows, *shape)` to `(rows, *new_shape)`, row by row. It is
+            tried on a few rows when the transform is attached.
+        key: An observation or a reward, in every group and at the root.
+
+    Raises:
+        SpecError: When attached, if there is no such key, if a leaf under it isn't a tensor of a
+            fixed shape, or if `fn` fails or doesn't give a row for each row.
+
+    >>> from marlspec import TransformedEnv, from_pettingzoo
+    >>> env = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), Apply(lambda x: x[:, :2].half()))
+    >>> env.observation_spec["agents", "observation"]
+    UnboundedContinuousTensorSpec(shape=(1, 2), dtype=float16)
+    """
+
+    def __init__(self, fn: Callable[[Tensor], Tensor], key: NestedKey = "observation") -> None:
+        if not callable(fn):
+            raise TypeError(f"expected a function, found {describe(fn)}")
+        super().__init__(key)
+        self.fn = fn
+        self._forms: dict[tuple[Key, torch.Size, torch.dtype | None], Tensor] = {}
+        """For a key, and a row's shape and dtype: a row of the result."""
+
+    def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
+        shape = leaf.shape[ndim:]
+        row = _legal_zeros(leaf).reshape(leaf.shape[:ndim].numel(), *shape)[:1]
+        results = []
+        # Two sizes, so that neither passes for a dim of the leaf.
+        for count in (2, 3):
+            rows = row.expand(count, *shape).clone()
+            try:
+                result = self.fn(rows)
+            except Exception as error:
+                raise self._refusal(key, f"for {describe(rows)}, fn raised {error!r}") from error
+            if not isinstance(result, Tensor) or result.shape[:1] != (count,):
+                expected = f"for {describe(rows)}, expected fn to give a tensor of {count} rows"
+                raise self._refusal(key, f"{expected}, found {describe(result)}")
+            results.append(result[0].detach())
+        self._require_like(key, results[0], result)
+        self._forms[key, shape, leaf.dtype] = results[0]
+        is_float = result.is_floating_point()
+        cls = UnboundedContinuousTensorSpec if is_float else UnboundedDiscreteTensorSpec
+        return cls((*leaf.shape[:ndim], *result.shape[1:]), leaf.device, result.dtype)
+
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        columns = (i for own in self._parts.values() for i in own)
+        self._stand_ins = {i: _legal_zeros(self._before.columns[i].leaf) for i in columns}
+
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
+        return {i: self._applied(rows, i) for rows in parts for i in rows.blocks}
+
+    def _applied(self, rows: Rows, column: int) -> Tensor:
+        kind, block, real = rows.part.kind, rows.blocks[column], rows.real
+        key, leaf, _ = self._before.columns[column]
+        count, shape = math.prod(kind.rows), self._row_shape(kind, column)
+        # `fn` gets a copy, with values of the spec in the rows that don't count.
+        if real is None:
+            block = block.clone()
+        else:
+            block = block.where(widened(real, block), self._stand_ins[column])
+        result = self.fn(block.reshape(count, *shape))
+        self._require_like(key, self._forms[key, shape, leaf.dtype], result, count)
+        result = result.reshape(*kind.rows, *result.shape[1:])
+        if real is None:
+            return result.clone(memory_format=torch.contiguous_format)  # `fn` may reuse it.
+        return result.where(widened(real, result), result.new_zeros(()))
+
+    def _require_like(self, key: Key, row: Tensor, result: Tensor, count: int = 3) -> None:
+        shape = (count, *row.shape)
+        if not isinstance(result, Tensor) or (result.shape, result.dtype) != (shape, row.dtype):
+            expected = f"expected fn to give shape {shape} and dtype {show_dtype(row.dtype)}"
+            dtype = f" and dtype {show_dtype(result.dtype)}" if isinstance(result, Tensor) else ""
+            raise self._refusal(key, f"{expected}, as at first, found {describe(result)}{dtype}")
+
+    def __repr__(self) -> str:
+        name = getattr(self.fn, "__name__", type(self.fn).__name__)
+        return f"{type(self).__name__}({name}, key={self.key!r})"
+
+
+def _legal_zeros(leaf: Leaf) -> Tensor:
+    return nearest(leaf, torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device))

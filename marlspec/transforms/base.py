@@ -1,0 +1,293 @@
+"""The transform, and its composition."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from marlspec.data.errors import SpecError, show_some
+from marlspec.data.steps import Step
+from marlspec.envs.base import overrides
+from marlspec.envs.checkpoints import State, load_or_undo, snapshot
+from marlspec.envs.schema import ROLES, Schema
+
+if TYPE_CHECKING:
+    from marlspec.transforms.env import TransformedEnv
+
+_SPEC_METHODS = {role: f"transform_{role}_spec" for role in ROLES if role != "state"}
+
+
+class Transform:
+    """Changes the specs and the data of an env together.
+
+    A subclass overrides what it needs. Each spec method gets a copy, which it may change, and
+    returns the new composite. The built-in transforms can't be subclassed: `Compose` yours with
+    them.
+
+    The inner env's `_step` gets the outer tensordict, with observations as the transform has
+    changed them, so undo in `_inv_call` what it must read. In a partial reset, the rows that go on
+    hold the inner env's latest observations, and are restored afterwards.
+
+    Attributes:
+        parent: The `TransformedEnv`. In a spec method, its specs are the ones so far.
+
+    >>> from marlspec import TransformedEnv, from_pettingzoo
+    >>> class Unrewarded(Transform):
+    ...     def _step(self, tensordict, next_tensordict):
+    ...         reward = next_tensordict["agents", "reward"]
+    ...         return next_tensordict.set(("agents", "reward"), reward.zero_())
+    >>> env = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), Unrewarded())
+    >>> env.rollout(2)["next", "agents", "reward"].flatten()
+    tensor([0., 0.])
+    """
+
+    parent: Any = None
+    _before: Schema
+    """The env's specs as this transform finds them."""
+    _stage: Schema
+    """The env's specs as they are once this transform has changed them, before any later one."""
+    _borrowed: Sequence[object] = ()
+    """What a copy of this transform, made for another env, goes on sharing."""
+
+    def transform_observation_spec(self, spec: Any) -> Any:
+        """The observation spec as seen from outside."""
+        return spec
+
+    def transform_action_spec(self, spec: Any) -> Any:
+        """The action spec as seen from outside."""
+        return spec
+
+    def transform_reward_spec(self, spec: Any) -> Any:
+        """The reward spec as seen from outside."""
+        return spec
+
+    def transform_done_spec(self, spec: Any) -> Any:
+        """The done spec as seen from outside."""
+        return spec
+
+    def _reset(self, tensordict: Any, tensordict_reset: Any) -> Any:
+        """Changes the result of a reset. In a partial one, the other envs keep their data."""
+        return tensordict_reset
+
+    def _step(self, tensordict: Any, next_tensordict: Any) -> Any:
+        """Changes the result of a step, given the step's input."""
+        return next_tensordict
+
+    def _inv_call(self, tensordict: Any) -> Any:
+        """Changes a copy of the step's input, such as its actions, on the way in."""
+        return tensordict
+
+    def forward(self, tensordict: Any) -> Any:
+        """Applies the transform to data, with no env."""
+        return tensordict
+
+    def __call__(self, tensordict: Any) -> Any:
+        return self.forward(tensordict)
+
+    def state_dict(self) -> State:
+        """What must outlast an episode, such as statistics, for the env's `state_dict`.
+
+        Give tensors, numbers and strings in dicts and lists, which a default `torch.load` takes.
+        The env copies them. A transform that is also an `nn.Module` has that class's method.
+        """
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """Takes what `state_dict` gave, and raises if it doesn't fit.
+
+        If this or another part of the env refuses, the env loads the old state back.
+        """
+        if state:
+            raise SpecError(f"expected no state, found the entries {show_some(list(state))}")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("state_dict", "load_state_dict"):
+            if issubclass(cls, nn.Module) and getattr(cls, name) is getattr(Transform, name):
+                setattr(cls, name, getattr(nn.Module, name))
+
+    def _cut_graph(self) -> None:
+        """Detaches the tensors that are kept from step to step."""
+
+    def _attach(self, env: "TransformedEnv") -> None:
+        self.parent, self._before = env, env._schema
+        specs = {role: env._specs[role] for role in _SPEC_METHODS}
+        for role, before in specs.items():
+            spec = getattr(self, _SPEC_METHODS[role])(before.clone())
+            if spec is None:
+                method = f"{type(self).__name__}.{_SPEC_METHODS[role]}"
+                raise TypeError(f"expected {method} to return a spec")
+            setattr(env, f"full_{role}_spec", spec)
+        env._spread_laziness()
+        self._stage = env._schema
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class StepTransform(Transform):
+    """A transform of this package. It works on steps, where a user's works on tensordicts."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if not cls.__module__.startswith("marlspec."):
+            raise TypeError(
+                f"{cls.__name__} can't subclass a built-in transform: subclass Transform, and "
+                "Compose the two"
+            )
+        super().__init_subclass__(**options)
+
+    def _on_reset(self, now: Step, fresh: Step) -> Step:
+        """`_reset`. In a partial one, the rows of the other envs are thrown away afterwards."""
+        return fresh
+
+    def _on_step(self, now: Step, after: Step) -> Step:
+        """`_step`."""
+        return after
+
+    def _on_input(self, now: Step) -> Step:
+        """`_inv_call`."""
+        return now
+
+    def forward(self, tensordict: Any) -> Any:
+        raise RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
+
+
+class Compose(StepTransform):
+    """Several transforms, applied in order to results and in reverse to actions."""
+
+    def __init__(self, *transforms: Transform) -> None:
+        self.transforms = [checked(transform) for transform in transforms]
+
+    def __len__(self) -> int:
+        return len(self.transforms)
+
+    def __getitem__(self, index: int) -> Transform:
+        return self.transforms[index]
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self.transforms)
+
+    def transform_observation_spec(self, spec: Any) -> Any:
+        return self._chain("transform_observation_spec", spec)
+
+    def transform_action_spec(self, spec: Any) -> Any:
+        return self._chain("transform_action_spec", spec)
+
+    def transform_reward_spec(self, spec: Any) -> Any:
+        return self._chain("transform_reward_spec", spec)
+
+    def transform_done_spec(self, spec: Any) -> Any:
+        return self._chain("transform_done_spec", spec)
+
+    def forward(self, tensordict: Any) -> Any:
+        return self._chain("forward", tensordict)
+
+    def _on_reset(self, now: Step, fresh: Step) -> Step:
+        return changed_result(self.transforms, "_reset", now, fresh)
+
+    def _on_step(self, now: Step, after: Step) -> Step:
+        return changed_result(self.transforms, "_step", now, after)
+
+    def _on_input(self, now: Step) -> Step:
+        return changed_input(self.transforms, now)
+
+    def state_dict(self) -> State:
+        """Each transform's state, by its position and the name of its class."""
+        return {name: transform.state_dict() for name, transform in self._by_name().items()}
+
+    def load_state_dict(self, state: State) -> None:
+        """Gives each transform its state. If one refuses, none changes."""
+        own = self._by_name()
+        # A stored state may have further entries, from a subclass.
+        given = [name for name in state if str(name).partition(": ")[0].isdecimal()]
+        if set(given) != own.keys():
+            ours, theirs = (show_some(list(names), 20) or "none" for names in (own, given))
+            raise SpecError(f"expected the transforms {ours}, found {theirs}")
+
+        def load(states: State) -> None:
+            for name, transform in own.items():
+                load_into(transform, states[name])
+
+        load_or_undo(load, state, snapshot(self.state_dict()))
+
+    def _cut_graph(self) -> None:
+        for transform in self.transforms:
+            transform._cut_graph()
+
+    def _by_name(self) -> dict[str, Transform]:
+        return {f"{i}: {type(each).__name__}": each for i, each in enumerate(self.transforms)}
+
+    def _chain(self, method: str, value: Any) -> Any:
+        for transform in self.transforms:
+            value = applied(transform, method, value)
+        return value
+
+    def _attach(self, env: "TransformedEnv") -> None:
+        self.parent = env
+        self.transforms = [attached(transform, env) for transform in self.transforms]
+        self._borrowed = [shared for transform in self for shared in transform._borrowed]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.transforms))})"
+
+
+def checked(transform: Any) -> Transform:
+    """Refuses what is no transform, or has a method that would never run."""
+    if not isinstance(transform, Transform):
+        hint = ": call it to make one" if isinstance(transform, type) else ""
+        raise TypeError(f"expected a Transform, found {transform!r}{hint}")
+    if hasattr(transform, "_call") and type(transform)._step is Transform._step:
+        raise TypeError(
+            f"{type(transform).__name__}._call would never run: define _step and _reset"
+        )
+    return transform
+
+
+def attached(transform: Transform, env: "TransformedEnv") -> Transform:
+    """Attaches the transform to `env`; a copy of it, if it already belongs to another."""
+    if transform.parent is not None:
+        shared = {id(each): each for each in transform._borrowed}
+        transform = deepcopy(transform, shared | {id(transform.parent): env})
+    transform._attach(env)
+    return transform
+
+
+def load_into(transform: Transform, state: State) -> None:
+    """Gives a transform a copy of a state, and names the transform if it refuses."""
+    try:
+        transform.load_state_dict(snapshot(state))
+    except Exception as error:
+        problem = str(error) if isinstance(error, SpecError) else repr(error)
+        raise SpecError(f"{type(transform).__name__}: {problem}") from error
+
+
+def changed_result(transforms: Sequence[Any], method: str, now: Step, result: Step) -> Step:
+    """The result of a `"_reset"` or a `"_step"`, after that method of each transform."""
+    given = None
+    for transform in transforms:
+        if isinstance(transform, StepTransform):
+            on_steps = transform._on_step if method == "_step" else transform._on_reset
+            result = on_steps(now, result)
+        elif overrides(transform, Transform, method):
+            given = now.tensordict() if given is None else given
+            result = Step.of(applied(transform, method, given, result.tensordict()))
+    return result
+
+
+def changed_input(transforms: Sequence[Any], now: Step) -> Step:
+    """The input of a step on its way in, after `_inv_call` of each transform from the last."""
+    for transform in reversed(transforms):
+        if isinstance(transform, StepTransform):
+            now = transform._on_input(now)
+        elif overrides(transform, Transform, "_inv_call"):
+            now = Step.of(applied(transform, "_inv_call", now.tensordict()))
+    return now
+
+
+def applied(transform: Transform, method: str, *arguments: Any) -> Any:
+    """Calls one of a transform's methods, which must not forget to return its result."""
+    result = getattr(transform, method)(*arguments)
+    if result is None:
+        raise TypeError(f"expected {type(transform).__name__}.{method} to return its result")
+    return result

@@ -1,0 +1,139 @@
+"""The transform that standardises observations."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from marlspec.data.errors import Key, show_key
+from marlspec.data.steps import Step
+from marlspec.envs.checkpoints import State
+from marlspec.envs.kinds import Kind
+from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.ranges import (
+    BoundedTensorSpec,
+    UnboundedContinuousTensorSpec,
+    UnboundedDiscreteTensorSpec,
+)
+from marlspec.specs.mapping import NestedKey
+from marlspec.transforms.env import TransformedEnv
+from marlspec.transforms.leafwise import Blocks, Rows
+from marlspec.transforms.statistics import Moments, Statistics, WithStatistics
+
+_RANGES = BoundedTensorSpec, UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
+
+
+class Normalize(WithStatistics):
+    """Standardises the bounded and unbounded leaves under `key` to float32. Other leaves stay.
+
+    There is a running mean and variance for each kind and element. Each real observation counts
+    once, before it is standardised, unless it is infinite or NaN. An unobserved agent shows zeros,
+    and an absent one's reward of 0 stays 0. An `"action_mask"` somewhere under `key` stays too.
+
+    The result is `(x - mean) / sqrt(var + 1e-8)`, within `clip`, and the statistics are float64.
+    On rewards, this erases a bonus for staying alive, which `ScaleRewards` keeps.
+
+    Args:
+        key: An observation or a reward, in every group and at the root.
+        clip: The greatest size of a result; `None` for no limit.
+        stats: The `stats` of another `Normalize`, to share with it.
+        frozen: Whether to leave the statistics as they are. It may be changed at any time.
+            Statistics that are used frozen before they have had any value cause a warning.
+
+    Attributes:
+        stats: A mapping from a leaf's key, followed by its kind's name, to its `count`, `mean`
+            and `var`. Those of named kinds load into, or are followed by, any team whose kinds
+            are among them and have the same shapes.
+
+    Raises:
+        SpecError: When attached, if there is no such key, if a leaf to standardise has a dynamic
+            shape, or if `stats` are about other leaves or kinds.
+
+    >>> from marlspec import TransformedEnv, from_pettingzoo
+    >>> normalize = Normalize()
+    >>> _ = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), normalize).rollout(9)
+    >>> normalize.stats["agents", "observation", "kind_0"].count.tolist()
+    [10.0, 10.0, 10.0, 10.0]
+    >>> for_evaluation = Normalize(stats=normalize.stats, frozen=True)
+    """
+
+    def __init__(
+        self,
+        key: NestedKey = "observation",
+        *,
+        clip: float | None = 10.0,
+        stats: Statistics | None = None,
+        frozen: bool = False,
+    ) -> None:
+        super().__init__(key, clip, stats, frozen)
+
+    def load_state_dict(self, state: State) -> None:
+        """Replaces the statistics, for all who share them. A frozen follower leaves them alone."""
+        # The first release also standardised masks.
+        masks = {name for name in state if "'action_mask'" in str(name)}
+        unused = masks - set(map(show_key, self.stats))
+        super().load_state_dict({name: own for name, own in state.items() if name not in unused})
+
+    def _takes(self, key: Key, leaf: Leaf) -> bool:
+        is_mask = "action_mask" in key and "action_mask" not in self._path
+        return isinstance(leaf, _RANGES) and not is_mask
+
+    def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
+        return self._clipped_spec(leaf, torch.float32)
+
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        fresh, keys = Statistics(), {}
+        for part, columns in self._parts.items():
+            for i in columns:
+                key, leaf, _ = self._before.columns[i]
+                name, agents = self._owner(part.kind)
+                keys[i] = (*key, name)
+                fresh.add(keys[i], agents, self._row_shape(part.kind, i), leaf.device)
+        shared = self.stats.serve(fresh)
+        self._keys = {i: shared[key] for i, key in keys.items()}
+
+    def _owner(self, kind: Kind) -> tuple[str, list[int] | None]:
+        """The name of a kind's statistics, and its agents if only their positions tell it apart."""
+        if kind.name is not None:
+            return kind.name, None
+        group = self._before.form.groups.get(kind.path[0]) if kind.path else None
+        if group is not None and not group.is_lazy:
+            return "kind_0", []  # One for the group, even if its agents differ in their bounds.
+        return f"kind_{kind.number}", kind.positions
+
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
+        found = {i: self._flat(step, rows, i) for rows in parts for i in rows.blocks}
+        for i, (values, real) in found.items():
+            self._count(self._keys[i], values, real)
+        return {
+            i: self._standardised(*found[i], self.stats[self._keys[i]]).reshape(block.shape)
+            for rows in parts
+            for i, block in rows.blocks.items()
+        }
+
+    def _flat(self, step: Step, rows: Rows, column: int) -> tuple[Tensor, Tensor | None]:
+        """A block as float64 rows, and which of them count."""
+        kind, real = rows.part.kind, rows.real
+        count, shape = math.prod(kind.rows), self._row_shape(kind, column)
+        values = rows.blocks[column].reshape(count, *shape).double()
+        if rows.part.is_reward:
+            real = _earned(kind, step, values, real)
+        return values, None if real is None else real.reshape(count, *[1] * len(shape))
+
+    def _standardised(self, values: Tensor, real: Tensor | None, moments: Moments) -> Tensor:
+        values = self._clipped(((values - moments.mean) * moments.scale()).float())
+        return values if real is None else values.where(real, 0)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.key!r}, clip={self.clip}, frozen={self.frozen})"
+
+
+def _earned(kind: Kind, step: Step, rewards: Tensor, real: Tensor | None) -> Tensor | None:
+    """`real`, less the rows of absent agents, whose reward of 0 only fills their place."""
+    present, observed = kind.present(step), kind.observed(step)
+    if present is None or observed is None:
+        return real
+    paid = rewards.reshape(*present.shape, -1).any(-1)
+    earned = paid.logical_or(present).logical_or(observed)
+    return earned if real is None else earned & real

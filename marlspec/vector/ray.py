@@ -1,0 +1,157 @@
+"""Many envs on Ray actors."""
+
+import os
+import socket
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from marlspec import extras
+from marlspec.data.buffer import Buffer
+from marlspec.envs.schema import Schema
+from marlspec.vector.base import MakeEnv, read_timeout, split_envs
+from marlspec.vector.ray_session import Session, nodes_for
+from marlspec.vector.remote import CLOSING_ALLOWANCE, RemoteEnv
+from marlspec.vector.worker import Worker
+
+_SESSION = Session()
+
+
+class _Actor(Worker):
+    def __init__(self, home: str | None) -> None:
+        super().__init__()
+        if home is not None:
+            os.environ["HOME"] = home
+
+    def locate(self) -> tuple[str, int]:
+        return socket.gethostname(), os.getpid()
+
+    def _search_path(self, parents: list[str]) -> list[str]:
+        # A runtime_env is the user's word on what the actors import.
+        if extras.require("ray", "ray").get_runtime_context().runtime_env:
+            return [*sys.path, *parents]
+        return super()._search_path(parents)
+
+
+class RayEnv(RemoteEnv):
+    """`n` envs on Ray actors, as one env of batch size `(n,)`. It gives `SerialEnv`'s data.
+
+    It needs the `ray` extra. It fails and closes as `ParallelEnv` does, and can't be copied or
+    pickled either. Its actors are set up like that one's workers, but their default device is the
+    CPU. If Ray is already initialised, that connection is used and left open.
+
+    The actors are spread over the nodes in proportion to their CPUs, so a head without any gets
+    none. They reserve no CPUs. If the job has a `runtime_env`, its modules come before those on
+    this process's import path.
+
+    Args:
+        n: The number of envs.
+        make_env: Makes an unbatched env; or a list of `n` makers. What they import must be
+            installed on every node.
+        workers: The number of actors. By default one for each of the cluster's CPUs, up to `n`.
+        timeout: The seconds that a step or a reset may take. Starting up has 120 more.
+        address: The cluster to join. By default that of `RAY_ADDRESS`; without it a local Ray is
+            started, and ended on `close`.
+
+    Raises:
+        ValueError: Ray is already connected to another cluster than `address`.
+    """
+
+    _shares_memory = False
+
+    def __init__(
+        self,
+        n: int,
+        make_env: MakeEnv,
+        *,
+        workers: int | None = None,
+        timeout: float | None = 60.0,
+        address: str | None = None,
+    ) -> None:
+        self._ray = ray = extras.require("ray", "ray")
+        # Bad arguments are refused before Ray takes its time to start.
+        split_envs(n, make_env, workers)
+        read_timeout(timeout)
+        self._actors: list[Any] = []
+        user = object()
+        _SESSION.join(ray, user, address)
+        self._leave = partial(_leave, os.getpid(), ray, user, self._actors)
+        self._finalizer = weakref.finalize(self, self._leave, CLOSING_ALLOWANCE)
+        try:
+            if workers is None:
+                workers = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+            # The nodes may lack the driver's GPU.
+            super().__init__(n, make_env, workers, timeout, torch.device("cpu"))
+        except BaseException:
+            self._finalizer()
+            raise
+
+    def _launch(self) -> None:
+        # Actors reserve no CPU, so more workers than CPUs, or two vectors, can't wait for ever.
+        actor = self._ray.remote(num_cpus=0)(_Actor)
+        for node in nodes_for(self._ray, len(self._spans)):
+            placed = actor.options(label_selector={"ray.io/node-id": node})
+            self._actors.append(placed.remote(_SESSION.real_home))
+
+    def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]:
+        return Buffer(schema.layout, self.batch_size), Buffer(schema.layout, self.batch_size)
+
+    def _exchange(
+        self, requests: list[bytes], timeout: float | None
+    ) -> Iterator[tuple[int, bytes]]:
+        ray, start = self._ray, time.monotonic()
+        if not ray.is_initialized():
+            raise RuntimeError("Ray has been shut down")
+        calls = zip(self._actors, requests)
+        waiting = {actor.answer.remote(request): i for i, (actor, request) in enumerate(calls)}
+        while waiting:
+            left = None if timeout is None else max(start + timeout - time.monotonic(), 0)
+            ready, _ = ray.wait(list(waiting), timeout=left)
+            if not ready:
+                raise self._timed_out(sorted(waiting.values()), timeout)
+            i = waiting.pop(ready[0])
+            try:
+                reply = ray.get(ready[0])
+            except ray.exceptions.RayError as error:
+                raise RuntimeError(f"{self._who(i)} died: {error}") from None
+            yield i, reply
+
+    def _end_workers(self, allowance: float) -> bool:
+        self._finalizer.detach()
+        return self._leave(allowance)
+
+
+def _leave(owner: int, ray: ModuleType, user: object, actors: list[Any], allowance: float) -> bool:
+    if os.getpid() != owner or user not in _SESSION.users:
+        return True
+    try:
+        return not ray.is_initialized() or _ended(ray, actors, allowance)
+    finally:
+        for actor in actors if ray.is_initialized() else ():
+            ray.kill(actor)
+        _SESSION.leave(user)
+
+
+def _ended(ray: ModuleType, actors: list[Any], allowance: float) -> bool:
+    """Asks the actors to close their envs and end. True if all did within `allowance` seconds."""
+    deadline = time.monotonic() + allowance
+    places = [actor.locate.remote() for actor in actors]
+    for actor in actors:
+        actor.close.remote()
+    ends = [actor.__ray_terminate__.remote() for actor in actors]
+    _, late = ray.wait(ends, num_returns=len(ends), timeout=allowance) if ends else ([], [])
+    # Ray counts an actor as ended before its exit handlers have run, and may kill it then.
+    for place in places:
+        with suppress(ray.exceptions.RayError, OSError):
+            host, pid = ray.get(place, timeout=0)
+            while host == socket.gethostname() and time.monotonic() < deadline:
+                os.kill(pid, 0)
+                time.sleep(0.05)
+    return not late

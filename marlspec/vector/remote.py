@@ -1,0 +1,163 @@
+"""The near end of `ParallelEnv` and `RayEnv`: sending commands to workers and reading replies."""
+
+import pickle
+import sys
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from tensordict import TensorDictBase
+
+from marlspec.data.buffer import Buffer
+from marlspec.envs.base import EnvBase
+from marlspec.envs.findings import EnvFailure
+from marlspec.envs.loop import Loop
+from marlspec.envs.schema import Schema
+from marlspec.vector import worker
+from marlspec.vector.base import (
+    STARTUP_ALLOWANCE,
+    MakeEnv,
+    VectorEnv,
+    makers_of,
+    read_timeout,
+    show_envs,
+    split_envs,
+)
+from marlspec.vector.collecting import batches_in_workers
+from marlspec.vector.settings import Settings
+from marlspec.vector.supervisor import GRACE
+
+CLOSING_ALLOWANCE = 10.0
+"""The seconds that workers have to close their envs and end."""
+
+
+class RemoteEnv(VectorEnv):
+    """A vector whose envs live in workers. Any failure of one closes it."""
+
+    _shares_memory: bool
+
+    def __init__(
+        self,
+        n: int,
+        make_env: MakeEnv,
+        workers: int | None,
+        timeout: float | None,
+        default_device: torch.device,
+    ) -> None:
+        self._spans = split_envs(n, make_env, workers)
+        self._timeout = read_timeout(timeout)
+        self._in_step = True
+        self._warned: dict[Any, Any] = {}
+        makers = makers_of(n, make_env)
+        try:
+            recipes = [worker.dumps(makers[envs.start : envs.stop]) for envs in self._spans]
+        except (pickle.PicklingError, TypeError) as error:
+            raise TypeError(f"make_env can't be sent to a worker: {error}") from error
+        path = [str(Path(entry).absolute()) for entry in sys.path]
+        try:
+            self._launch()
+            settings = Settings(default_device)
+            given = [(path, settings, *own) for own in zip(recipes, self._spans)]
+            timeout = self._timeout and self._timeout + STARTUP_ALLOWANCE
+            self._set_up(self._ask_each("start", given, timeout))
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _launch(self) -> None:
+        """Starts a worker for each of `_spans`."""
+
+    @abstractmethod
+    def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]: ...
+
+    @abstractmethod
+    def _exchange(self, requests: list[bytes], timeout: float | None) -> Any:
+        """Sends each worker its request, and yields `(worker, reply)` as replies come."""
+
+    @abstractmethod
+    def _end_workers(self, allowance: float) -> bool:
+        """Lets the workers close their envs and end, and kills the late. True if none was."""
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"a {type(self).__name__} can't be copied or pickled: "
+            "make another, and let it load this one's state_dict()"
+        )
+
+    def _allocate(self, schema: Schema, adapted: bool) -> tuple[Buffer, Buffer]:
+        buffers = self._make_buffers(schema)
+        self._views = [[f.view(slice(s.start, s.stop)) for f in buffers] for s in self._spans]
+        self._has_payload = bool(buffers[0].objects) or not self._shares_memory
+        plan = schema.specs, schema.groups, schema.names
+        request = worker.dumps(("attach", (plan, self.batch_size[0], adapted), []))
+        self._ask([request] * len(self._spans), self._timeout and self._timeout + STARTUP_ALLOWANCE)
+        return buffers
+
+    def _command(self, name: str, *arguments: Any) -> list[Any]:
+        if name not in ("step", "reset"):
+            requests = [worker.dumps((name, arguments, []))] * len(self._spans)
+        elif not self._has_payload:
+            dumps = pickle.dumps if name == "step" else worker.dumps
+            requests = [dumps((name, arguments, []))] * len(self._spans)
+        else:
+            requests = [
+                worker.dumps((name, arguments, self._payload(name, arguments, views)))
+                for views in self._views
+            ]
+        return self._ask(requests, self._timeout)
+
+    def _payload(self, name: str, arguments: Any, views: list[Buffer]) -> worker.Payload:
+        """The parts of the buffers that a worker must have, and can't see in shared memory."""
+        given, written = arguments[1:] if name == "step" else (arguments[-1], ())
+        columns = given or (self._served.actions if name == "step" else ())
+        wanted = [columns, written] if written else [columns] if columns else []
+        return [worker.pack(v, c, not self._shares_memory) for v, c in zip(views, wanted)]
+
+    def _batches_in_workers(self, env: EnvBase, loop: Loop) -> Iterator[TensorDictBase]:
+        self._require_open()
+        return batches_in_workers(env, self, loop.policy, loop.plan)
+
+    def _ask_each(self, name: str, arguments: Sequence[Any], timeout: float | None) -> list[Any]:
+        """Calls a method of each worker, with arguments of its own."""
+        self._require_open()
+        return self._ask([worker.dumps((name, own, [])) for own in arguments], timeout)
+
+    def _ask(self, requests: list[bytes], timeout: float | None) -> list[Any]:
+        results: list[Any] = [None] * len(requests)
+        warned: list[worker.Warned] = []
+        self._in_step = False
+        try:
+            for i, reply in self._exchange(requests, timeout):
+                if reply:
+                    succeeded, results[i], payload, news = pickle.loads(reply)
+                    warned += news
+                    if not succeeded:
+                        if isinstance(results[i], EnvFailure):
+                            raise results[i]
+                        raise RuntimeError(f"{self._who(i)} failed:\n{results[i]}")
+                    if payload:
+                        worker.unpack(payload, self._views[i])
+            self._in_step = True
+        except BaseException:
+            # Ctrl-C too: with replies still on their way, no later command could be trusted.
+            self.close()
+            raise
+        finally:
+            for warning in warned:
+                warnings.warn_explicit(*warning, registry=self._warned)
+        return results
+
+    def _release(self) -> None:
+        if not self._end_workers(CLOSING_ALLOWANCE if self._in_step else GRACE) and self._in_step:
+            message = f"killed workers that hadn't ended {CLOSING_ALLOWANCE:g} s after close()"
+            warnings.warn(message, stacklevel=3)
+
+    def _who(self, i: int) -> str:
+        return f"the worker of {show_envs(self._spans[i])}"
+
+    def _timed_out(self, late: list[int], timeout: float | None) -> TimeoutError:
+        return TimeoutError(f"{'; '.join(map(self._who, late))} didn't answer in {timeout:g} s")
