@@ -27,7 +27,7 @@ from benchmarks.timing import alternate, show_seconds
 from marlspec.data.recording import stacked_steps
 from marlspec.data.steps import Step
 from marlspec.envs.interface import schema_of
-from marlspec.vector import parcels
+from marlspec.vector import serialization
 
 ENVS, WORKERS, ROUNDS = 32, 2, 5
 PUFFER_SPINS = 0.6
@@ -98,18 +98,18 @@ def costs() -> Iterator[tuple[str, float]]:
         policy, collect = collection.team_policy(env), collection.ours(env)
         form = schema_of(env).form.with_batch_size((ENVS // WORKERS, STEPS))
         batch: Any = collect()
-        reply = pickle.dumps(parcels.Arrays.of(form.read(Step.of(batch))), pickle.HIGHEST_PROTOCOL)
-        parcel = parcels.packed(policy, [env], "the policy")
+        reply = pickle.dumps(serialization.Arrays.of(form.read(Step.of(batch))), pickle.HIGHEST_PROTOCOL)
+        parcel = serialization.packed(policy, [env], "the policy")
 
         def join() -> object:
-            return stacked_steps([parcels.joined([pickle.loads(reply)], form)], True)
+            return stacked_steps([serialization.joined([pickle.loads(reply)], form)], True)
 
         parts: dict[str, Callable[[], object]] = {
             "a worker collects": collect,
             f"the learner packs the policy, once for all ({len(parcel) / 1e3:.0f} kB)": partial(
-                parcels.packed, policy, [env], "the policy"
+                serialization.packed, policy, [env], "the policy"
             ),
-            "a worker unpacks it": partial(parcels.unpacked, parcel, [env]),
+            "a worker unpacks it": partial(serialization.unpacked, parcel, [env]),
             f"the learner reads and joins a worker's batch ({len(reply) / 1e3:.0f} kB)": join,
         }
         yield from zip(parts, alternate(*parts.values(), rounds=ROUNDS))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import marlspec as ms
-from tests.envs import workers
+from tests.vector import workers
 from tests.envs.toys import Counting, assert_same, clock
 
 

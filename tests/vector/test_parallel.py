@@ -15,7 +15,7 @@ import torch
 
 import marlspec as ms
 from marlspec.vector.parallel import nameless_file, reserve
-from tests.envs import engines
+from tests.vector import engines
 from tests.vector.engines import MAKERS
 
 

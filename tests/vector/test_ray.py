@@ -14,7 +14,7 @@ from ray.cluster_utils import Cluster
 
 import marlspec as ms
 from marlspec.vector.ray_session import without_probes
-from tests.envs import engines, workers
+from tests.vector import engines, workers
 from tests.envs.toys import clock
 from tests.vector.engines import MAKERS
 

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
-from tests.envs import engines
+from tests.vector import engines
 from tests.envs.test_paths import BUILT_IN, Untouched
 from tests.envs.toys import Scouts, assert_same, clock
 
