@@ -35,7 +35,7 @@ from torch import Tensor
 from marlspec.data.errors import SpecError, plural, show_dtype, show_some
 from marlspec.data.group import Entries, Group, are_alike, form_of
 from marlspec.data.kinds import Kinds, along, crossed, kinds_of, one_kind
-from marlspec.data.members import Members, are_like_nodes
+from marlspec.data.members import Members, are_like_nodes, is_parameter
 from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape, spliced
 from marlspec.data.values import MISSING, named, names_of, table_of, tensordict_of, whole_shape
@@ -757,14 +757,8 @@ def grouped(data: Any) -> Any:
 
 
 def _has_parameters(node: TensorDict) -> bool:
-    """Whether it has a tensor that an optimiser may hold, and that a copy can't stand for."""
-    for entry in table_of(node).values():
-        if isinstance(entry, Tensor):
-            if entry.requires_grad and type(entry) is not Ragged and entry.is_leaf:
-                return True
-        elif type(entry) is TensorDict and _has_parameters(entry):
-            return True
-    return False
+    nested = (entry for entry in table_of(node).values() if type(entry) is TensorDict)
+    return any(map(is_parameter, table_of(node).values())) or any(map(_has_parameters, nested))
 
 
 def _can_share(entry: Any, dim: int) -> bool:
@@ -773,7 +767,7 @@ def _can_share(entry: Any, dim: int) -> bool:
         return all(_can_share(inner, dim) for inner in table_of(entry).values())
     if type(entry) is GroupStack:
         return bool(entry.stack_dim == dim)
-    return type(entry) is Tensor and not entry.is_nested or isinstance(form_of(entry), tuple)
+    return isinstance(form_of(entry), tuple)
 
 
 def _as_shared(entry: Any, kinds: Kinds, dim: int) -> Any:

@@ -94,8 +94,8 @@ class Members:
 
     def _unbound(self, entry: Any) -> Sequence[Any]:
         dim = self._group.dim
-        if isinstance(entry, Tensor) and entry.requires_grad:
-            # Autograd allows no write in place into a view from `unbind`.
+        if type(entry) is Tensor and entry.is_floating_point():
+            # Autograd can't follow a write in place into a view from `unbind`.
             return [entry.select(dim, i) for i in range(entry.shape[dim])]
         views: Sequence[Any] = entry.unbind(dim)
         return views
@@ -159,9 +159,9 @@ class Members:
                 else table_of(member).get(name, MISSING)
             )
             old, _ = self._group.place_of(name, position)
-            if type(old) is Ragged and type(value) is Tensor:
-                if fits(value.shape[old.ndim - 1 :], element_shape(old)):
-                    value = as_lists(value, old.ndim - 1, dims_of(old))
+            is_list = type(old) is Ragged and type(value) is Tensor
+            if is_list and fits(value.shape[old.ndim - 1 :], element_shape(old)):
+                value = as_lists(value, old.ndim - 1, dims_of(old))
             values.append(value)
         return values
 
@@ -184,6 +184,13 @@ def are_like_nodes(values: Iterable[Any]) -> bool:
     """Whether these are ordinary tensordicts with one batch size and device, as members must be."""
     forms = {(v.batch_size, v.device) if type(v) is TensorDict else None for v in values}
     return len(forms) == 1 and None not in forms
+
+
+def is_parameter(entry: Any) -> bool:
+    """Whether gradients end in it, so that no copy can stand for it."""
+    if not isinstance(entry, Tensor) or type(entry) is Ragged:
+        return False
+    return entry.requires_grad and entry.is_leaf
 
 
 class _Node:
@@ -211,7 +218,10 @@ def _changes(table: Entries, record: Entries) -> list[str]:
     changed = []
     for name, entry in table.items():
         old = record.get(name)
-        if entry is not old and not (type(old) is _Node and old.is_as_it_was(entry)):
+        if type(old) is _Node:
+            if not old.is_as_it_was(entry):
+                changed.append(name)
+        elif entry is not old or is_parameter(entry):
             changed.append(name)
     return changed + [name for name in record if name not in table]
 
@@ -226,7 +236,7 @@ def _rebind(table: Entries, name: str, view: Any) -> None:
     if type(old) is TensorDict:
         for inner, entry in list(table_of(view).items()) if view is not old else ():
             _rebind(table_of(old), inner, entry)
-    elif isinstance(old, Tensor) or is_non_tensor(old):
+    elif is_non_tensor(old) or (isinstance(old, Tensor) and not is_parameter(old)):
         table[name] = view
 
 

@@ -10,7 +10,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.data import layout
-from marlspec.data.errors import Index, Key, Place, SpecError
+from marlspec.data.errors import Code, Index, Key, Place, SpecError
 from marlspec.data.kinds import Kinds
 from marlspec.data.over_time import densified
 from marlspec.data.ragged import Ragged, as_lists, dynamic_dims, stack_lists
@@ -108,7 +108,7 @@ class StepForm:
         return len(self._envs[number])
 
     def rows_of(self, envs: Tensor, number: int) -> Tensor:
-        """A value for each env, in a shape that broadcasts against the start of a kind's columns."""
+        """A value for each env, in a shape that broadcasts against a kind's rows."""
         _, members, env_dims = self.holders[number]
         if self.env_ndim(number) == envs.ndim:
             return envs[None]
@@ -170,11 +170,18 @@ class StepForm:
             try:
                 data.batch_size = torch.Size(self.batch_size)
             except RuntimeError:
-                expected = f"expected data with the env's batch size {tuple(self.batch_size)}"
-                raise SpecError(f"{expected}, found {describe(data)}") from None
+                raise self._misfit(data) from None
         if self.device is not None and data.device != self.device:
             data = data.to(self.device)
         return data
+
+    def _misfit(self, data: TensorDictBase) -> SpecError:
+        batch = tuple(self.batch_size)
+        for name, entry in data.items() if type(data) is TensorDict else ():
+            if isinstance(entry, Tensor) and entry.shape[: len(batch)] != batch:
+                problem = f"expected a shape that starts with {batch}, found {tuple(entry.shape)}"
+                return Place((name,)).error(0, problem, Code.SHAPE)
+        return SpecError(f"expected data with the env's batch size {batch}, found {describe(data)}")
 
     def _collect_node(
         self,

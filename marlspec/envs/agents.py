@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from tensordict import TensorDictBase
 
 from marlspec.data.errors import SpecError, show_id, show_some
+from marlspec.data.group_stack import GroupStack
 from marlspec.data.kinds import Kinds
 from marlspec.data.values import describe, is_node
 
@@ -38,8 +39,12 @@ def by_agent(groups: Groups, data: TensorDictBase) -> dict[Hashable, TensorDictB
                 f"key {group!r}: expected a tensordict of batch size {shape}, "
                 f"found {tuple(team.shape)}"
             )
-        # A copy, so that the caller's group stays in its blocks.
-        found.update(zip(names[group], team.copy().unbind(data.ndim)))
+        if type(team) is GroupStack:
+            members = team.unbind(data.ndim)
+        else:
+            # An entry that is set in one of these couldn't reach the data.
+            members = [member.lock_() for member in team.copy().unbind(data.ndim)]
+        found.update(zip(names[group], members))
     return found
 
 

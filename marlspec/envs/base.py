@@ -225,7 +225,10 @@ class EnvBase(ABC):
         return stack
 
     def by_agent(self, data: TensorDictBase) -> dict[Hashable, TensorDictBase]:
-        """Each agent's part of a step, of a rollout or of their `"next"`, by id, for reading.
+        """Each agent's part of a step, of a rollout or of their `"next"`, by id.
+
+        The parts are views, so a write in place reaches `data`. So does setting an entry, for a
+        lazy group; the parts of a dense one are locked against that.
 
         If groups share an id, all are named `"{group}_{id}"`, as `to_pettingzoo` names them.
 

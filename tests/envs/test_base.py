@@ -111,6 +111,8 @@ def test_a_partial_reset_keeps_the_other_rows():
     assert result["count"].flatten().tolist() == [11, 0, 11]
     assert "_reset" not in result.keys()
     with pytest.raises(ms.SpecError, match=r"_reset.*\(3, 1\)"):
+        Counting(9, (3,)).reset(TensorDict(_reset=torch.ones(3, 2, dtype=torch.bool)))
+    with pytest.raises(ms.SpecError, match=r"_reset.*\(3,\), found \(2,\)"):
         Counting(9, (3,)).reset(TensorDict(_reset=torch.ones(2, dtype=torch.bool)))
 
 
@@ -177,15 +179,29 @@ def test_by_agent_gives_each_agents_own_data(groups, contiguous):
         env.by_agent(out.select("done"))
 
 
-def test_by_agent_tells_apart_groups_that_share_ids_and_keeps_the_data_in_blocks():
+def test_by_agent_tells_apart_groups_that_share_ids():
     env = Scouts()
     out = env.rollout(2)
     env.groups = {"agents": [0, 1], "others": [0]}
     assert list(env.by_agent(out)) == ["agents_0", "agents_1"]
-    assert out["agents"].blocks is not None
     env.groups = {"agents": [0, 1, 2]}
     with pytest.raises(ms.SpecError, match=r"'agents'.*\(2, 3\), found \(2, 2\)"):
         env.by_agent(out)
+
+
+@pytest.mark.parametrize("name", ["mpe2.simple_spread_v4", "mpe2.simple_speaker_listener_v4"])
+def test_a_write_to_an_agent_lands_or_is_refused(name):
+    env = ms.from_pettingzoo(name)
+    out = env.rollout(2)
+    first = next(iter(env.by_agent(out).values()))
+    first["action"].fill_(7)
+    assert out["agents", "action"][:, 0].tolist() == [7, 7]
+    if type(out["agents"]) is TensorDict:
+        with pytest.raises(RuntimeError, match="locked"):
+            first["action"] = torch.tensor([1, 2])
+    else:
+        first["action"] = torch.tensor([1, 2])
+        assert out["agents", "action"][:, 0].tolist() == [1, 2]
 
 
 def devices_in(data):

@@ -88,7 +88,7 @@ def test_without_a_root_done_any_nested_one_ends_the_episode():
 
 def test_dynamic_specs_need_a_lazy_rollout():
     env = Scouts(dynamic=True)
-    message = "^The environment specs are dynamic. Call rollout with return_contiguous=False.$"
+    message = "^The environment specs are dynamic. Call rollout with return_contiguous=False. .*batches"
     with pytest.raises(RuntimeError, match=message):
         env.rollout(3)
     assert not hasattr(env, "t")
@@ -96,6 +96,17 @@ def test_dynamic_specs_need_a_lazy_rollout():
     assert [step["next", "agents"][0]["lidar"].shape[1] for step in out.unbind(0)] == [2, 3, 4]
     assert env.observation_spec.is_in(out)
     ms.check_env_specs(env, steps=9)
+
+
+def test_batches_and_episodes_of_dynamic_specs_have_ragged_leaves():
+    env = Scouts(dynamic=True)
+    steps = env.rollout(3, return_contiguous=False)
+    for out in next(env.batches(3)), env.episodes(1, max_steps=3)[0]:
+        lidar = out["next", "agents"][:, 0]["lidar"]
+        assert type(lidar) is ms.Ragged and lidar.lengths().tolist() == [2, 3, 4]
+        for own, step in zip(lidar, steps):
+            assert own.shape == step["next", "agents"][0]["lidar"].shape
+        assert env.observation_spec.is_in(out)
 
 
 def test_what_cannot_be_stacked_is_named():
@@ -179,5 +190,3 @@ def test_batches_refuses_bad_arguments_at_once():
         Counting().batches(0)
     with pytest.raises(TypeError, match="callable"):
         Counting().batches(1, {})
-    with pytest.raises(RuntimeError, match="dynamic"):
-        Scouts(dynamic=True).batches(1)
