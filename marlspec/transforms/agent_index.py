@@ -9,8 +9,7 @@ from marlspec.data.steps import Step, over
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
-from marlspec.transforms.base import StepTransform
-from marlspec.transforms.clashes import require_one_row_each
+from marlspec.transforms.base import StepTransform, require_one_row_each
 from marlspec.transforms.env import TransformedEnv
 
 

@@ -1,16 +1,19 @@
-"""The transform, and its composition."""
+"""The base classes of transforms, and how one is attached and called."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from marlspec.data.errors import SpecError, show_some
+from marlspec.data.errors import Key, SpecError, show_dtype, show_key, show_some
 from marlspec.data.steps import Step
 from marlspec.envs.base import overrides
-from marlspec.envs.checkpoints import State, load_or_undo, snapshot
+from marlspec.envs.checkpoints import State, snapshot
 from marlspec.envs.schema import ROLES, Schema
+from marlspec.specs.base import TensorSpec
+from marlspec.specs.interface import keys_of
 
 if TYPE_CHECKING:
     from marlspec.transforms.env import TransformedEnv
@@ -127,7 +130,11 @@ class Transform:
 
 
 class StepTransform(Transform):
-    """A transform of this package. It works on steps, where a user's works on tensordicts."""
+    """A transform of this package. It works on steps, where a user's works on tensordicts.
+
+    A step may come in the kinds of another stage, and then each look at it is a copy. So a
+    transform that looks more than once first reads it into its own form.
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         if not cls.__module__.startswith("marlspec."):
@@ -151,85 +158,6 @@ class StepTransform(Transform):
 
     def forward(self, tensordict: Any) -> Any:
         raise RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
-
-
-class Compose(StepTransform):
-    """Several transforms, applied in order to results and in reverse to actions."""
-
-    def __init__(self, *transforms: Transform) -> None:
-        self.transforms = [checked(transform) for transform in transforms]
-
-    def __len__(self) -> int:
-        return len(self.transforms)
-
-    def __getitem__(self, index: int) -> Transform:
-        return self.transforms[index]
-
-    def __iter__(self) -> Iterator[Transform]:
-        return iter(self.transforms)
-
-    def transform_observation_spec(self, spec: Any) -> Any:
-        return self._chain("transform_observation_spec", spec)
-
-    def transform_action_spec(self, spec: Any) -> Any:
-        return self._chain("transform_action_spec", spec)
-
-    def transform_reward_spec(self, spec: Any) -> Any:
-        return self._chain("transform_reward_spec", spec)
-
-    def transform_done_spec(self, spec: Any) -> Any:
-        return self._chain("transform_done_spec", spec)
-
-    def forward(self, tensordict: Any) -> Any:
-        return self._chain("forward", tensordict)
-
-    def _on_reset(self, now: Step, fresh: Step) -> Step:
-        return changed_result(self.transforms, "_reset", now, fresh)
-
-    def _on_step(self, now: Step, after: Step) -> Step:
-        return changed_result(self.transforms, "_step", now, after)
-
-    def _on_input(self, now: Step) -> Step:
-        return changed_input(self.transforms, now)
-
-    def state_dict(self) -> State:
-        """Each transform's state, by its position and the name of its class."""
-        return {name: transform.state_dict() for name, transform in self._by_name().items()}
-
-    def load_state_dict(self, state: State) -> None:
-        """Gives each transform its state. If one refuses, none changes."""
-        own = self._by_name()
-        # A stored state may have further entries, from a subclass.
-        given = [name for name in state if str(name).partition(": ")[0].isdecimal()]
-        if set(given) != own.keys():
-            ours, theirs = (show_some(list(names), 20) or "none" for names in (own, given))
-            raise SpecError(f"expected the transforms {ours}, found {theirs}")
-
-        def load(states: State) -> None:
-            for name, transform in own.items():
-                load_into(transform, states[name])
-
-        load_or_undo(load, state, snapshot(self.state_dict()))
-
-    def _cut_graph(self) -> None:
-        for transform in self.transforms:
-            transform._cut_graph()
-
-    def _by_name(self) -> dict[str, Transform]:
-        return {f"{i}: {type(each).__name__}": each for i, each in enumerate(self.transforms)}
-
-    def _chain(self, method: str, value: Any) -> Any:
-        for transform in self.transforms:
-            value = applied(transform, method, value)
-        return value
-
-    def _attach(self, env: "TransformedEnv") -> None:
-        self.parent = env
-        self.transforms = [attached(transform, env) for transform in self.transforms]
-        self._borrowed = [shared for transform in self for shared in transform._borrowed]
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.transforms))})"
 
 
 def checked(transform: Any) -> Transform:
@@ -262,7 +190,7 @@ def load_into(transform: Transform, state: State) -> None:
         raise SpecError(f"{type(transform).__name__}: {problem}") from error
 
 
-def changed_result(transforms: Sequence[Any], method: str, now: Step, result: Step) -> Step:
+def changed_result(transforms: Sequence[Transform], method: str, now: Step, result: Step) -> Step:
     """The result of a `"_reset"` or a `"_step"`, after that method of each transform."""
     given = None
     for transform in transforms:
@@ -271,17 +199,18 @@ def changed_result(transforms: Sequence[Any], method: str, now: Step, result: St
             result = on_steps(now, result)
         elif overrides(transform, Transform, method):
             given = now.tensordict() if given is None else given
-            result = Step.of(applied(transform, method, given, result.tensordict()))
+            changed = applied(transform, method, given, result.tensordict())
+            result = transform._stage.form.split(changed, result)
     return result
 
 
-def changed_input(transforms: Sequence[Any], now: Step) -> Step:
+def changed_input(transforms: Sequence[Transform], now: Step) -> Step:
     """The input of a step on its way in, after `_inv_call` of each transform from the last."""
     for transform in reversed(transforms):
         if isinstance(transform, StepTransform):
             now = transform._on_input(now)
         elif overrides(transform, Transform, "_inv_call"):
-            now = Step.of(applied(transform, "_inv_call", now.tensordict()))
+            now = transform._before.form.split(applied(transform, "_inv_call", now.tensordict()))
     return now
 
 
@@ -291,3 +220,57 @@ def applied(transform: Transform, method: str, *arguments: Any) -> Any:
     if result is None:
         raise TypeError(f"expected {type(transform).__name__}.{method} to return its result")
     return result
+
+
+# Adding entries for which the env may have no free place
+
+
+def report_clashes(transform: Transform, added: TensorSpec) -> None:
+    """Warns where a transform, once attached, has put an entry in place of one with another form.
+
+    One of the same form is taken over in silence, as when a transform is used twice.
+
+    Raises:
+        SpecError: If an added key lies under a leaf.
+    """
+    name = type(transform).__name__
+    old, new = _forms(transform._before), _forms(transform._stage)
+    for key in keys_of(added):
+        leaf = next((key[:n] for n in range(1, len(key)) if key[:n] in old), None)
+        if leaf is not None:
+            raise SpecError(
+                f"{name} writes {show_key(key)}, but {show_key(leaf)} is a leaf of the env: "
+                "choose another key"
+            )
+        nested = any(len(other) > len(key) and other[: len(key)] == key for other in old)
+        if nested or not old.get(key, set()) <= new[key]:
+            was = "nested entries" if nested else " and ".join(sorted(old[key]))
+            warnings.warn(
+                f"{name} writes {show_key(key)} as {' and '.join(sorted(new[key]))}, in place of "
+                f"the env's own {was}: rename that entry to keep it",
+                stacklevel=2,
+            )
+
+
+def require_one_row_each(transform: Transform, key: Key) -> None:
+    """Refuses an entry for each agent in a group that has other dims than envs and agents."""
+    env, group = transform.parent, key[0]
+    expected, found = (*env.batch_size, len(env.groups[group])), tuple(env._group_shape(group))
+    if found != expected:
+        raise SpecError(
+            f"{type(transform).__name__} writes {show_key(key)}: "
+            f"expected a group of shape {expected}, found {found}"
+        )
+
+
+def _forms(schema: Schema) -> dict[Key, set[str]]:
+    """Each key's dtypes and shapes, with the stack dims, so that dense and lazy ones compare."""
+    forms: dict[Key, set[str]] = {}
+    stacks = dict(schema.layout.stacks())
+    for key, leaf, _ in schema.columns:
+        shape = list(leaf.shape)
+        for form in (stacks[key[:n]] for n in range(len(key)) if key[:n] in stacks):
+            shape.insert(form.dim, form.kinds.count)
+        dtype = "objects" if leaf.dtype is None else show_dtype(leaf.dtype)
+        forms.setdefault(key, set()).add(f"{dtype} {tuple(shape)}")
+    return forms

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from marlspec.data.blocks import Block
-from marlspec.data.kinds import kinds_of, overlap
-from marlspec.data.steps import Step
-from marlspec.data.values import MISSING, is_lazy, is_node
-from marlspec.specs.consolidation import consolidate_data, consolidate_spec, fill_placeholders
+from marlspec.data.steps import Columns, Step
+from marlspec.specs.consolidation import consolidate_data, consolidate_spec
 from marlspec.specs.interface import merged
+from marlspec.specs.leaves.interface import nearest_zero
 from marlspec.transforms.base import StepTransform
+from marlspec.transforms.env import TransformedEnv
 
 
 class Consolidate(StepTransform):
@@ -19,11 +18,9 @@ class Consolidate(StepTransform):
 
     def __init__(self) -> None:
         self._results: list[Any] = []
-        self._actions: Any = None
-        self._all_results: Any = None
 
     def transform_observation_spec(self, spec: Any) -> Any:
-        self._results, self._all_results = [], None
+        self._results = []
         return self._consolidated(spec)
 
     def transform_reward_spec(self, spec: Any) -> Any:
@@ -33,9 +30,7 @@ class Consolidate(StepTransform):
         return self._consolidated(spec)
 
     def transform_action_spec(self, spec: Any) -> Any:
-        full = consolidate_spec(spec)
-        self._actions = None if full == spec else (spec, full)
-        return full
+        return consolidate_spec(spec)
 
     def forward(self, tensordict: Any) -> Any:
         if not self._results:
@@ -48,40 +43,31 @@ class Consolidate(StepTransform):
         self._results.append(consolidate_spec(spec))
         return self._results[-1]
 
+    def _attach(self, env: TransformedEnv) -> None:
+        super()._attach(env)
+        stage = self._stage
+        self._at_reset = self._placeholders(stage.at_reset)
+        self._at_step = self._placeholders(stage.at_step)
+        self._not_actions = frozenset(self._placeholders(stage.actions))
+
+    def _placeholders(self, columns: list[int]) -> Columns:
+        """What the inner env lacks of these columns, in its kinds: placeholders can merge kinds."""
+        stage, form = self._stage, self._before.form
+        zeros = {i: nearest_zero(stage.columns[i].leaf, stage.columns[i].at()) for i in columns}
+        whole = form.read(stage.step(zeros)).columns
+        return {address: column for address, column in whole.items() if address not in form.leaves}
+
     def _on_reset(self, now: Step, fresh: Step) -> Step:
-        return self._on_step(now, fresh)
+        fresh = self._before.form.read(fresh)
+        return fresh._replace(columns=fresh.columns | self._at_reset)
 
     def _on_step(self, now: Step, after: Step) -> Step:
-        # Placeholders can make kinds alike, so there are no columns to keep.
-        if self._all_results is None:
-            self._all_results = merged(self._results)
-        return Step.of(fill_placeholders(after.tensordict(), self._all_results, ()))
+        after = self._before.form.read(after)
+        return after._replace(columns=after.columns | self._at_step)
 
     def _on_input(self, now: Step) -> Step:
-        if self._actions is None:
+        if not self._not_actions:
             return now
-        data = now.tensordict()
-        _drop_placeholders(data, *self._actions)
-        return Step.of(data)
-
-
-def _drop_placeholders(data: Any, real: Any, full: Any) -> None:
-    if is_lazy(data):
-        dim = data.stack_dim
-        reals, fulls = real.unbind(dim), full.unbind(dim)
-        # A scalar placeholder can make an agent of one kind with those who have the real action.
-        own = kinds_of(getattr(real, "kinds", (tuple(range(len(reals))),)))
-        blocks = getattr(data, "blocks", None)
-        if blocks and all(len(pieces) == 1 for pieces, _ in overlap(own, data.kinds)):
-            parts = zip(blocks, (kind[0] for kind in data.kinds.members))
-        else:
-            parts = zip(data.tensordicts, range(len(reals)))
-        for part, i in parts:
-            _drop_placeholders(part, reals[i], fulls[i])
-        return
-    for name in full.keys():
-        value = data.get(name, MISSING)
-        if value is not MISSING and name not in real and not hasattr(real, "stack_dim"):
-            del data[name]
-        elif is_node(value) or type(value) is Block:
-            _drop_placeholders(value, real[name], full[name])
+        now = self._before.form.read(now)
+        real = {at: column for at, column in now.columns.items() if at not in self._not_actions}
+        return now._replace(columns=real)

@@ -10,7 +10,8 @@ from marlspec.envs.stepping import is_built_in
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
 from marlspec.storage import diff
-from marlspec.transforms.base import Compose, Transform
+from marlspec.transforms.base import Transform
+from marlspec.transforms.compose import Compose
 from marlspec.transforms.env import TransformedEnv
 from marlspec.transforms.primer import TensorDictPrimer
 

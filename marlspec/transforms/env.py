@@ -7,7 +7,7 @@ from tensordict import TensorDictBase
 
 from marlspec.data.errors import Key, SpecError, show_some
 from marlspec.data.layout import Layout
-from marlspec.data.overlay import copied, merge
+from marlspec.data.overlay import merge
 from marlspec.data.steps import Step, over, where
 from marlspec.data.values import describe
 from marlspec.envs import stepping
@@ -30,7 +30,6 @@ from marlspec.transforms.base import (
     checked,
     load_into,
 )
-from marlspec.vector.base import VectorEnv
 
 
 class TransformedEnv(StepEnv):
@@ -110,7 +109,7 @@ class TransformedEnv(StepEnv):
         current = super().step_mdp(tensordict)
         # A loop may change its own entries in place, which must not reach the step before.
         for layout in self._carried:
-            current = merge(current, copied(layout.join(layout.split(current))))
+            current = merge(current, layout.join(layout.split(current)).clone())
         return current
 
     def __repr__(self) -> str:
@@ -125,7 +124,7 @@ class TransformedEnv(StepEnv):
             self._leaves_out = bool(gone)
         inner = None if now is None else self._inner_reset_input(now)
         fresh = stepping.start(self.base_env, inner, self.reset_options)
-        fresh = self._transformed("_reset", now or Step({}, None, self._schema.form), fresh)
+        fresh = self._transformed("_reset", now or Step({}, self._schema.form), fresh)
         if is_edited:
             require_served(self._served, self._schema, fresh.tensordict())
             self._served = self._schema
@@ -137,7 +136,7 @@ class TransformedEnv(StepEnv):
 
     def _inward(self, now: Step) -> tuple[Step, Step]:
         """The first half of a step: its whole input, and what the inner env gets."""
-        now = self._whole_input(self._schema.form.read(now, self._latest_data))
+        now = self._whole_input(self._schema.form.read(now))
         return now, self._restored(changed_input([self.transform], now), self._rewritten)
 
     def _outward(self, now: Step, inner_result: Step) -> Step:
@@ -170,12 +169,12 @@ class TransformedEnv(StepEnv):
 
     def _transformed(self, method: str, now: Step, result: Step) -> Step:
         if self._inner_reads and (self._rewritten or self.batch_size):
-            self._inner_result = self._inner_schema.form.read(result)
-        result = changed_result([self.transform], method, now, result)
-        if not self._gives_all_flags:
-            result = Step.of(self._completed(result.tensordict(), method))
+            self._inner_result = result
         schema = self._schema
-        return declared(schema, result) if self._leaves_out else schema.form.read(result)
+        result = schema.form.read(changed_result([self.transform], method, now, result))
+        if not self._gives_all_flags:
+            result = schema.with_all_flags(result)
+        return declared(schema, result) if self._leaves_out else result
 
     def _spread_laziness(self) -> None:
         """Makes a group that is lazy in one spec lazy in all."""
@@ -217,7 +216,8 @@ def _may_read_observations(env: EnvBase) -> bool:
     """False for an adapted env and for a vector of them, which take only actions from a step."""
     if not isinstance(env, BufferEnv) or env._steps_its_own_way():
         return True
-    return isinstance(env, VectorEnv) and not env._adapted
+    # A vector says whether all of its envs are adapted ones.
+    return not getattr(env, "_adapted", True)
 
 
 def _lazy_dim(spec: Any) -> int | None:

@@ -11,8 +11,7 @@ from marlspec.envs.kinds import Kind
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import keys_of, merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
-from marlspec.transforms.base import StepTransform
-from marlspec.transforms.clashes import report_clashes, require_one_row_each
+from marlspec.transforms.base import StepTransform, report_clashes, require_one_row_each
 from marlspec.transforms.env import TransformedEnv
 
 

@@ -21,8 +21,7 @@ from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 from marlspec.specs.interface import keys_of, layout_of, merged
 from marlspec.specs.leaves.interface import drawn, encoded, nearest_zero
 from marlspec.specs.mapping import NestedKey, as_key
-from marlspec.transforms.base import StepTransform
-from marlspec.transforms.clashes import report_clashes
+from marlspec.transforms.base import StepTransform, report_clashes
 from marlspec.transforms.env import TransformedEnv
 
 
