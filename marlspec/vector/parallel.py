@@ -7,13 +7,11 @@ import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
-from typing import BinaryIO
 
 import torch
 
@@ -21,8 +19,8 @@ from marlspec.data.buffer import Buffer, buffer_bytes
 from marlspec.envs.schema import Schema
 from marlspec.vector.base import MakeEnv
 from marlspec.vector.remote import CLOSING_ALLOWANCE, RemoteEnv
+from marlspec.vector.shared_memory import nameless_file, reserve, shared_buffers
 from marlspec.vector.supervisor import EXIT, hang_up
-from marlspec.vector.worker import shared_buffers
 
 # A new interpreter is safe where torch has started threads, which a fork of this one is not.
 # Unlike multiprocessing's "spawn" it doesn't run the caller's script again.
@@ -35,10 +33,11 @@ _PROGRAM = (
 class ParallelEnv(RemoteEnv):
     """`n` envs in worker processes, as one env of batch size `(n,)`. It gives `SerialEnv`'s data.
 
-    Fixed-size entries travel through shared memory, which doesn't count against `/dev/shm`. Only
-    dynamic and non-tensor ones are pickled. If an env raises or a worker dies, the error is a
-    `RuntimeError` that names the env; a hang is a `TimeoutError`. Either closes this env, as
-    Ctrl-C does. It needs a POSIX system, and can't be copied or pickled.
+    Fixed-size entries travel through shared memory, which doesn't count against `/dev/shm`. A
+    worker sends the lists of a dynamic entry as one array, and pickles non-tensor ones. If an env
+    raises or a worker dies, the error is a `RuntimeError` that names the env; a hang is a
+    `TimeoutError`. Either closes this env, as Ctrl-C does. It needs a POSIX system, and can't be
+    copied or pickled.
 
     The workers are forked from one new interpreter. That is safe where torch has started threads,
     needs no `__main__` guard, and takes a few seconds. On Linux without a GPU torch is imported
@@ -191,27 +190,6 @@ class _ProcessGroup:
                     os.killpg(self._supervisor.pid, signal.SIGKILL)
                 self._supervisor.wait()
         return True
-
-
-def nameless_file() -> BinaryIO:
-    """A file to share, of which nothing is left however the processes end.
-
-    It isn't in `/dev/shm`, which containers often keep small.
-    """
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("marlspec"), "r+b")
-    return tempfile.TemporaryFile()
-
-
-def reserve(file: BinaryIO, size: int) -> None:
-    """Gives the file its size, and its room now: a later lack of room would be a bus error."""
-    try:
-        file.truncate(size)
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size)
-    except OSError as error:
-        problem = f"can't get {size:,} bytes of shared memory for the envs' data: {error.strerror}"
-        raise OSError(error.errno, problem) from None
 
 
 def _can_fork_torch() -> bool:

@@ -16,7 +16,6 @@ from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import EnvFailure
 from marlspec.envs.loop import Loop
 from marlspec.envs.schema import Schema
-from marlspec.vector import worker
 from marlspec.vector.base import (
     STARTUP_ALLOWANCE,
     MakeEnv,
@@ -27,8 +26,9 @@ from marlspec.vector.base import (
     split_envs,
 )
 from marlspec.vector.collecting import batches_in_workers
-from marlspec.vector.settings import Settings
+from marlspec.vector.serialization import SentBuffer, dumps
 from marlspec.vector.supervisor import GRACE
+from marlspec.vector.worker import Settings, Warned
 
 CLOSING_ALLOWANCE = 10.0
 """The seconds that workers have to close their envs and end."""
@@ -53,14 +53,14 @@ class RemoteEnv(VectorEnv):
         self._warned: dict[Any, Any] = {}
         makers = makers_of(n, make_env)
         try:
-            recipes = [worker.dumps(makers[envs.start : envs.stop]) for envs in self._spans]
+            pickles = [dumps(makers[envs.start : envs.stop]) for envs in self._spans]
         except (pickle.PicklingError, TypeError) as error:
             raise TypeError(f"make_env can't be sent to a worker: {error}") from error
         path = [str(Path(entry).absolute()) for entry in sys.path]
         try:
             self._launch()
             settings = Settings(default_device)
-            given = [(path, settings, *own) for own in zip(recipes, self._spans)]
+            given = [(path, settings, *own) for own in zip(pickles, self._spans)]
             timeout = self._timeout and self._timeout + STARTUP_ALLOWANCE
             self._set_up(self._ask_each("start", given, timeout))
         except BaseException:
@@ -75,7 +75,9 @@ class RemoteEnv(VectorEnv):
     def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]: ...
 
     @abstractmethod
-    def _exchange(self, requests: list[bytes], timeout: float | None) -> Any:
+    def _exchange(
+        self, requests: list[bytes], timeout: float | None
+    ) -> Iterator[tuple[int, bytes]]:
         """Sends each worker its request, and yields `(worker, reply)` as replies come."""
 
     @abstractmethod
@@ -91,31 +93,31 @@ class RemoteEnv(VectorEnv):
     def _allocate(self, schema: Schema, adapted: bool) -> tuple[Buffer, Buffer]:
         buffers = self._make_buffers(schema)
         self._views = [[f.view(slice(s.start, s.stop)) for f in buffers] for s in self._spans]
-        self._has_payload = bool(buffers[0].objects) or not self._shares_memory
+        self._sends_buffers = bool(buffers[0].objects) or not self._shares_memory
         plan = schema.specs, schema.groups, schema.names
-        request = worker.dumps(("attach", (plan, self.batch_size[0], adapted), []))
+        request = dumps(("attach", (plan, self.batch_size[0], adapted), []))
         self._ask([request] * len(self._spans), self._timeout and self._timeout + STARTUP_ALLOWANCE)
         return buffers
 
     def _command(self, name: str, *arguments: Any) -> list[Any]:
         if name not in ("step", "reset"):
-            requests = [worker.dumps((name, arguments, []))] * len(self._spans)
-        elif not self._has_payload:
-            dumps = pickle.dumps if name == "step" else worker.dumps
             requests = [dumps((name, arguments, []))] * len(self._spans)
+        elif not self._sends_buffers:
+            dump = pickle.dumps if name == "step" else dumps
+            requests = [dump((name, arguments, []))] * len(self._spans)
         else:
             requests = [
-                worker.dumps((name, arguments, self._payload(name, arguments, views)))
+                dumps((name, arguments, self._inputs(name, arguments, views)))
                 for views in self._views
             ]
         return self._ask(requests, self._timeout)
 
-    def _payload(self, name: str, arguments: Any, views: list[Buffer]) -> worker.Payload:
+    def _inputs(self, name: str, arguments: Any, views: list[Buffer]) -> list[SentBuffer]:
         """The parts of the buffers that a worker must have, and can't see in shared memory."""
         given, written = arguments[1:] if name == "step" else (arguments[-1], ())
         columns = given or (self._served.actions if name == "step" else ())
         wanted = [columns, written] if written else [columns] if columns else []
-        return [worker.pack(v, c, not self._shares_memory) for v, c in zip(views, wanted)]
+        return [SentBuffer.of(v, c, self._shares_memory) for v, c in zip(views, wanted)]
 
     def _batches_in_workers(self, env: EnvBase, loop: Loop) -> Iterator[TensorDictBase]:
         self._require_open()
@@ -124,23 +126,23 @@ class RemoteEnv(VectorEnv):
     def _ask_each(self, name: str, arguments: Sequence[Any], timeout: float | None) -> list[Any]:
         """Calls a method of each worker, with arguments of its own."""
         self._require_open()
-        return self._ask([worker.dumps((name, own, [])) for own in arguments], timeout)
+        return self._ask([dumps((name, own, [])) for own in arguments], timeout)
 
     def _ask(self, requests: list[bytes], timeout: float | None) -> list[Any]:
         results: list[Any] = [None] * len(requests)
-        warned: list[worker.Warned] = []
+        warned: list[Warned] = []
         self._in_step = False
         try:
             for i, reply in self._exchange(requests, timeout):
                 if reply:
-                    succeeded, results[i], payload, news = pickle.loads(reply)
+                    succeeded, results[i], buffers, news = pickle.loads(reply)
                     warned += news
                     if not succeeded:
                         if isinstance(results[i], EnvFailure):
                             raise results[i]
                         raise RuntimeError(f"{self._who(i)} failed:\n{results[i]}")
-                    if payload:
-                        worker.unpack(payload, self._views[i])
+                    for sent, view in zip(buffers, self._views[i]):
+                        sent.write_to(view)
             self._in_step = True
         except BaseException:
             # Ctrl-C too: with replies still on their way, no later command could be trusted.

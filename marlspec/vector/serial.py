@@ -12,8 +12,8 @@ from marlspec.vector.shard import Shard
 class SerialEnv(VectorEnv):
     """`n` envs stepped one after another in this process, as one env of batch size `(n,)`.
 
-    Env `i` is seeded `seed + i`. The data is dense over envs and lazy over unlike agents; with
-    dynamic specs it is lazy over envs too. Data that was returned is never overwritten.
+    Env `i` is seeded `seed + i`. The data is dense over envs and lazy over unlike agents, and
+    a leaf with a dynamic dim is a `Ragged`. Data that was returned is never overwritten.
 
     Entries that no spec declares stay on their own side: a policy's aren't sent to the envs, and
     an env's don't come back. No gradient passes through, even if the envs are differentiable.

@@ -1,28 +1,33 @@
-"""Policies, transforms and batches as bytes, on their way between a caller and its workers."""
+"""What travels between a vector and its workers: policies, transforms, buffers and steps."""
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from torch import Tensor
 
 from marlspec.data.arrays import to_array
-from marlspec.data.block_stack import BlockStack
-from marlspec.data.errors import SpecError, show_key
-from marlspec.data.step_form import StepForm
-from marlspec.data.steps import Address, Step
-from marlspec.data.values import is_lazy
+from marlspec.data.buffer import Buffer
+from marlspec.data.ragged import Dims, Ragged, dims_of, items_of, packed, sizes_of
+from marlspec.data.steps import Address, Column, Objects, Step
 from marlspec.envs.schema import Schema
 
 _WAY_OUT = "or collect without in_workers"
 
 
-def packed(
+def dumps(message: object) -> bytes:
+    """Pickles functions and classes of `__main__` by value, which the far end can't import."""
+    return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # type: ignore[no-any-return]
+
+
+# Policies and transforms
+
+
+def pickled(
     value: object, known: Sequence[object], what: str, without_schemas: bool = False
 ) -> bytes:
     """A pickle, in which each of the `known` objects stands for the far end's own.
@@ -34,7 +39,7 @@ def packed(
     """
     file = io.BytesIO()
     try:
-        _Packer(file, known, without_schemas).dump(value)
+        _Pickler(file, known, without_schemas).dump(value)
     except _NotOnTheCpu as device:
         problem = f"it holds a tensor on {device}: give the workers a copy on the CPU, {_WAY_OUT}"
         raise TypeError(f"{what} can't be sent to a worker, as {problem}") from None
@@ -44,16 +49,16 @@ def packed(
     return file.getvalue()
 
 
-def unpacked(parcel: bytes, known: Sequence[object]) -> Any:
-    """The inverse of `packed`, with this end's objects in the order of the other's."""
-    return _Unpacker(parcel, known).load()
+def unpickled(data: bytes, known: Sequence[object]) -> Any:
+    """The inverse of `pickled`, with this end's objects in the order of the other's."""
+    return _Unpickler(data, known).load()
 
 
 class _NotOnTheCpu(Exception):
     pass
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO, known: Sequence[object], without_schemas: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._without_schemas = without_schemas
@@ -67,49 +72,107 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return self._numbers.get(id(value))
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, parcel: bytes, known: Sequence[object]) -> None:
-        super().__init__(io.BytesIO(parcel))
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, known: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(data))
         self._known = known
 
     def persistent_load(self, number: int) -> object:
         return None if number < 0 else self._known[number]
 
 
-class Arrays(NamedTuple):
-    """A step with arrays for columns, which pickle many times as fast as tensors do."""
+# A buffer, step by step
 
-    columns: dict[Address, tuple[np.ndarray, torch.dtype]]
-    extras: TensorDictBase | None
-    next: "Arrays | None"
+
+class _Pool(NamedTuple):
+    """A buffer's dynamic column. An array for each agent would take far longer to pickle.
+
+    Attributes:
+        values: Those of all lists, flat and one list after another.
+        lengths: A row for each list, with its size in each dim.
+    """
+
+    values: np.ndarray
+    lengths: np.ndarray
 
     @staticmethod
-    def of(step: Step) -> "Arrays":
-        columns = {address: (to_array(x), x.dtype) for address, x in step.columns.items()}
-        return Arrays(columns, step.extras, None if step.next is None else Arrays.of(step.next))
+    def of(column: np.ndarray) -> "_Pool":
+        lists = column.ravel().tolist()
+        return _Pool(np.concatenate(lists, axis=None), np.array([own.shape for own in lists]))
+
+    def lists(self) -> np.ndarray:
+        """A flat array of the lists, each of which is a view of `values`."""
+        lists, start = np.empty(len(self.lengths), object), 0
+        ends = self.lengths.prod(1).cumsum().tolist()
+        for i, (end, shape) in enumerate(zip(ends, self.lengths.tolist())):
+            lists[i], start = self.values[start:end].reshape(shape), end
+        return lists
 
 
-def joined(parts: Sequence[Arrays], form: StepForm) -> Step:
-    """The steps of all workers as one of the whole vector."""
-    columns = {}
-    for address in dict.fromkeys(address for part in parts for address in part.columns):
-        found = [part.columns.get(address) for part in parts]
-        forms = {own and (own[0].shape[0], own[0].shape[2:], own[1]) for own in found}
-        if len(forms) > 1:
-            raise SpecError(
-                f"key {show_key(address[0])}: expected the same entry from each worker, found "
-                "others: have the policy write it in one shape and dtype in every step"
-            )
-        whole = np.concatenate([own[0] for own in found if own], 1)
-        columns[address] = torch.from_numpy(whole).to(parts[0].columns[address][1])
-    extras = [part.extras for part in parts if part.extras is not None]
-    following = [part.next for part in parts if part.next is not None]
-    written = joined(following, form) if following else None
-    return Step(columns, _joined_extras(extras) if extras else None, form, written)
+class SentBuffer(NamedTuple):
+    """What the far end can't see of a buffer: columns of variable size, and bytes not shared."""
+
+    raw: np.ndarray | None
+    pools: dict[int, _Pool]
+    objects: dict[int, np.ndarray]
+
+    @staticmethod
+    def of(buffer: Buffer, columns: Collection[int], is_shared: bool) -> "SentBuffer":
+        sent = SentBuffer(None if is_shared else buffer.raw, {}, {})
+        for i in buffer.objects.keys() & columns:
+            if buffer.layout.columns[i].leaf.dtype is None:
+                sent.objects[i] = buffer.objects[i]
+            else:
+                sent.pools[i] = _Pool.of(buffer.objects[i])
+        return sent
+
+    def write_to(self, buffer: Buffer) -> None:
+        if self.raw is not None:
+            buffer.raw[...] = self.raw
+        for i, pool in self.pools.items():
+            buffer.objects[i][...] = pool.lists().reshape(buffer.objects[i].shape)
+        buffer.put_objects(self.objects)
 
 
-def _joined_extras(parts: Sequence[Any]) -> TensorDictBase:
-    if is_lazy(parts[0]):  # Dynamic specs make a vector's data lazy over its envs.
-        return BlockStack(*(env for part in parts for env in part.unbind(0)), stack_dim=0)
-    whole: Any = torch.cat(list(parts))
-    return whole  # type: ignore[no-any-return]
+# The steps of a batch
+
+
+class _SentTensor(NamedTuple):
+    """A tensor, or the items of a `Ragged` with its lengths in each of its dynamic `dims`."""
+
+    values: np.ndarray
+    dtype: torch.dtype
+    lengths: np.ndarray | None = None
+    dims: Dims = ()
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_SentTensor":
+        if not isinstance(tensor, Ragged):
+            return _SentTensor(to_array(tensor), tensor.dtype)
+        lengths = to_array(torch.stack(sizes_of(tensor)))
+        return _SentTensor(to_array(items_of(tensor)), tensor.dtype, lengths, dims_of(tensor))
+
+    def tensor(self) -> Tensor:
+        values = torch.from_numpy(self.values).to(self.dtype)
+        if self.lengths is None:
+            return values
+        return packed(values, torch.from_numpy(self.lengths).unbind(0), self.dims)
+
+
+class SentStep(NamedTuple):
+    """A step with arrays in place of tensors, which pickle many times as fast."""
+
+    columns: dict[Address, _SentTensor | Objects]
+    next: "SentStep | None"
+
+    @staticmethod
+    def of(step: Step) -> "SentStep":
+        columns = {
+            address: _SentTensor.of(column) if isinstance(column, Tensor) else column
+            for address, column in step.columns.items()
+        }
+        return SentStep(columns, None if step.next is None else SentStep.of(step.next))
+
+    def column(self, address: Address) -> Column | None:
+        column = self.columns.get(address)
+        return column.tensor() if isinstance(column, _SentTensor) else column

@@ -2,23 +2,27 @@
 
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pickle import PicklingError
 from typing import Any, NamedTuple
 
 import cloudpickle
+from tensordict import TensorDict, TensorDictBase
 
 from marlspec.data.buffer import Buffer
-from marlspec.data.errors import SpecError
+from marlspec.data.errors import Code, SpecError
+from marlspec.data.overlay import merge
+from marlspec.data.values import MISSING_ENTRY
 from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv, Runner
+from marlspec.envs.check.expectation import Expectation
 from marlspec.envs.checkpoints import State
 from marlspec.envs.findings import EnvFailure, Finding
 from marlspec.envs.sampling import Samplers
-from marlspec.envs.schema import Schema
+from marlspec.envs.schema import ROLES, Schema
 from marlspec.envs.seeding import nesting
 from marlspec.specs.composite import CompositeSpec
-from marlspec.vector.runners import OneByOne, runner_for
+from marlspec.specs.interface import merged
 
 
 class Description(NamedTuple):
@@ -87,8 +91,14 @@ class Shard:
 
     def attach(self, schema: Schema, buffer: Buffer, written: Buffer, adapted: bool) -> None:
         self.buffer, self.written, self.adapted = buffer, written, adapted
-        self._runner = runner_for(self.envs, schema, buffer, written, adapted)
         self._found: list[list[Finding]] = []
+        first = self.envs[0]
+        if adapted and isinstance(first, BufferEnv):
+            # These work right in the vector's memory, so no tensordict is made for them.
+            self._runner = first._runner_for(self.envs, schema, buffer)
+        else:
+            parts = zip(self.envs, buffer.parts, written.parts)
+            self._runner = OneByOne([TensorDictRunner(env, schema, *own) for env, *own in parts])
 
     def listen(self, on: bool) -> None:
         """Starts or stops collecting what a check would find in each env alone."""
@@ -180,6 +190,78 @@ class Shard:
         trace = "".join(traceback.format_exception(error)).rstrip()
         cause = f"env {self._first + i} raised {type(error).__name__}: {error}"
         return EnvFailure(f"{cause}\n\n{trace}", cause if isinstance(error, SpecError) else None)
+
+
+class OneByOne:
+    """A `Runner` from one for each env."""
+
+    def __init__(self, runners: Sequence["TensorDictRunner"]) -> None:
+        self._runners = runners
+        self.at = 0
+
+    def report_to(self, i: int, findings: list[Finding] | None) -> None:
+        self._runners[i].report_to(findings)
+
+    def reset(self, envs: Sequence[int], options: Any, given: Sequence[int]) -> None:
+        for self.at in envs:
+            self._runners[self.at].reset(options, given)
+
+    def step(self, envs: Sequence[int], given: Sequence[int], written: Sequence[int]) -> None:
+        for self.at in envs:
+            self._runners[self.at].step(given, written)
+
+
+class TensorDictRunner:
+    """Runs an env by its public methods. Entries that no spec has stay here, in its tensordict."""
+
+    def __init__(self, env: EnvBase, schema: Schema, buffer: Buffer, written: Buffer) -> None:
+        self._env, self._schema, self._buffer, self._written = env, schema, buffer, written
+        self._current: TensorDictBase = TensorDict()
+        self._findings: list[Finding] | None = None
+
+    def report_to(self, findings: list[Finding] | None) -> None:
+        self._findings = findings
+        self._env._report_to(findings)
+        if findings is not None:
+            self._at_reset = Expectation(self._env, "observation", "done")
+            self._at_step = Expectation(self._env, "observation", "done", "reward")
+            whole = merged(self._schema.specs[role] for role in ROLES)
+            self._stand_in = whole.project(whole.zero())
+
+    def reset(self, options: Any, given: Sequence[int]) -> None:
+        states = self._buffer.read(given) if given else None
+        self._current = self._env.reset(states, options=options)
+        if self._findings is not None:
+            self._note(self._findings, self._at_reset.findings(self._current))
+        self._publish(self._current, self._schema.at_reset)
+
+    def step(self, given: Sequence[int], written: Sequence[int]) -> None:
+        current = merge(self._current, self._buffer.read(given))
+        if written:
+            current.set("next", self._written.read(written))
+        stepped = self._env.step(current)
+        self._current = self._env.step_mdp(stepped)
+        following = stepped.get("next")
+        if self._findings is not None:
+            self._note(self._findings, self._at_step.findings(following))
+        if self._schema.states:
+            following = merge(self._current.copy(), following)
+        self._publish(following, self._schema.at_step)
+
+    def _note(self, findings: list[Finding], found: list[Finding]) -> None:
+        """Keeps the faults that the buffer hides. The check sees wrong values for itself."""
+        findings += [finding for finding in found if finding.code not in (Code.VALUE, Code.NAN)]
+
+    def _publish(self, data: TensorDictBase, columns: Sequence[int]) -> None:
+        if self._findings is not None:
+            # What doesn't fit has been noted, and the check goes on with a value in the spec.
+            self._buffer.write(self._stand_in, set(columns).difference(self._schema.states))
+            with suppress(SpecError):
+                self._buffer.write(data, (), columns)
+            return
+        absent = set(columns).difference(self._buffer.write(data, columns), self._schema.states)
+        if absent:
+            raise self._schema.columns[min(absent)].at().error(0, MISSING_ENTRY, Code.MISSING)
 
 
 def _checked(env: Any) -> EnvBase:

@@ -1,34 +1,40 @@
 """The far end of `ParallelEnv` and `RayEnv`: a shard that answers messages."""
 
 import gc
-import mmap
 import pickle
+import socket
 import sys
 import traceback
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from io import BufferedRandom, BufferedWriter, TextIOWrapper
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 
-from marlspec.data.buffer import Buffer, buffer_bytes
-from marlspec.data.shapes import Shape
+from marlspec.data.buffer import Buffer
 from marlspec.envs.findings import EnvFailure
 from marlspec.envs.loop import Plan
 from marlspec.envs.schema import Schema
-from marlspec.vector.collecting import Collector
-from marlspec.vector.settings import Settings
+from marlspec.envs.seeding import derived
+from marlspec.vector.collecting import Collector, WorkerBatch
+from marlspec.vector.serialization import SentBuffer, dumps
 from marlspec.vector.shard import Shard
+from marlspec.vector.shared_memory import shared_buffers
 
 _BUFFERED_FILES = TextIOWrapper, BufferedWriter, BufferedRandom
+_REGISTRIES = (
+    ("pettingzoo", "aec_registry"),
+    ("pettingzoo", "parallel_registry"),
+    ("gymnasium", "registry"),
+)
 
-Payload = list[tuple[np.ndarray | None, dict[int, np.ndarray]]]
-"""For each buffer in a message: its bytes, unless they are shared, and some of its objects."""
+Registry = dict[str, Any]
 Warned = tuple[str, type[Warning], str, int]
 """A warning's text, class, file and line."""
 
@@ -37,37 +43,70 @@ class Reply(NamedTuple):
     succeeded: bool
     result: Any
     """On failure, an `EnvFailure` or a traceback."""
-    payload: Payload
+    buffers: list[SentBuffer]
     warnings: list[Warned]
 
 
-def shared_buffers(descriptor: int, schema: Schema, lead: Shape) -> tuple[Buffer, Buffer]:
-    """A vector's two buffers, in a file that other processes map too."""
-    raw = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(
-        2, *lead, buffer_bytes(schema.layout)
-    )
-    return Buffer(schema.layout, lead, raw[0]), Buffer(schema.layout, lead, raw[1])
+class Settings:
+    """What a script has set for its whole process, which a new interpreter wouldn't know of.
+
+    It is made in the parent, and applied in each worker.
+
+    Args:
+        device: The default device for the workers.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._dtype = device, torch.get_default_dtype()
+        self._socket_timeout = socket.getdefaulttimeout()
+        self._seed = int(torch.randint(2**62, (), device="cpu"))
+        self._pickled = {
+            (module, name): _dumped(registry)
+            for module, name in _REGISTRIES
+            if (registry := getattr(sys.modules.get(module), name, None))
+        }
+        self._entries: list[tuple[Registry, Registry]] = []
+
+    def apply(self, first_env: int) -> None:
+        torch.set_default_dtype(self._dtype)
+        if self._device.type != "cpu":
+            torch.set_default_device(self._device)
+        socket.setdefaulttimeout(self._socket_timeout)
+        # Forked workers start with equal global generators.
+        torch.manual_seed(derived(self._seed, first_env))
+        np.random.seed()
+        # A package that is imported here registers its ids a second time.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        for (module, name), entries in self._pickled.items():
+            self._entries.append((getattr(import_module(module), name), _loaded(entries)))
+
+    def register_envs(self) -> None:
+        """Makes the parent's ids known, over any that an import here has registered since."""
+        for registry, entries in self._entries:
+            registry.update(entries)
 
 
-def pack(buffer: Buffer, columns: Any, with_bytes: bool) -> tuple[Any, dict[int, np.ndarray]]:
-    objects = {i: array for i, array in buffer.objects.items() if columns is None or i in columns}
-    return buffer.raw if with_bytes else None, objects
+# An entry that can't travel is left out, as most are never used. Using it is an error.
 
 
-def unpack(payload: Payload, buffers: Any) -> None:
-    for (raw, objects), buffer in zip(payload, buffers):
-        if raw is not None:
-            buffer.raw[...] = raw
-        buffer.put_objects(objects)
+def _dumped(registry: Registry) -> dict[str, bytes]:
+    entries = {}
+    for name, entry in registry.items():
+        with suppress(Exception):
+            entries[name] = dumps(entry)
+    return entries
 
 
-def dumps(message: Any) -> bytes:
-    """Pickles functions and classes of `__main__` by value, which the far end can't import."""
-    return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # type: ignore[no-any-return]
+def _loaded(entries: dict[str, bytes]) -> Registry:
+    registry = {}
+    for name, entry in entries.items():
+        with suppress(Exception):
+            registry[name] = pickle.loads(entry)
+    return registry
 
 
 class Worker:
-    """Answers each pickled `(name, arguments, payload)` with a pickled `Reply`.
+    """Answers each pickled `(name, arguments, buffers)` with a pickled `Reply`.
 
     A step that leaves nothing to tell, as its results are in shared memory, gets an empty answer.
     """
@@ -81,14 +120,9 @@ class Worker:
 
     def answer(self, request: bytes) -> bytes:
         try:
-            name, arguments, payload = pickle.loads(request)
+            name, arguments, buffers = pickle.loads(request)
             if name in ("step", "reset"):
-                shard = self._shard
-                unpack(payload, (shard.buffer, shard.written))
-                getattr(shard, name)(*arguments)
-                if self._memory is not None and not shard.buffer.objects and not self._warnings:
-                    return b""
-                return self._reply(True, None, [pack(shard.buffer, None, self._memory is None)])
+                return self._move(name, arguments, buffers)
             handler = getattr(self, f"_{name}", None) or getattr(self._shard, name)
             return self._reply(True, handler(*arguments), [])
         except EnvFailure as failure:
@@ -108,8 +142,18 @@ class Worker:
                     with suppress(OSError, ValueError):
                         file.flush()
 
-    def _reply(self, succeeded: bool, result: object, payload: Payload) -> bytes:
-        reply = dumps(Reply(succeeded, result, payload, self._warnings))
+    def _move(self, name: str, arguments: Sequence[Any], buffers: list[SentBuffer]) -> bytes:
+        """Answers a step or a reset."""
+        shard, is_shared = self._shard, self._memory is not None
+        for sent, buffer in zip(buffers, (shard.buffer, shard.written)):
+            sent.write_to(buffer)
+        getattr(shard, name)(*arguments)
+        if is_shared and not shard.buffer.objects and not self._warnings:
+            return b""
+        return self._reply(True, None, [SentBuffer.of(shard.buffer, self._results, is_shared)])
+
+    def _reply(self, succeeded: bool, result: object, buffers: list[SentBuffer]) -> bytes:
+        reply = dumps(Reply(succeeded, result, buffers, self._warnings))
         self._warnings.clear()
         return reply
 
@@ -147,18 +191,19 @@ class Worker:
             whole = shared_buffers(self._memory, schema, (n,))
             buffers = [buffer.view(slice(envs.start, envs.stop)) for buffer in whole]
         self._shard.attach(schema, *buffers, adapted)
+        self._results = {*schema.at_reset, *schema.at_step}
 
-    def _prepare(self, count: int, layers: bytes, order: bytes, plan: Plan) -> str | None:
+    def _prepare(self, count: int, layers: bytes, request: bytes, plan: Plan) -> str | None:
         """Gets ready to collect, and returns what keeps it from that. No env moves."""
         try:
             self._collector = Collector(self._shard, self._envs, count, layers, plan)
-            self._collector.read(order)
+            self._collector.read(request)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def _collect(self, order: bytes, seed: int) -> Any:
-        return self._collector.collect(order, seed)
+    def _collect(self, request: bytes, seed: int) -> WorkerBatch:
+        return self._collector.collect(request, seed)
 
 
 def serve(channel: int, memory: int) -> None:

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import marlspec as ms
-from tests.vector import workers
 from tests.envs.toys import Counting, assert_same, clock
+from tests.vector import workers
 
 
 @pytest.mark.parametrize("form", workers.TEAMS)

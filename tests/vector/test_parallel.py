@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import marlspec as ms
-from marlspec.vector.parallel import nameless_file, reserve
+from marlspec.vector.shared_memory import nameless_file, reserve
 from tests.vector import engines
 from tests.vector.engines import MAKERS
 

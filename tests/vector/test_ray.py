@@ -13,9 +13,9 @@ import ray
 from ray.cluster_utils import Cluster
 
 import marlspec as ms
-from marlspec.vector.ray_session import without_probes
-from tests.vector import engines, workers
+from marlspec.vector.ray import without_probes
 from tests.envs.toys import clock
+from tests.vector import engines, workers
 from tests.vector.engines import MAKERS
 
 ROOT = Path(__file__).parents[2]

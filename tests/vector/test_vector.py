@@ -11,8 +11,8 @@ from gymnasium import spaces
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import Together
-from tests.vector import engines
 from tests.envs.toys import Clock, Counting, assert_same, clock
+from tests.vector import engines
 from tests.vector.engines import MAKERS, talking_clock
 
 

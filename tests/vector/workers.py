@@ -19,9 +19,9 @@ from hypothesis import strategies as st
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
-from tests.vector import engines
 from tests.envs.test_paths import BUILT_IN, Untouched
 from tests.envs.toys import Scouts, assert_same, clock
+from tests.vector import engines
 
 Floats = ms.UnboundedContinuousTensorSpec
 STATS = "agents", "observation", "kind_0"
