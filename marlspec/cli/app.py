@@ -70,9 +70,8 @@ def inspect(
     """Show the kinds of agents with their keys, shapes and bounds, or what a save holds."""
     arguments, out = read_arguments(arg), claim_stdout()
     from marlspec import storage
-    from marlspec.cli.files import is_spec_file, save_at
     from marlspec.cli.saves import show_save
-    from marlspec.cli.sources import open_env
+    from marlspec.cli.sources import is_spec_file, open_env, save_at
     from marlspec.cli.specs import show_specs
     from marlspec.envs.agents import kind_names
     from marlspec.specs.base import TensorSpec
@@ -164,7 +163,7 @@ def rollout(
 def diff(a: Source, b: Source, simulator: From = Simulator.PETTINGZOO, arg: Args = None) -> int:
     """List what differs between the specs of two envs or spec files."""
     arguments, out = read_arguments(arg), claim_stdout()
-    from marlspec.cli.files import differences
+    from marlspec.cli.sources import differences
 
     lines = differences([a, b], simulator, arguments)
     for line in lines or ["No differences."]:

@@ -53,28 +53,27 @@ class Episode:
         self._ending: str | None = None
         self._env, self._keep_data = env, keep_data
         self._sums: dict[Earner, dict[int, np.ndarray]] = {}
-        self._recording = Recording(schema_of(env).form, contiguous=not env.specs.is_dynamic)
+        self._recording = Recording(schema_of(env).form, contiguous=True)
 
     def play(self, steps: int, seed: int, video: Video | None) -> None:
         """Takes at most `steps` steps, and films the env after the reset and after each step."""
-        env = self._env
-        loop = Loop(env, None, Plan(steps, restart=False, contiguous=False, options=None))
-        now = Step.of(env.reset(seed=seed))
+        env, form = self._env, schema_of(self._env).form
+        loop = Loop(env, None, Plan(steps, restart=False, contiguous=True, options=None))
+        now = form.split(env.reset(seed=seed))
         if video is not None:
             video.film(env)
-        self._credit(Step.of(env.full_reward_spec.zero()))
+        self._credit(form.split(env.full_reward_spec.zero()))
         with _counted(steps) as numbers:
             # Not `loop.run`, which keeps every step.
             for _, step in zip(numbers, loop.steps(now)):
-                after = schema_of(env).form.read(step.after)
                 if self._keep_data:
-                    self._recording.add(step.recorded, after)
+                    self._recording.add(step.now, step.after)
                 self._length += 1
-                self._credit(after)
+                self._credit(step.after)
                 if video is not None:
                     video.film(env)
                 if step.finished is not None:
-                    self._end(after, int(step.finished.flatten().nonzero()[0]))
+                    self._end(step.after, int(step.finished.flatten().nonzero()[0]))
                     break
 
     def show(self, console: Console) -> None:
@@ -92,7 +91,7 @@ class Episode:
             say(console, f"The returns are means over {self._envs} envs.")
 
     def save(self, folder: Path, console: Console) -> None:
-        """Saves the data, laid out as by `env.rollout`, with the spec of one step of one env."""
+        """Saves the data, laid out as by `env.batches`, with the spec of one step of one env."""
         env = self._env
         shown = [env.observation_spec, env.full_done_spec]
         spec = merged([*shown, env.state_spec, env.full_action_spec])

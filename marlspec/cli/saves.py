@@ -14,11 +14,11 @@ from torch import Tensor
 from marlspec.cli.output import count, say
 from marlspec.cli.tables import SHARED, Earner, key_name, return_cells, right, table
 from marlspec.data.arrays import to_array
-from marlspec.data.blocks import Block
 from marlspec.data.errors import Key, show_dtype
-from marlspec.data.overlay import parts_of
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.ragged import Ragged, items_of, sizes_of
 from marlspec.data.shapes import spliced
-from marlspec.data.values import is_lazy, is_node
+from marlspec.data.values import MISSING, is_lazy, is_node, is_plain, table_of
 
 
 def show_save(console: Console, data: Any) -> None:
@@ -32,10 +32,14 @@ def show_save(console: Console, data: Any) -> None:
             keys.setdefault(key, _Range()).add(value)
     if tally.steps or tally.returns:
         _show_agents(console, tally)
-    listing = table("key", "dtype", *map(right, ("min", "max", "NaN")))
+    has_lists = any(found.lengths for found in keys.values())
+    listing = table("key", "dtype", *map(right, ["min", "max", "NaN", *["lengths"] * has_lists]))
     for key, found in keys.items():
         ends = ["" if end is None else _number(end) for end in (found.low, found.high)]
-        listing.add_row(key_name(key), ", ".join(found.dtypes), *ends, str(found.nans))
+        cells = [key_name(key), ", ".join(found.dtypes), *ends, str(found.nans)]
+        if has_lists:
+            cells.append(" x ".join(f"{low}..{high}" for low, high in found.lengths.values()))
+        listing.add_row(*cells)
     console.print(listing)
 
 
@@ -82,7 +86,7 @@ class _Tally:
         following = data.get("next", None)
         following = following if is_node(following) else data
         self.length += rows
-        if isinstance(done := following.get("done", None), Tensor) and done.numel():
+        if is_plain(done := following.get("done", None)) and done.numel():
             self.ends += int(done.reshape(rows, -1).bool().any(-1).sum())
         groups = [n for n, entry in following.items() if is_node(entry) and entry.ndim == ndim + 1]
         for group in groups:
@@ -101,7 +105,7 @@ class _Tally:
     def _add_rewards(self, group: str, agent: Any, data: TensorDictBase) -> None:
         for part in _dense_parts(data):
             for key, value in _leaves(part.exclude("info", "observation"), ()):
-                if "reward" in key and isinstance(value, Tensor) and value.numel():
+                if "reward" in key and is_plain(value) and value.numel():
                     total = (
                         to_array(value).astype(float).reshape(part.batch_size.numel(), -1).sum(0)
                     )
@@ -114,7 +118,7 @@ def _moves(agent: TensorDictBase, rows: int, *, is_input: bool) -> int:
     """Without a `"mask"` an agent moves while it is present, and without that until it is done."""
     for name in ("mask", "present", "done")[: 3 if is_input else 2]:
         flags = agent.get(name, None)
-        if isinstance(flags, Tensor) and flags.dtype is torch.bool and flags.numel() == rows:
+        if is_plain(flags) and flags.dtype is torch.bool and flags.numel() == rows:
             return int((~flags if name == "done" else flags).sum())
     return rows
 
@@ -127,11 +131,16 @@ class _Range:
     low: Any = None
     high: Any = None
     nans: int = 0
+    lengths: dict[int, tuple[int, int]] = field(default_factory=dict)
+    """For each dynamic dim of a `Ragged`, the least and the greatest size."""
 
     def add(self, value: Any) -> None:
         self.dtypes[show_dtype(value.dtype) if isinstance(value, Tensor) else "object"] = None
         if not isinstance(value, Tensor):
             return
+        if isinstance(value, Ragged):
+            self._add_lengths(value)
+            value = items_of(value)
         if value.is_complex():
             self.nans += int(value.isnan().sum())
             return
@@ -142,6 +151,12 @@ class _Range:
             low, high = numbers.min().item(), numbers.max().item()
             self.low = low if self.low is None else min(self.low, low)
             self.high = high if self.high is None else max(self.high, high)
+
+    def _add_lengths(self, lists: Ragged) -> None:
+        for dim, sizes in enumerate(sizes_of(lists)):
+            if sizes.numel():
+                ends = [int(sizes.min()), int(sizes.max()), *self.lengths.get(dim, ())]
+                self.lengths[dim] = min(ends), max(ends)
 
 
 def _items(data: Any) -> Iterator[Any]:
@@ -162,10 +177,16 @@ def _dense_parts(data: Any) -> Iterator[TensorDictBase]:
 
 
 def _leaves(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    if is_node(value) and is_lazy(value):
-        for part in parts_of(value):
-            yield from _leaves(part, key)
-    elif is_node(value) or type(value) is Block:
+    if type(value) is GroupStack:
+        group = value.group
+        for name in group.all_names():
+            for entry in [table_of(group.shared).get(name, MISSING), *group.by_kind(name)]:
+                if entry is not MISSING:
+                    yield from _leaves(entry, (*key, name))
+    elif is_lazy(value):
+        for member in value.tensordicts:
+            yield from _leaves(member, key)
+    elif is_node(value):
         for name, inner in value.items():
             yield from _leaves(inner, (*key, name))
     else:
@@ -175,7 +196,7 @@ def _leaves(value: Any, key: Key) -> Iterator[tuple[Key, Any]]:
 def _takes_room(group: TensorDictBase) -> bool:
     """Whether a group has numbers. Without any, a few bytes can declare a billion agents."""
     if is_lazy(group) and -1 in group.batch_size:
-        return all(map(_takes_room, parts_of(group)))
+        return all(map(_takes_room, group.tensordicts))
     return any(isinstance(leaf, Tensor) and leaf.numel() for _, leaf in _leaves(group, ()))
 
 

@@ -190,7 +190,7 @@ def _note(key: Key, kinds: list[dict[Key, Leaf]]) -> str:
     leaves = [kind[key] for kind in kinds if key in kind]
     marks = {
         "exclusive": len(leaves) < len(kinds),
-        "ragged": len({leaf.shape for leaf in leaves}) > 1,
+        "uneven": len({leaf.shape for leaf in leaves}) > 1,
         "dynamic": any(leaf.is_dynamic for leaf in leaves),
     }
     return ", ".join(mark for mark, applies in marks.items() if applies)

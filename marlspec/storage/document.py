@@ -64,6 +64,11 @@ class Node:
             raise self.unexpected(f"an integer from {least} to {most}")
         return self.value
 
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            raise self.unexpected("a string")
+        return self.value
+
     def shape(self, least: int) -> torch.Size:
         if not isinstance(self.value, list) or len(self.value) > limits.DIMS:
             raise self.unexpected(f"a list of at most {limits.DIMS} sizes")

@@ -15,7 +15,7 @@ MEMBERS = 1_000_000
 """The members of all stacks, with nested stacks multiplied out."""
 
 ENTRIES = 5_000_000
-"""The entries of all composites, in each member. In a save, a kind's that have no elements."""
+"""The entries of all composites, in each member."""
 
 BOUNDS = 100_000_000
 """The elements of all stored bounds, once each `low` is broadcast against its `high`."""

@@ -10,12 +10,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from marlspec.data.errors import SpecError
 from marlspec.storage.document import Node, inside
-from marlspec.storage.packing import pool_dtype
+from marlspec.storage.packing import pool_dtype, tensor_over
 
 _SIZE_BYTES = 8
 """A safetensors file starts with the size of its JSON header, which the parts follow."""
@@ -46,19 +45,8 @@ def mapped_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     parts = {}
     for name, (first, last) in spans.items():
         with inside("header"), fields[name].blamed():
-            parts[name] = _over(content[start + first : start + last], pool_dtype(name))
+            parts[name] = tensor_over(content[start + first : start + last], pool_dtype(name))
     return {name: node.value for name, node in metadata.items()}, parts
-
-
-def apart(view: Tensor) -> Tensor:
-    """A part of a pool in the same memory, but with a storage of its own.
-
-    Otherwise to pickle or deep-copy one entry would take all the others along.
-    """
-    raw = view.reshape(-1).view(torch.uint8)
-    if raw.data_ptr() % view.itemsize:  # Complex numbers are stored as bytes, so at any address.
-        raw = raw.clone()
-    return _over(raw.numpy().data, view.dtype).view(view.shape)
 
 
 def _mapped(file: Path) -> memoryview:
@@ -68,12 +56,6 @@ def _mapped(file: Path) -> memoryview:
         if sys.platform == "win32":
             return memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
         return memoryview(mmap.mmap(opened.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE))
-
-
-def _over(memory: memoryview, dtype: torch.dtype) -> Tensor:
-    if not memory:
-        return torch.empty(0, dtype=dtype, device="cpu")
-    return torch.frombuffer(memory, dtype=dtype)
 
 
 def _span(offsets: Node) -> tuple[int, int]:

@@ -20,13 +20,13 @@ from marlspec.data.errors import SpecError, show_dtype
 from marlspec.specs.base import TensorSpec
 from marlspec.storage.atomic import is_vacant, replacing
 from marlspec.storage.document import Node, inside, require_format
-from marlspec.storage.mapped import apart, mapped_parts
+from marlspec.storage.mapped import mapped_parts
 from marlspec.storage.packing import pack, unpack
 from marlspec.storage.spec_file import parse_spec, to_json
 
 # Everything is in one file, so that one rename replaces a save and a reader never sees a mix.
 _FILE = "marlspec.safetensors"
-_FORMAT, _VERSION = "marlspec.save", 2
+_FORMAT, _VERSION = "marlspec.save", 3
 _HEADER, _LAYOUT, _SPEC = "marlspec", "layout.json", "spec.json"
 
 
@@ -38,7 +38,8 @@ def save(path: str | os.PathLike[str], data: Any, spec: TensorSpec | None = None
 
     Args:
         path: A new or empty folder, or an earlier save.
-        data: A tensordict, which may be lazy, ragged or dynamic; a tensor; or a list of these.
+        data: A tensordict, which may be lazy; a tensor or a `Ragged`; or a list of these. Like
+            steps in a lazy stack along `"time"` are joined, and load as `batches` gives them.
         spec: Any spec to keep with the data. The data isn't checked against it.
 
     Raises:
@@ -88,7 +89,8 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, TensorS
             length, layout and spec are checked, but not the checksums of the data. A write to the
             data copies the pages that it touches, and never reaches the file. A later `save` to
             `path` leaves the data as it is, but no program may change or shorten the file in place
-            while the data is in use. Non-tensor data is read at once, as complex numbers may be.
+            while the data is in use. Non-tensor data and the lengths of lists are read at once, as
+            complex numbers may be.
 
     Raises:
         FileNotFoundError: If there is nothing at `path`.
@@ -115,7 +117,7 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, TensorS
                 spec = parse_spec(_as_bytes(parts[_SPEC]).tobytes(), torch.device("cpu"))
         with inside(_LAYOUT):
             layout = Node.parse(_as_bytes(parts[_LAYOUT]).tobytes())
-            return unpack(layout, parts, apart if mmap else torch.clone), spec
+            return unpack(layout, parts, copy=not mmap), spec
 
 
 def _require_ours(folder: Path) -> None:
