@@ -5,9 +5,11 @@ from tensordict import TensorDictBase
 from torch.nn.functional import pad
 
 from marlspec.data.errors import SpecError, show_dtype
-from marlspec.data.picking import padded_rows
+from marlspec.data.over_time import densified
+from marlspec.data.padded_rows import padded_rows
 from marlspec.data.values import describe, require_count
-from marlspec.training.lives import Timeline, filled_steps, groups_of, require_steps
+from marlspec.training.rollouts import filled_steps, groups_of, require_steps
+from marlspec.training.timeline import Timeline
 
 
 def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
@@ -15,9 +17,9 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
 
     No chunk spans two envs, but one may span episodes: `InitTracker` marks where a memory starts
     anew. An env's last chunk is padded to the length. The bool entry `"filled"`, at the root and
-    shaped like the batch, is false for padding, where all else is zero, or `None` for non-tensor
-    data. If the rollout has `"filled"` already, as `env.episodes` gives it, its padding stays
-    padding, and a chunk that would hold nothing else is left out.
+    shaped like the batch, is false for padding, where all else is zero, an empty list, or `None`
+    for non-tensor data. If the rollout has `"filled"` already, as `env.episodes` gives it, its
+    padding stays padding, and a chunk that would hold nothing else is left out.
 
     Args:
         rollout: Any tensordict with batch size `(*envs, time)`. The last dim is time, named or
@@ -27,8 +29,8 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
 
     Returns:
         A copy with batch size `(chunks, length)`, ordered by env and then by time, and with its
-        last dim named `"time"`. Groups stay dense or lazy, with their ragged and exclusive keys.
-        Gradients flow through it. Padding for a dynamic shape has that of the env's last step.
+        last dim named `"time"`. Groups stay dense or lazy, with their uneven and exclusive keys.
+        Gradients flow through it. An entry whose size changes from step to step is a `Ragged`.
 
     Raises:
         ValueError: If `length` is below 1, or the rollout has no batch dim or no step.
@@ -41,6 +43,7 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
     """
     length = require_count("length", length)
     require_steps(rollout)
+    rollout = densified(rollout)
     if rollout.names[-1] != "time" and "next" in rollout.keys():
         for group in groups_of(rollout):
             Timeline(rollout, group).warn_of_gaps()

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.values import describe
-from marlspec.training.lives import Timeline, all_true, require_share
+from marlspec.training.rollouts import agent_error, flags_and_rewards, require_share
+from marlspec.training.timeline import TIME, Timeline, all_true
 
 
 class Advantages(NamedTuple):
@@ -72,55 +73,54 @@ def gae(
     """
     require_share("gamma", gamma)
     require_share("lmbda", lmbda)
-    lives = Timeline(rollout, group)
-    lives.require_free_slots()
-    lives.warn_of_gaps()
-    if "discount" in lives.after.root.keys() and "valid" in lives.before.agents.node.keys():
+    timeline = Timeline(flags_and_rewards(rollout, group), group)
+    timeline.require_free_slots()
+    timeline.warn_of_gaps()
+    if "discount" in timeline.after.root.keys() and "valid" in timeline.before.group.keys():
         message = "the rollout has the entries that n_step adds: give gae the original"
         warnings.warn(message, stacklevel=2)
-    shape = (*rollout.batch_size, lives.kinds.count)
+    shape = tuple(timeline.alive.shape)
     _check_values(values, next_values, shape)
     dtype = torch.promote_types(values.dtype, torch.float32)
-    reward = lives.of_all(lambda kind: _scalar_reward(lives, kind).to(dtype))
-    if lives.is_late(reward, slice(None)):
-        lives.warn_of_late_rewards()
+    reward = _scalar_rewards(timeline, dtype)
+    if timeline.is_late(reward, slice(None)):
+        timeline.warn_of_late_rewards()
 
-    valid, goes_on, chained = lives.returns()
-
-    def by_agent(given: Tensor) -> Tensor:
-        return given.detach().reshape(shape).movedim(-1, 0).to(reward.device).contiguous()
+    valid, bootstraps, chained = timeline.return_flags()
+    now, later = (x.detach().reshape(shape).to(reward.device) for x in (values, next_values))
 
     # The steps of a move add up to its TD error, and only its outcome discounts what follows.
-    error = reward - _only(by_agent(values), valid)
+    error = reward - _only(now, valid)
     if gamma:
-        error.add_(_only(by_agent(next_values), goes_on), alpha=gamma)
-    weight = _ones(~lives.stops, dtype).add_(_ones(chained, dtype), alpha=gamma * lmbda)
+        error.add_(_only(later, bootstraps), alpha=gamma)
+    weight = _ones(~timeline.stops, dtype).add_(_ones(chained, dtype), alpha=gamma * lmbda)
     # A finite sum of squares rules out an overflow too, and is quick to get.
     is_finite = bool(error.flatten().dot(error.flatten()).isfinite())
-    _add_what_follows(error, weight, Tensor.addcmul_ if is_finite else _add_unless_cut)
+    add = Tensor.addcmul_ if is_finite else _add_unless_cut
+    _add_what_follows(error.movedim(TIME, 0), weight.movedim(TIME, 0), add)
 
     def as_values(found: Tensor, dtype: torch.dtype) -> Tensor:
-        return found.movedim(0, -1).contiguous().to(values.device, dtype).reshape(values.shape)
+        return found.contiguous().to(values.device, dtype).reshape(values.shape)
 
     advantage = as_values(_only(error, valid), values.dtype)
     return Advantages(advantage, values.detach() + advantage, as_values(valid, torch.bool))
 
 
 def _add_what_follows(sums: Tensor, weights: Tensor, add: Callable[..., Tensor]) -> None:
-    """`sums[t] += weights[t] * sums[t + 1]` from the end of the last dim. It uses `weights` up.
+    """`sums[t] += weights[t] * sums[t + 1]`, from the last `t` on. It uses `weights` up.
 
     Each round joins the steps in pairs, so a thousand steps take ten rounds. `add` does what
     `addcmul_` does.
     """
-    steps = sums.shape[-1]
+    steps = len(sums)
     if steps > 1:
         first, second = slice(0, steps - 1, 2), slice(1, steps, 2)
-        own = weights[..., first]
-        add(sums[..., first], own, sums[..., second])
-        own.mul_(weights[..., second])
-        _add_what_follows(sums[..., ::2], weights[..., ::2], add)
+        own = weights[first]
+        add(sums[first], own, sums[second])
+        own.mul_(weights[second])
+        _add_what_follows(sums[::2], weights[::2], add)
         second = slice(1, steps - 1, 2)
-        add(sums[..., second], weights[..., second], sums[..., 2::2])
+        add(sums[second], weights[second], sums[2::2])
 
 
 def _add_unless_cut(sums: Tensor, weights: Tensor, later: Tensor) -> Tensor:
@@ -154,13 +154,17 @@ def _check_values(values: Tensor, next_values: Tensor, shape: tuple[int, ...]) -
         )
 
 
-def _scalar_reward(lives: Timeline, kind: int) -> Tensor:
-    reward, ndim = lives.reward(kind), lives.alive.ndim
-    if reward.shape[ndim:].numel() != 1:
-        raise lives.after.agents.error(
-            kind,
-            ("reward",),
-            f"expected one reward in each step, found a vector of shape "
-            f"{tuple(reward.shape[ndim:])}: replace it with a weighted sum first",
-        )
-    return reward.detach().reshape(reward.shape[:ndim])
+def _scalar_rewards(timeline: Timeline, dtype: torch.dtype) -> Tensor:
+    """All agents' rewards, as `(*envs, time, agents)`."""
+    ndim, scalars = timeline.alive.ndim, []
+    kinds, rewards = timeline.rewards()
+    for members, reward in zip(kinds.members, rewards):
+        if reward.shape[ndim:].numel() != 1:
+            raise agent_error(
+                (*timeline.after.key, "reward"),
+                members[0],
+                f"expected one reward in each step, found a vector of shape "
+                f"{tuple(reward.shape[ndim:])}: replace it with a weighted sum first",
+            )
+        scalars.append(reward.detach().reshape(reward.shape[:ndim]).to(dtype))
+    return timeline.join(scalars, kinds)

@@ -3,23 +3,35 @@
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_key
-from marlspec.data.kinds import Kinds
-from marlspec.data.picking import at_own_times, at_times
-from marlspec.data.values import describe, is_node, require_count, widened
-from marlspec.training.lives import (
-    Timeline,
-    all_true,
+from marlspec.data.group import Group
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.kinds import Kinds, one_kind
+from marlspec.data.over_time import densified
+from marlspec.data.padded_rows import take_steps
+from marlspec.data.ragged import Ragged
+from marlspec.data.values import (
+    describe,
+    is_lazy,
+    is_plain,
+    names_of,
+    require_count,
+    table_of,
+    tensordict_of,
+    widened,
+)
+from marlspec.training.rollouts import (
+    agent_error,
+    as_group,
     following_of,
     groups_of,
-    last_true,
     require_share,
     require_steps,
-    root_timeline,
 )
+from marlspec.training.timeline import TIME, Snapshot, Timeline, all_true, last_true, root_timeline
 
 
 def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDictBase:
@@ -42,9 +54,10 @@ def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDic
     as its end does. A reward after a life's end is in no move, and gets a warning.
 
     Every root entry with one batch dim more than the rollout is a group. Dense and lazy groups
-    keep their form, with ragged and exclusive keys. Only entries named `"reward"` are summed:
-    vectors by component, and integers as floats. Gradients flow through. The result is no
-    rollout, so give `gae` and `episode_returns` the original.
+    keep their form, with uneven and exclusive keys, and an entry whose size changes from step to
+    step is a `Ragged`. Only entries named `"reward"` are summed: vectors by component, and
+    integers as floats. Gradients flow through. The result is no rollout, so give `gae` and
+    `episode_returns` the original.
 
     Args:
         rollout: Steps with batch size `(*envs, time)`.
@@ -67,72 +80,63 @@ def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDic
     n = require_count("n", n)
     require_share("gamma", gamma)
     require_steps(rollout)
-    following = following_of(rollout)
-    root, teams = root_timeline(rollout), [Timeline(rollout, group) for group in groups_of(rollout)]
-    _check_entries(following, [root, *teams])
-    groups = [lives.group for lives in teams]
+    rollout = densified(rollout)
+    following, groups = following_of(rollout), groups_of(rollout)
+    root, timelines = root_timeline(rollout), [Timeline(rollout, group) for group in groups]
+    _check_entries(following, [root, *timelines])
 
-    result: TensorDictBase = at_times(rollout.exclude("next", *groups), root.times()[0])
+    result: TensorDictBase = rollout.exclude("next", *groups).clone()
     after = _root_ahead(following.exclude(*groups), root, n, gamma)
-    for lives in teams:
-        lives.require_free_slots()
-        lives.warn_of_gaps()
-        if _has_late_reward(lives):
-            lives.warn_of_late_rewards()
-        own_before, own_after = _group_ahead(lives, n, gamma)
-        result.set(lives.group, own_before)
-        after.set(lives.group, own_after)
+    for timeline in timelines:
+        timeline.require_free_slots()
+        timeline.warn_of_gaps()
+        if _has_late_reward(timeline):
+            timeline.warn_of_late_rewards()
+        own_before, own_after = _group_ahead(timeline, n, gamma)
+        result.set(timeline.group, own_before)
+        after.set(timeline.group, own_after)
     result.set("next", after)
     if any(rollout.names):
         result.names = rollout.names
     return result
 
 
-def _root_ahead(following: TensorDictBase, root: Timeline, n: int, gamma: float) -> Any:
+def _root_ahead(following: TensorDictBase, root: Timeline, n: int, gamma: float) -> TensorDictBase:
     """What lies under `"next"` beside the groups."""
     ahead = _look_ahead(root, n, gamma)
-    after = at_times(following, ahead.outcome[0])
+    after: TensorDictBase = take_steps(following, ahead.steps[..., 0], root.axis)
     if _has_reward(root):
-        after.set("reward", ahead.rewards[0][0])
-    done, discount = following.get("done", None), ahead.discount[0]
-    return after.set("discount", discount[..., None] if done is None else _like(discount, done))
+        after.set("reward", ahead.rewards[0].squeeze(root.axis))
+    done, discount = following.get("done", None), ahead.discount[..., 0]
+    after.set("discount", discount[..., None] if done is None else _like(discount, done))
+    return after
 
 
-def _group_ahead(lives: Timeline, n: int, gamma: float) -> tuple[Any, Any]:
+def _group_ahead(timeline: Timeline, n: int, gamma: float) -> tuple[TensorDictBase, TensorDictBase]:
     """The group before each step, and under `"next"`."""
-    ahead, kinds = _look_ahead(lives, n, gamma), lives.kinds
-    before = at_own_times(lives.before.agents.node, lives.times())
-    after = at_own_times(lives.after.agents.node, ahead.outcome)
-    for copy, side in (before, lives.before), (after, lives.after):
-        if side.agents.node.names[-1]:
-            copy.names = side.agents.node.names
-    valid, discounts = [], []
-    for kind, index in enumerate(kinds.indices):
-        mask = lives.before.agents.get(kind, ("mask",))
-        done = lives.after.agents.get(kind, ("done",))
-        own_valid, discount = ahead.valid[index], ahead.discount[index]
-        valid.append(own_valid if mask is None else _like(own_valid, mask))
-        discounts.append(discount[..., None] if done is None else _like(discount, done))
-    _set_by_kind(before, "valid", kinds, valid)
-    _set_by_kind(after, "discount", kinds, discounts)
-    if _has_reward(lives):
-        _set_by_kind(after, "reward", kinds, ahead.rewards)
+    ahead = _look_ahead(timeline, n, gamma)
+    before = timeline.before.group.clone()
+    after = _take_by_agent(timeline.after.group, ahead.steps)
+    _set_by_kind(before, "valid", _shaped_like(timeline.before, "mask", ahead.valid))
+    _set_by_kind(after, "discount", _shaped_like(timeline.after, "done", ahead.discount[..., None]))
+    if _has_reward(timeline):
+        _set_by_kind(after, "reward", ahead.rewards)
     return before, after
 
 
 class _Ahead(NamedTuple):
-    """What each step of a timeline gets. The tensors start with `(agents, *envs, time)`."""
+    """What each step of a timeline gets. The tensors start with `(*envs, time, agents)`."""
 
     valid: Tensor
-    outcome: Tensor
-    """The step whose `"next"` it takes."""
+    steps: Tensor
+    """The step whose `"next"` it takes, as a position in the flattened rollout."""
     discount: Tensor
     rewards: list[Tensor]
-    """One for each kind."""
+    """One for each kind among which they differ in form."""
 
 
-class _Stretch(NamedTuple):
-    """For each valid move of one kind, a stretch of moves in a row that starts with it."""
+class _Window(NamedTuple):
+    """For each valid move of one kind, some moves in a row that start with it."""
 
     moves: Tensor
     """How many."""
@@ -143,22 +147,22 @@ class _Stretch(NamedTuple):
     reward: Tensor
     """The discounted sum of their rewards."""
 
-    def then(self, other: "_Stretch", powers: Tensor) -> "_Stretch":
-        """Each stretch with that of `other` which follows it, if one does."""
-        start = (self.outcome + 1).where(self.chained, self.outcome)
-        later = _Stretch(*(_at(values, start) for values in other))
+    def then(self, other: "_Window", powers: Tensor) -> "_Window":
+        """Each window with that of `other` which follows it, if one does."""
+        start = self.outcome + self.chained
+        later = _Window(*(_at_times(values, start) for values in other))
         weight = widened(powers.take(self.moves), self.reward)
         # A weight of 0 would let a NaN through.
         counts = widened(self.chained, weight) & (weight != 0)
-        return _Stretch(
+        return _Window(
             self.moves + later.moves * self.chained,
             later.outcome.where(self.chained, self.outcome),
             self.chained & later.chained,
             self.reward + weight * later.reward.where(counts, 0),
         )
 
-    def repeated(self, n: int, powers: Tensor) -> "_Stretch":
-        """Up to `n` stretches in a row. They double, so a thousand take twenty rounds at most."""
+    def repeated(self, n: int, powers: Tensor) -> "_Window":
+        """Up to `n` windows in a row. They double, so a thousand take twenty rounds at most."""
         if n == 1:
             return self
         half = self.repeated(n // 2, powers)
@@ -166,69 +170,122 @@ class _Stretch(NamedTuple):
         return both.then(self, powers) if n % 2 else both
 
 
-def _look_ahead(lives: Timeline, n: int, gamma: float) -> _Ahead:
-    valid, goes_on, chained = lives.returns()
-    n, outcome = min(n, valid.shape[-1]), lives.outcomes.where(valid, lives.times())
-    chained = valid & chained.gather(-1, outcome)
-    stretches, discounts, rewards = [], [], []
-    for kind, index in enumerate(lives.kinds.indices):
-        paid = lives.reward(kind) if _has_reward(lives) else torch.zeros_like(valid[index])
+def _look_ahead(timeline: Timeline, n: int, gamma: float) -> _Ahead:
+    valid, bootstraps, chained = timeline.return_flags()
+    length = valid.shape[TIME]
+    n, outcome = min(n, length), timeline.outcomes.where(valid, timeline.times())
+    chained = valid & chained.gather(TIME, outcome)
+    kinds, payments = _rewards_or_zeros(timeline)
+    outcomes, discounts, rewards = [], [], []
+    for index, paid in zip(kinds.indices, payments):
         dtype = torch.promote_types(paid.dtype, torch.float32)
         powers = torch.tensor([gamma**k for k in range(n + 1)], dtype=dtype, device=paid.device)
-        of_moves = _of_moves(lives, index, paid.to(dtype))
-        one = _Stretch(valid[index].long(), outcome[index], chained[index], of_moves)
-        stretches.append(stretch := one.repeated(n, powers))
-        discounts.append(powers.take(stretch.moves))
-        reward = stretch.reward.where(widened(valid[index], paid), paid)
+        of_moves = _rewards_of_moves(timeline, index, paid.to(dtype))
+        one = _Window(valid[..., index].long(), outcome[..., index], chained[..., index], of_moves)
+        window = one.repeated(n, powers)
+        outcomes.append(window.outcome)
+        discounts.append(powers.take(window.moves))
+        reward = window.reward.where(widened(valid[..., index], paid), paid)
         rewards.append(reward.to(paid.dtype) if paid.is_floating_point() else reward)
-    outcome = lives.of_all(lambda kind: stretches[kind].outcome)
-    discount = lives.of_all(discounts.__getitem__).where(valid & goes_on.gather(-1, outcome), 0)
-    return _Ahead(valid, outcome, discount, rewards)
+    outcome = timeline.join(outcomes, kinds)
+    discount = timeline.join(discounts, kinds).where(valid & bootstraps.gather(TIME, outcome), 0)
+    envs = valid.shape[:TIME]
+    first_steps = torch.arange(envs.numel(), device=valid.device).reshape(*envs, 1, 1) * length
+    return _Ahead(valid, first_steps + outcome, discount, rewards)
 
 
-def _of_moves(lives: Timeline, agents: slice | Tensor, reward: Tensor) -> Tensor:
+def _rewards_or_zeros(timeline: Timeline) -> tuple[Kinds, list[Tensor]]:
+    """A group without any reward still looks ahead."""
+    if _has_reward(timeline):
+        return timeline.rewards()
+    return one_kind(timeline.alive.shape[-1]), [torch.zeros_like(timeline.alive)]
+
+
+def _rewards_of_moves(timeline: Timeline, agents: slice | Tensor, reward: Tensor) -> Tensor:
     """At each move of these agents, the sum of the rewards from there to its outcome."""
-    if all_true(lives.stops[agents]):
+    if all_true(timeline.stops[..., agents]):
         return reward
-    outcomes, latest = lives.outcomes[agents], last_true(lives.moves[agents]).clamp(min=0)
-    in_move = widened(outcomes.gather(-1, latest) == outcomes, reward)
+    outcomes = timeline.outcomes[..., agents]
+    latest = last_true(timeline.moves[..., agents], TIME).clamp(min=0)
+    in_move = widened(outcomes.gather(TIME, latest) == outcomes, reward)
     owners = widened(latest, reward).expand_as(reward)
-    return torch.zeros_like(reward).scatter_add(latest.ndim - 1, owners, reward.where(in_move, 0))
+    return torch.zeros_like(reward).scatter_add(timeline.axis - 1, owners, reward.where(in_move, 0))
 
 
-def _at(values: Tensor, times: Tensor) -> Tensor:
-    return values.gather(times.ndim - 1, widened(times, values).expand_as(values))
+def _at_times(values: Tensor, times: Tensor) -> Tensor:
+    return values.gather(times.ndim + TIME, widened(times, values).expand_as(values))
+
+
+def _take_by_agent(node: Any, steps: Tensor) -> Any:
+    """A copy of a group, in which each agent has the entries of its own `steps`.
+
+    `steps` has the group's shape, and holds positions in the flattened rollout.
+    """
+    axis, count = steps.ndim - 1, steps.shape[-1]
+    if type(node) is GroupStack:
+        group = node.group
+        rest = [
+            table_of(_take_by_agent(part, steps[..., index])) if table_of(part) else {}
+            for part, index in zip(group.parts, group.kinds.indices)
+        ]
+        shared = _take_by_agent(group.shared, steps)
+        return GroupStack.of(Group.of(group.kinds, axis, shared, rest, group.orders))
+    if not table_of(node):
+        return node.clone()
+    rows = torch.arange(count, device=steps.device).add(steps, alpha=count)
+    entries = {}
+    for name, entry in table_of(node).items():
+        if isinstance(entry, Ragged):
+            # All items are copied in one piece, and then only the lists' starts and lengths move.
+            entries[name] = entry.clone().flatten(0, axis)[rows.to(entry.device)]
+        elif type(entry) is TensorDict:
+            entries[name] = _take_by_agent(entry, steps)
+        elif is_lazy(entry) and entry.stack_dim == axis:
+            entries[name] = _take_by_agent(as_group(entry, axis, (name,)), steps)
+        else:
+            entries[name] = take_steps(entry, rows, axis + 1)
+    return tensordict_of(entries, node.batch_size, node.device, names_of(node))
+
+
+def _shaped_like(snapshot: Snapshot, name: str, values: Tensor) -> list[Tensor]:
+    """Each kind's values, with the further dims of its entry under a key, if it has one."""
+    kinds, models = snapshot.tensors(name)
+    if all(model is None for model in models):
+        return [values]
+    parts = kinds.split(values, snapshot.root.ndim, snapshot.root.ndim)
+    return [part if model is None else _like(part, model) for part, model in zip(parts, models)]
 
 
 def _like(values: Tensor, model: Tensor) -> Tensor:
-    """A copy with the further dims of `model`."""
-    return widened(values, model).expand_as(model).contiguous()
+    """The values, whose further dims have size 1, with those of `model`."""
+    sizes = values.shape[: model.ndim]
+    return widened(values.reshape(sizes), model).expand_as(model).contiguous()
 
 
-def _set_by_kind(group: Any, name: str, kinds: Kinds, parts: list[Tensor]) -> None:
-    if len({(part.shape[1:], part.dtype) for part in parts}) == 1:
-        group.set(name, kinds.join(parts, group.ndim - 1))
-        return
-    for agent, values in zip(group.unbind(-1), kinds.by_member(parts)):
-        agent.set(name, values)
+def _set_by_kind(group: Any, name: str, parts: list[Tensor]) -> None:
+    """Sets one tensor for all agents, or one for each of the group's kinds."""
+    if len(parts) == 1:
+        group.set(name, parts[0])
+    else:
+        group.group.divide(name, parts)
 
 
-def _has_reward(lives: Timeline) -> bool:
-    kinds = range(len(lives.kinds.members))
-    return any(lives.after.get(kind, "reward") is not None for kind in kinds)
+def _has_reward(timeline: Timeline) -> bool:
+    return "reward" in timeline.after.root.keys() or "reward" in timeline.after.group.keys()
 
 
-def _has_late_reward(lives: Timeline) -> bool:
+def _has_late_reward(timeline: Timeline) -> bool:
     """The root's reward doesn't count, as the root's own sum has all of it."""
-    for kind, index in enumerate(lives.kinds.indices):
-        is_own = lives.after.agents.get(kind, ("reward",)) is not None
-        if is_own and lives.is_late(lives.reward(kind), index):
+    kinds, found = timeline.after.tensors("reward")
+    for members, index, own in zip(kinds.members, kinds.indices, found):
+        if own is not None and timeline.is_late(timeline.reward(own, len(members)), index):
             return True
     return False
 
 
 def _check_entries(following: TensorDictBase, timelines: list[Timeline]) -> None:
-    if is_node(reward := following.get("reward", None)):
+    reward = following.get("reward", None)
+    if reward is not None and not is_plain(reward):
         raise SpecError(
             f"key {show_key(('next', 'reward'))}: expected a tensor, found {describe(reward)}"
         )
@@ -237,7 +294,8 @@ def _check_entries(following: TensorDictBase, timelines: list[Timeline]) -> None
     problem = "expected no such entry, found one: call n_step once, or rename the env's entry"
     if "discount" in following.keys():
         raise SpecError(f"key {show_key(('next', 'discount'))}: {problem}")
-    for lives in timelines:
-        for kind in range(len(lives.kinds.members)):
-            if lives.after.agents.get(kind, ("discount",)) is not None:
-                raise lives.after.agents.error(kind, ("discount",), problem)
+    for timeline in timelines:
+        kinds, found = timeline.after.tensors("discount")
+        for members, own in zip(kinds.members, found):
+            if own is not None:
+                raise agent_error((*timeline.after.key, "discount"), members[0], problem)

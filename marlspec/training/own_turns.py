@@ -1,19 +1,40 @@
 """A rollout as each agent lived it, with a row for each of its moves."""
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
+from torch.nn.functional import pad
 
-from marlspec.data.blocks import Block
-from marlspec.data.errors import Key, SpecError
-from marlspec.data.kinds import Kinds
-from marlspec.data.values import widened
+from marlspec.data.errors import Key, SpecError, show_dtype
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.kinds import Kinds, crossed, one_kind, sorted_by
+from marlspec.data.over_time import densified
+from marlspec.data.padded_rows import take_steps
+from marlspec.data.teams import split_team
+from marlspec.data.values import (
+    is_lazy,
+    is_node,
+    is_plain,
+    table_of,
+    tensordict_of,
+    unwrap_objects,
+    whole_shape,
+    widened,
+    wrap_objects,
+)
 from marlspec.envs.flags import FLAGS
-from marlspec.training import rows
-from marlspec.training.lives import Timeline, filled_steps, last_true, next_true, require_steps
-from marlspec.training.rows import Table
+from marlspec.training.rollouts import (
+    agent_error,
+    filled_steps,
+    kinds_in,
+    require_group,
+    require_steps,
+)
+from marlspec.training.timeline import Snapshot, Timeline, last_true, next_true
 
 _START_ANEW = "pass consecutive rollouts of one env, as env.batches gives, or make a new OwnTurns"
 
@@ -71,7 +92,7 @@ class OwnTurns:
 
     def __init__(self, group: str = "agents") -> None:
         self.group = group
-        self._last: _Cut | None = None
+        self._last: _LastRollout | None = None
         self._has_warned = False
 
     def __call__(self, rollout: TensorDictBase) -> list[TensorDictBase]:
@@ -89,123 +110,113 @@ class OwnTurns:
                 `env.episodes` don't go on from any. The kept moves stay as they are.
             KeyError: If it lacks the group or a reward.
         """
-        last = self._last
-        lives = Timeline(rollout, self.group, last and last.kinds)
-        if lives.filled is not None:
+        require_group(rollout, self.group)
+        timeline, last = Timeline(densified(rollout), self.group), self._last
+        if timeline.filled is not None:
             raise SpecError(
                 "key 'filled': expected consecutive rollouts, as env.batches gives, found padded "
                 "rows, which go on from no others: use n_step, or own_turns on each row"
             )
-        lives.require_free_slots()
-        lives.warn_of_gaps()
-        kinds = range(len(lives.kinds.members))
-        tables = [(lives.before.agents.table(i), lives.after.agents.table(i)) for i in kinds]
-        rewards = [lives.reward(kind) for kind in kinds]
-        forms = [_forms(lives, *tables[kind], rewards[kind]) for kind in kinds]
+        timeline.require_free_slots()
+        timeline.warn_of_gaps()
         if last is not None:
-            last.require_followed_by(lives, forms)
+            last.require_same_agents(timeline)
+        kinds = _like_agents(timeline) if last is None else last.kinds
+        steps = _steps_by_kind(timeline, kinds)
+        forms = [own.forms(timeline) for own in steps]
+        if last is not None:
+            last.require_same_entries(forms)
+            last.require_followed_by(timeline)
 
         parts, kept, is_late = [], [], False
-        for kind, index in enumerate(lives.kinds.indices):
-            alive = widened(lives.alive[index], rewards[kind])
-            is_late = is_late or lives.is_late(rewards[kind], index)
-            reward = rewards[kind].masked_fill(~alive, 0)
-            found, still_open = _closed(
-                lives, kind, tables[kind][0], reward, last and last.kept[kind]
-            )
-            parts.append(found.by_agent(lives, kind, *tables[kind]))
+        for kind, own in enumerate(steps):
+            is_late = is_late or timeline.is_late(own.reward, own.agents)
+            rows, still_open = _close_moves(timeline, own, last.kept[kind] if last else None)
+            parts.append(rows)
             kept.append(still_open)
         if is_late and not self._has_warned:
-            lives.warn_of_late_rewards()
+            timeline.warn_of_late_rewards()
             self._has_warned = True
-        standing = torch.stack([lives.is_present[..., -1], lives.to_act[..., -1]])
-        self._last = _Cut(lives.kinds, forms, kept, standing)
-        return lives.kinds.by_member(parts)
+        present, to_act = timeline.is_present[..., -1, :], timeline.to_act[..., -1, :]
+        self._last = _LastRollout(kinds, forms, kept, present.clone(), to_act.clone())
+        return kinds.by_member(parts)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(group={self.group!r})"
 
 
-class _Moves(NamedTuple):
-    """Moves of one kind, sorted by agent."""
+class _KindSteps(NamedTuple):
+    """One kind's part of a rollout, with batch size `(*envs, time, agents)`."""
 
-    before: Table
-    outcomes: Tensor
-    """For each, the row of its outcome among all the kind's steps."""
+    agents: slice | Tensor
+    before: TensorDictBase
+    after: TensorDictBase
     reward: Tensor
-    counts: list[int]
 
-    def by_agent(
-        self, lives: Timeline, kind: int, before: Table, after: Table
-    ) -> list[TensorDictBase]:
-        """Each agent's rows. `before` and `after` are the kind's steps."""
-        added = {"reward": self.reward}
-        for name in FLAGS:
-            is_own = lives.after.agents.get(kind, (name,)) is not None
-            if not is_own and (flag := lives.after.get(kind, name)) is not None:
-                added[name] = flag.flatten(0, lives.alive.ndim - 1)[self.outcomes]
-        following = rows.taken(after, self.outcomes)
-        if isinstance(following, Block):
-            following.entries.update(added)
-        else:
-            for name, values in added.items():
-                for row, value in zip(following, values):
-                    row.set(name, value)
-        results = rows.by_agent(self.before, self.counts, before)
-        for result, then in zip(results, rows.by_agent(following, self.counts, after)):
-            if not isinstance(following, Block) and not len(then):
-                then.update({name: values[:0] for name, values in added.items()})
-            result.set("next", then)
-        return results
+    def forms(self, timeline: Timeline) -> dict[Key, str]:
+        """What a row holds, by its key in the rollout."""
+        ndim, before, after = self.before.ndim, timeline.before.key, timeline.after.key
+        return {
+            **dict(_forms(self.before, before, ndim)),
+            **dict(_forms(self.reward, (*after, "reward"), ndim)),
+            **dict(_forms(self.after, after, ndim)),
+        }
 
 
 class _OpenMoves(NamedTuple):
-    """What one kind takes along into the next rollout, for each agent and env."""
+    """What one kind takes along into the next rollout. A *track* is one agent in one env."""
 
     is_open: Tensor
-    """Whether it has a move without an outcome yet."""
-    before: Table
-    """The rows of those moves."""
+    """For each track, whether it has a move without an outcome yet."""
+    rows: TensorDictBase
+    """The agent's entries at each of those moves."""
     reward: Tensor
-    """What that move has got so far, or what the agent has got before its first move."""
+    """For each track, what that move has got so far, or what came before the first move."""
 
 
-class _Cut(NamedTuple):
-    """How the latest rollout ended."""
+class _LastRollout(NamedTuple):
+    """What the next rollout has to go on from."""
 
     kinds: Kinds
     forms: list[dict[Key, str]]
     kept: list[_OpenMoves]
-    standing: Tensor
-    """Whether each agent of each env was present, and was to move."""
+    present: Tensor
+    """After the last step, as `(*envs, agents)`."""
+    to_act: Tensor
 
-    def require_followed_by(self, lives: Timeline, forms: list[dict[Key, str]]) -> None:
-        standing = torch.stack([lives.was_present[..., 0], lives.was_to_act[..., 0]])
-        if standing.shape != self.standing.shape:
-            was, now = (
-                f"{x.shape[1]} agents in envs of batch size {tuple(x.shape[2:])}"
-                for x in (self.standing, standing)
-            )
-            raise SpecError(f"expected {was} as in the last rollout, found {now}: {_START_ANEW}")
-        for kind, (old, new) in enumerate(zip(self.forms, forms)):
+    def require_same_agents(self, timeline: Timeline) -> None:
+        shapes = self.present.shape, timeline.alive[..., 0, :].shape
+        if shapes[0] != shapes[1]:
+            was, now = (f"{x[-1]} agents in envs of batch size {tuple(x[:-1])}" for x in shapes)
+            raise SpecError(_differs(was, now))
+
+    def require_same_entries(self, forms: list[dict[Key, str]]) -> None:
+        for members, old, new in zip(self.kinds.members, self.forms, forms):
             for key in old | new:
-                if old.get(key) != new.get(key):
-                    was, now = (form.get(key, "no such entry") for form in (old, new))
-                    problem = f"expected {was} as in the last rollout, found {now}: {_START_ANEW}"
-                    side = lives.after if key[0] == "next" else lives.before
-                    raise side.agents.error(kind, key[len(side.agents.key) :], problem)
-        # Where nothing was kept, an env that started again in between does no harm.
-        waits = [
-            own.is_open | own.reward.reshape(*own.is_open.shape, -1).bool().any(-1)
-            for own in self.kept
-        ]
-        broken = (standing != self.standing).any(0).any(0) & torch.cat(waits).any(0)
+                was, now = old.get(key, "no such entry"), new.get(key, "no such entry")
+                if was != now:
+                    raise agent_error(key, members[0], _differs(was, now))
+
+    def require_followed_by(self, timeline: Timeline) -> None:
+        """Where nothing was kept, an env that started again in between does no harm."""
+        envs = self.present.shape[:-1]
+        waits = torch.zeros(envs, dtype=torch.bool, device=self.present.device)
+        for kept in self.kept:
+            has_reward = kept.reward.reshape(len(kept.is_open), -1).bool().any(-1)
+            waits |= (kept.is_open | has_reward).reshape(-1, *envs).any(0)
+        changed = self.present != timeline.was_present[..., 0, :]
+        changed |= self.to_act != timeline.was_to_act[..., 0, :]
+        broken = changed.any(-1) & waits
         if broken.any():
-            env = f" in env {', '.join(map(str, broken.nonzero()[0].tolist()))}" * bool(broken.ndim)
+            env = f" in env {', '.join(map(str, broken.nonzero()[0].tolist()))}" if envs else ""
             raise SpecError(
                 "expected a rollout that goes on from the last one, found other agents present "
                 f"or to move{env}: {_START_ANEW}"
             )
+
+
+def _differs(was: str, now: str) -> str:
+    return f"expected {was} as in the last rollout, found {now}: {_START_ANEW}"
 
 
 def _without_padding(rollout: TensorDictBase) -> TensorDictBase:
@@ -224,42 +235,116 @@ def _without_padding(rollout: TensorDictBase) -> TensorDictBase:
     return steps_only
 
 
-def _closed(
-    lives: Timeline, kind: int, before: Table, reward: Tensor, kept: _OpenMoves | None
-) -> tuple[_Moves, _OpenMoves]:
-    """One kind's moves that have their outcome in this rollout, and what is left open."""
-    index, ndim = lives.kinds.indices[kind], lives.alive.ndim
-    moves = lives.moves[index]
-    cells, steps = moves.shape[:-1], moves.shape[-1]
-    made = rows.taken(before, moves.flatten().nonzero()[:, 0])
-    no, reward = moves.new_zeros(cells.numel(), 1), reward.flatten(0, ndim - 2)
-    was_open, so_far = no, torch.zeros_like(reward[:, :1])
-    if kept is not None:
-        was_open, so_far = kept.is_open.reshape(no.shape), kept.reward.reshape(so_far.shape)
-        made = rows.joined(kept.before, made)
+def _like_agents(timeline: Timeline) -> Kinds:
+    """The kinds of agents whose entries are all alike, before and after a step."""
+    before, after = timeline.before.group, timeline.after.group
+    return crossed(_nested_kinds(before, timeline.axis), _nested_kinds(after, timeline.axis))
+
+
+def _nested_kinds(node: Any, axis: int) -> Kinds:
+    """A group's kinds, with those of the groups in it. Other lazy stacks part all agents."""
+    count = node.batch_size[axis]
+    if type(node) is GroupStack and node.stack_dim == axis:
+        kinds, shared = kinds_in(node), node.group.shared
+    elif type(node) is TensorDict:
+        kinds, shared = one_kind(count), node
+    else:
+        return sorted_by(range(count))
+    for entry in filter(is_node, table_of(shared).values()):
+        kinds = crossed(kinds, _nested_kinds(entry, axis))
+    return kinds
+
+
+def _steps_by_kind(timeline: Timeline, kinds: Kinds) -> list[_KindSteps]:
+    timeline.after.tensors("reward")  # It raises for a reward that is no plain tensor.
+    parts = zip(kinds.indices, _split(timeline.before, kinds), _split(timeline.after, kinds))
+    return [
+        _KindSteps(
+            index, before, after, timeline.reward(after.get("reward", None), after.shape[-1])
+        )
+        for index, before, after in parts
+    ]
+
+
+def _split(snapshot: Snapshot, kinds: Kinds) -> list[TensorDictBase]:
+    axis = snapshot.root.ndim
+    parts: list[Any] = split_team(snapshot.group, kinds, axis, to=axis)
+    for kind, members in enumerate(kinds.members):
+        if isinstance(parts[kind], list):
+            if len(members) > 1:
+                problem = _differs(f"like entries in the agents {list(members)}", "unlike ones")
+                raise agent_error(snapshot.key, members[0], problem)
+            parts[kind] = parts[kind][0].unsqueeze(axis)
+    return parts
+
+
+def _close_moves(
+    timeline: Timeline, own: _KindSteps, kept: _OpenMoves | None
+) -> tuple[list[TensorDictBase], _OpenMoves]:
+    """For each agent of a kind, the moves whose outcome is in this rollout; and what stays open.
+
+    Tensors here have shape `(tracks, time)`, with the tracks ordered by agent and then by env.
+    """
+    axis, shape = timeline.axis, own.before.batch_size
+    ndim, steps, agents = len(shape), shape[-2], shape[-1]
+
+    def by_track(values: Tensor) -> Tensor:
+        return values.movedim(axis, 0).flatten(0, axis - 1)
+
+    moves, born, stops, alive, ends = (
+        by_track(flags[..., own.agents])
+        for flags in (timeline.moves, timeline.born, timeline.stops, timeline.alive, timeline.ends)
+    )
+    positions = by_track(torch.arange(shape.numel(), device=moves.device).reshape(shape))
+    reward = by_track(own.reward)
+    reward = reward.masked_fill(~widened(alive, reward), 0)
+
+    # `rows` has the kept moves first, and then the new ones.
+    rows = take_steps(own.before, positions[moves], ndim)
+    never = moves.new_zeros(len(moves))
+    if kept is None:
+        kept = _OpenMoves(never, TensorDict(batch_size=[0]), torch.zeros_like(reward[:, 0]))
+    if len(kept.rows):
+        rows = torch.cat([kept.rows, rows]) if len(rows) else kept.rows
 
     # What was kept becomes one more step, in front of the others.
-    moves, born, stops = (
-        torch.cat([first, flags[index].flatten(0, -2)], 1)
-        for first, flags in ((was_open, lives.moves), (no, lives.born), (no, lives.stops))
-    )
-    earned = _gathered(torch.cat([so_far, reward], 1), _owners(moves, born))
-    cell, time = moves.nonzero(as_tuple=True)
-    is_new = time > 0
-    row = torch.where(is_new, is_new.cumsum(0) + was_open.sum(), (~is_new).cumsum(0)) - 1
-    outcome, of_move = next_true(stops)[cell, time] - 1, earned[cell, time]
-    closed = outcome < steps
+    moves, born = _in_front(kept.is_open, moves), _in_front(never, born)
+    stops, reward = _in_front(never, stops), _in_front(kept.reward, reward)
+    earned = _sum_by_owner(reward, _owners(moves, born))
 
-    counts = torch.bincount(cell[closed] // cells[1:].numel(), minlength=cells[0]).tolist()
-    outcomes = (cell * steps + outcome)[closed]
-    found = _Moves(rows.taken(made, row[closed]), outcomes, of_move[closed], counts)
+    # From here on there is a value for each move, ordered by track and then by time.
+    track, time = moves.nonzero(as_tuple=True)
+    is_kept = time == 0
+    row_if_kept = is_kept.cumsum(0) - 1
+    row_if_new = len(kept.rows) + (~is_kept).cumsum(0) - 1
+    row = torch.where(is_kept, row_if_kept, row_if_new)
+    outcome, move_reward = next_true(stops, 1)[track, time] - 1, earned[track, time]
+    is_closed = outcome < steps
 
-    is_open, early = no[:, 0].index_fill(0, cell[~closed], True), earned[:, steps + 1].detach()
-    stays = (lives.alive[index][..., -1] & ~lives.ends[index][..., -1]).flatten()
-    carried = early.masked_fill(~widened(stays, early), 0)
-    carried[cell[~closed]] = of_move[~closed].detach()
-    waiting = rows.detached(rows.taken(made, row[~closed]))
-    return found, _OpenMoves(is_open.reshape(cells), waiting, carried.unflatten(0, cells))
+    outcomes = positions[track[is_closed], outcome[is_closed]]
+    following = take_steps(own.after, outcomes, ndim)
+    following.set("reward", move_reward[is_closed])
+    for name in FLAGS:
+        of_root = timeline.after.root.get(name, None)
+        if name not in following.keys() and is_plain(of_root):
+            following.set(name, take_steps(of_root, outcomes // agents, axis))
+    closed = take_steps(rows, row[is_closed], 1).set("next", following)
+    counts = torch.bincount(outcomes % agents, minlength=agents).tolist()
+
+    # A track without an open move keeps what a life has got before its first move.
+    before_first_move = earned[:, steps + 1].detach()
+    stays = alive[:, -1] & ~ends[:, -1]
+    carried = before_first_move.masked_fill(~widened(stays, before_first_move), 0)
+    open_tracks = track[~is_closed]
+    carried[open_tracks] = move_reward[~is_closed].detach()
+    with torch.no_grad():
+        open_rows = take_steps(rows, row[~is_closed], 1)
+    still_open = _OpenMoves(never.index_fill(0, open_tracks, True), open_rows, carried)
+    return list(_cut_rows(closed, counts)), still_open
+
+
+def _in_front(first: Tensor, steps: Tensor) -> Tensor:
+    return torch.cat([first.unsqueeze(1), steps], 1)
 
 
 def _owners(moves: Tensor, born: Tensor) -> Tensor:
@@ -267,21 +352,47 @@ def _owners(moves: Tensor, born: Tensor) -> Tensor:
 
     If that first move may still come, it is the number of steps; if it never came, one more.
     """
-    steps = moves.shape[-1]
-    latest, coming = last_true(moves), next_true(moves)
-    later_life = next_true(torch.cat([born[..., 1:], torch.ones_like(born[..., :1])], -1)) + 1
-    coming = coming.where((coming < later_life) | (later_life == steps), steps + 1)
-    return latest.where(latest >= last_true(born).clamp(min=0), coming)
+    steps = moves.shape[1]
+    latest, coming = last_true(moves, 1), next_true(moves, 1)
+    has_moved = latest >= last_true(born, 1).clamp(min=0)
+    # The end of the rollout counts as the start of a life.
+    next_life = next_true(pad(born[:, 1:], (0, 1), value=True), 1) + 1
+    may_move = (coming < next_life) | (next_life == steps)
+    return latest.where(has_moved, coming.where(may_move, steps + 1))
 
 
-def _gathered(reward: Tensor, owners: Tensor) -> Tensor:
+def _sum_by_owner(reward: Tensor, owners: Tensor) -> Tensor:
     """The sum of the rewards, which have time as dim 1, that each value of `owners` gets."""
     sums = reward.new_zeros(len(reward), reward.shape[1] + 2, *reward.shape[2:])
     return sums.scatter_add(1, widened(owners, reward).expand_as(reward), reward)
 
 
-def _forms(lives: Timeline, before: Table, after: Table, reward: Tensor) -> dict[Key, str]:
-    """What a row of one kind holds, by its key in the rollout."""
-    rewards = Block({"reward": reward.flatten(0, lives.alive.ndim - 1)}, 0, ())
-    tables = (lives.before, before), (lives.after, rewards), (lives.after, after)
-    return dict(pair for side, table in tables for pair in rows.forms(table, side.agents.key))
+def _cut_rows(entry: Any, counts: list[int]) -> Sequence[Any]:
+    """`split`, but also into empty parts, and with a version of its own for autograd in each."""
+    if is_plain(entry):
+        return entry.unsafe_split_with_sizes(counts)
+    if type(entry) is TensorDict:
+        columns = {name: _cut_rows(inner, counts) for name, inner in table_of(entry).items()}
+        further, device = entry.batch_size[1:], entry.device
+        return [
+            tensordict_of({name: own[i] for name, own in columns.items()}, (n, *further), device)
+            for i, n in enumerate(counts)
+        ]
+    runs = [slice(end - count, end) for count, end in zip(counts, accumulate(counts))]
+    if is_non_tensor(entry):
+        objects = unwrap_objects(entry, entry.shape)
+        return [wrap_objects(objects[run]) for run in runs]
+    return [entry[run] for run in runs]
+
+
+def _forms(entry: Any, key: Key, ndim: int) -> Iterator[tuple[Key, str]]:
+    """What an entry with `ndim` batch dims holds under each key, in words."""
+    if isinstance(entry, Tensor):
+        shape, dtype = tuple(whole_shape(entry)[ndim:]), show_dtype(entry.dtype)
+        yield key, f"shape {shape} and dtype {dtype} on {entry.device}"
+    elif type(entry) is TensorDict:
+        yield key, "a tensordict"
+        for name, inner in table_of(entry).items():
+            yield from _forms(inner, (*key, name), ndim)
+    else:
+        yield key, "a lazy stack" if is_lazy(entry) else "non-tensor data"

@@ -5,10 +5,10 @@ import warnings
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
-from torch.nn.functional import pad
 
-from marlspec.data.values import widened
-from marlspec.training.lives import Timeline, last_true
+from marlspec.data.values import MISSING, is_plain, widened
+from marlspec.training.rollouts import entry_of, flags_and_rewards
+from marlspec.training.timeline import TIME, Timeline, in_next_step, last_true
 
 
 def episode_returns(rollout: TensorDictBase, group: str = "agents") -> list[Tensor]:
@@ -37,41 +37,42 @@ def episode_returns(rollout: TensorDictBase, group: str = "agents") -> list[Tens
     >>> [len(own) for own in episode_returns(env.rollout(9, break_when_any_done=False))]
     [2, 2]
     """
-    lives = Timeline(rollout, group)
-    lives.require_free_slots()
+    timeline = Timeline(flags_and_rewards(rollout, group), group)
+    timeline.require_free_slots()
+    kinds, found = timeline.after.tensors("episode_reward")
     parts = []
-    for kind, index in enumerate(lives.kinds.indices):
-        ends = lives.ends[index]
-        returns = _sums(lives, kind)[ends]
+    for members, index, sums in zip(kinds.members, kinds.indices, found):
+        if sums is None:
+            sums = _sums_from_root(timeline, members, index)
+        ends = timeline.ends[..., index].movedim(-1, 0)
+        returns = sums.movedim(timeline.axis, 0)[ends]
         if returns.shape[1:].numel() == 1:
             returns = returns.reshape(len(returns))
         parts.append(returns.unsafe_split_with_sizes(ends.flatten(1).sum(1).tolist()))
-    return lives.kinds.by_member(parts)
+    return kinds.by_member(parts)
 
 
-def _sums(lives: Timeline, kind: int) -> Tensor:
-    """After each step, what the kind's agents have got in their present lives."""
-    sums = lives.after.agents.get(kind, ("episode_reward",))
-    if sums is not None:
-        return sums
-    has_own_reward = lives.after.agents.get(kind, ("reward",)) is not None
-    earlier, sums = (side.get(kind, "episode_reward") for side in (lives.before, lives.after))
-    if has_own_reward or earlier is None or sums is None:
+def _sums_from_root(timeline: Timeline, agents: tuple[int, ...], index: slice | Tensor) -> Tensor:
+    """After each step, what the root has got during the present lives of one kind's agents."""
+    before, after = timeline.before, timeline.after
+    has_own_reward = entry_of(after.group, "reward", agents[0])[0] is not MISSING
+    earlier, sums = before.root.get("episode_reward", None), after.root.get("episode_reward", None)
+    if has_own_reward or not is_plain(earlier) or not is_plain(sums):
         raise KeyError(
-            f"expected a rollout with the key {('next', lives.group, 'episode_reward')}: "
+            f"expected a rollout with the key {(*after.key, 'episode_reward')}: "
             "run the env as TransformedEnv(env, RewardSum())"
         )
+    earlier, sums = before.for_all(earlier, len(agents)), after.for_all(sums, len(agents))
     # The root's sum runs from the episode's start, which a life may have missed.
-    index = lives.kinds.indices[kind]
-    filled = torch.ones_like(lives.over) if lives.filled is None else lives.filled
-    start = last_true(lives.born[index])
-    missed = earlier.gather(start.ndim - 1, widened(start.clamp(min=0), sums).expand_as(sums))
-    missed = missed.where(widened(start > last_true(~filled), sums), 0)
-    is_last = ~pad(filled[..., 1:], (0, 1), value=False)
-    if missed[(lives.alive & ~lives.ends)[index] & is_last].any():
+    filled = torch.ones_like(timeline.episode_ends) if timeline.filled is None else timeline.filled
+    start = last_true(timeline.born[..., index], TIME)
+    missed = earlier.gather(timeline.axis - 1, widened(start.clamp(min=0), sums).expand_as(sums))
+    missed = missed.where(widened(start > last_true(~filled, TIME), sums), 0)
+    outlives = timeline.alive & ~timeline.ends & ~in_next_step(filled)
+    if missed[outlives[..., index]].any():
         warnings.warn(
-            f"an agent of {lives.group!r} arrived during an episode and outlives the rollout. It "
-            "has no reward of its own, so the return that a later rollout gives for it will "
+            f"an agent of {timeline.group!r} arrived during an episode and outlives the rollout. "
+            "It has no reward of its own, so the return that a later rollout gives for it will "
             "include what the team got before it came",
             stacklevel=3,
         )

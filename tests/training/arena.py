@@ -142,8 +142,10 @@ def cut(rollout, data):
     return [(a, rollout[..., a:b]) for a, b in zip(starts, [*starts[1:], steps])]
 
 
-def in_blocks(rollout):
-    return all(getattr(part["agents"], "blocks", True) for part in (rollout, rollout["next"]))
+def has_no_members(rollout):
+    """Whether its lazy groups are still read and written whole, and not agent by agent."""
+    views = [getattr(part["agents"], "_members", None) for part in (rollout, rollout["next"])]
+    return not any(own and own.held for own in views)
 
 
 class Track:

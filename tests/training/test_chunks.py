@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tensordict import TensorDict, lazy_stack, tensorclass
 
 import marlspec as ms
-from tests.training.arena import Arena, entries, envs, holed, in_blocks, odd_rollout, quickly
+from tests.training.arena import Arena, entries, envs, holed, has_no_members, odd_rollout, quickly
 
 
 def blank(value):
@@ -44,7 +44,7 @@ def assert_matches_the_loop(rollout, length):
 def test_any_rollout(env, steps, length, has_padding, data):
     rollout = env.rollout(steps + 6 * has_padding, break_when_any_done=False)
     found = assert_matches_the_loop(holed(rollout, data) if has_padding else rollout, length)
-    assert in_blocks(rollout) and in_blocks(found)
+    assert has_no_members(rollout) and has_no_members(found)
     assert type(found["agents"]) is type(rollout["agents"])
 
 
@@ -87,7 +87,7 @@ def test_the_agents_dim_keeps_its_name_also_in_n_step(widths):
         side["agents"].names = names = [None, "time", "agent"]
     for found in ms.chunks(rollout, 2), ms.n_step(rollout, 2):
         assert found["agents"].names == found["next", "agents"].names == names
-        assert in_blocks(found)
+        assert has_no_members(found)
 
 
 def test_a_tensorclass_among_the_entries():

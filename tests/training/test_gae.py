@@ -18,7 +18,7 @@ from tests.training.arena import (
     cut,
     envs,
     holed,
-    in_blocks,
+    has_no_members,
     quickly,
     runs_of,
     tracks,
@@ -67,7 +67,7 @@ def assert_matches_the_loop(rollout, tail=(), held=None):
 def test_any_piece_of_any_rollout(env, steps, tail, data):
     for _, piece in cut(env.rollout(steps, break_when_any_done=False), data):
         assert_matches_the_loop(piece, tail)
-        assert in_blocks(piece)
+        assert has_no_members(piece)
 
 
 @pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
@@ -79,7 +79,7 @@ def test_every_way_of_holding_a_rollout(widths):
     members["agents"].unbind(-1)
     for held in (steps, members):
         assert_matches_the_loop(rollout, held=held)
-    assert all(map(in_blocks, steps.tensordicts))
+    assert all(map(has_no_members, steps.tensordicts))
 
 
 def test_it_equals_torchrl_where_everyone_always_acts():

@@ -17,7 +17,7 @@ from tests.training.arena import (
     entries,
     envs,
     holed,
-    in_blocks,
+    has_no_members,
     odd_rollout,
     quickly,
     runs_of,
@@ -89,7 +89,7 @@ def assert_matches_the_loop(rollout, n, held=None):
 def test_any_piece_of_any_rollout(env, steps, n, data):
     for _, piece in cut(env.rollout(steps, break_when_any_done=False), data):
         result = assert_matches_the_loop(piece, n)
-        assert in_blocks(piece) and in_blocks(result)
+        assert has_no_members(piece) and has_no_members(result)
         assert type(result["agents"]) is type(piece["agents"])
         values = torch.zeros(piece["agents"].shape)
         assert torch.equal(result["agents", "valid"], ms.gae(piece, values, values).valid)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import Role, Together
-from tests.training.arena import Arena, cut, envs, holed, in_blocks, quickly, runs_of, tracks
+from tests.training.arena import Arena, cut, envs, holed, has_no_members, quickly, runs_of, tracks
 
 
 def summed(env, steps):
@@ -25,7 +25,7 @@ def test_any_piece_of_any_rollout(env, steps, data):
         times = range(start, start + piece.shape[-1])
         expected = [[life.total for life in own if life.end in times] for own in lives]
         assert [own.tolist() for own in ms.episode_returns(piece)] == expected
-        assert in_blocks(piece)
+        assert has_no_members(piece)
 
 
 @pytest.mark.filterwarnings("ignore:an agent of 'agents' arrived during")

@@ -1,0 +1,215 @@
+"""Checking a rollout, bringing its groups into the one form, and reading their entries."""
+
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from marlspec.data.errors import Code, Key, Place, SpecError, show_key
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.kinds import Kinds, one_kind
+from marlspec.data.over_time import densified
+from marlspec.data.teams import with_agent_dim
+from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain, table_of
+
+_ROOT_FLAGS = ("done", "terminated")
+_GROUP_FLAGS = (*_ROOT_FLAGS, "mask", "present", "observed", "occupant", "valid")
+_REWARDS = ("reward", "episode_reward", "discount")
+
+
+def require_share(name: str, factor: float) -> None:
+    """Raises unless it can be a discount."""
+    if not 0 <= factor <= 1:
+        raise ValueError(f"expected {name} in [0, 1], found {factor}")
+
+
+def require_steps(rollout: TensorDictBase) -> None:
+    """Raises unless it is a tensordict with steps along its last batch dim."""
+    if not is_node(rollout):
+        raise TypeError(f"expected a rollout, found {describe(rollout)}")
+    if not rollout.ndim:
+        raise ValueError(
+            f"expected a rollout of at least one step, with time as its last batch dim, "
+            f"found {describe(rollout)}"
+        )
+    if min(rollout.batch_size) < 1:
+        raise ValueError(f"expected a rollout of at least one step, found {describe(rollout)}")
+    if "time" in rollout.names[:-1]:
+        raise SpecError(f"expected time as the last batch dim, found the dims {rollout.names}")
+
+
+def require_group(rollout: TensorDictBase, group: str) -> None:
+    """Raises unless it is a rollout with this group."""
+    require_steps(rollout)
+    if not is_node(rollout.get(group, None)):
+        nodes = [
+            name for name in rollout.keys() if not issubclass(rollout.entry_class(name), Tensor)
+        ]
+        groups = [name for name in nodes if is_node(rollout.get(name)) and name != "next"]
+        raise KeyError(
+            f"expected a rollout with the group {group!r}, and keys such as {(group, 'mask')}; "
+            f"pass group= one of {groups}"
+        )
+
+
+def flags_and_rewards(rollout: TensorDictBase, group: str) -> TensorDictBase:
+    """A rollout that is dense in its steps, with at least the root's and a group's flags and rewards.
+
+    If the data has to be copied for that, all else is left out, and so may differ among steps.
+    """
+    require_group(rollout, group)
+    following = following_of(rollout)
+    nodes = rollout, following, rollout.get(group), following.get(group, None)
+    if all(node is None or is_in_one_form(node, rollout.ndim) for node in nodes):
+        return rollout
+    keys: list[Key] = [("filled",), ("_step",)]
+    for prefix, root in ((), rollout), (("next",), following):
+        keys += [(*prefix, *key) for name in _ROOT_FLAGS for key in _flag_keys(root, name)]
+        keys += [(*prefix, name) for name in _REWARDS]
+        keys += [(*prefix, group, name) for name in (*_GROUP_FLAGS, *_REWARDS)]
+    selected = densified(rollout.select(*keys, strict=False))
+    # A group given as a dict may have no leaf left that tells the number of agents.
+    if selected.get(group).ndim == rollout.ndim:
+        count = _count_agents(rollout[(0,) * rollout.ndim].get(group), 0, (group,))
+        selected.set(group, with_agent_dim(selected.get(group), rollout.ndim, count))
+    return selected
+
+
+def following_of(rollout: TensorDictBase) -> TensorDictBase:
+    """The `"next"` entry, which a rollout must have."""
+    following: TensorDictBase | None = rollout.get("next", None)
+    if following is None:
+        raise KeyError("expected a rollout with the key 'next'")
+    return following
+
+
+def filled_steps(rollout: TensorDictBase) -> Tensor | None:
+    """Which steps aren't padding. A `"filled"` of another form is the env's own entry."""
+    filled = rollout.get("filled", None)
+    if is_plain(filled) and filled.dtype is torch.bool and filled.shape == rollout.shape:
+        return filled
+    return None
+
+
+# The root's flags, as `(*envs, time)`
+
+
+def env_flag(root: TensorDictBase, name: str) -> Tensor:
+    """The root's flag. An env without a `"done"` there starts again at any other."""
+    first, *others = _flag_keys(root, name)
+    flag = any_flag(root, first)
+    for key in others:
+        flag = flag | any_flag(root, key)
+    return flag
+
+
+def _flag_keys(root: TensorDictBase, name: str) -> list[Key]:
+    if "done" in root.keys():
+        return [(name,)]
+    nested = [key for key in root.keys(True, True) if isinstance(key, tuple) and key[-1] == name]
+    return [(name,), *nested]
+
+
+def any_flag(root: TensorDictBase, key: Key) -> Tensor:
+    """For each env and step, whether any flag under this key is set, by any agent that has one."""
+    node = root.get(key[:-1], None) if len(key) > 1 else root
+    holders = node.group.tensordicts if type(node) is GroupStack else [node]
+    flags = [
+        holder.get(key[-1]).bool().reshape(*root.batch_size, -1)
+        for holder in holders
+        if key[-1] in holder.keys()
+    ]
+    if not flags:
+        return everywhere(root, False)
+    whole = flags[0] if len(flags) == 1 else torch.cat(flags, -1)
+    return whole[..., 0] if whole.shape[-1] == 1 else whole.any(-1)  # type: ignore[no-any-return]
+
+
+def everywhere(root: TensorDictBase, value: bool) -> Tensor:
+    """One flag for all envs and steps."""
+    device = root.device or root.get("done", root).device
+    return torch.full(root.batch_size, value, device=device)
+
+
+# Groups, as `(*envs, time, agents)`
+
+
+def groups_of(rollout: TensorDictBase) -> list[str]:
+    """The root entries with one batch dim more, or given as dicts, with rewards for each agent."""
+    found = []
+    for name, node in rollout.items():
+        if name == "next" or not is_node(node):
+            continue
+        if node.ndim == rollout.ndim + 1:
+            found.append(name)
+        elif "action" in node.keys() and ("next", name, "reward") in rollout.keys(True):
+            found.append(name)
+    return found
+
+
+def is_in_one_form(node: Any, ndim: int) -> bool:
+    """Whether it is an ordinary tensordict, or a lazy group with its agents behind `ndim` dims."""
+    return type(node) is TensorDict or (type(node) is GroupStack and node.stack_dim == ndim)
+
+
+def as_group(node: Any, ndim: int, key: Key) -> TensorDictBase:
+    """A dense or a lazy group, from any node that has `ndim` dense dims and then the agents."""
+    if node.ndim != ndim + 1:
+        node = with_agent_dim(node, ndim, _count_agents(node, ndim, key))
+    if is_in_one_form(node, ndim):
+        return node  # type: ignore[no-any-return]
+    if not is_lazy(node):
+        return node.to_tensordict()  # type: ignore[no-any-return]
+    # A group takes no parameters, but copies of them.
+    members = [densified(member).clone() for member in node.tensordicts]
+    return GroupStack(*members, stack_dim=ndim, stack_dim_name=node.names[ndim])
+
+
+def _count_agents(node: TensorDictBase, ndim: int, key: Key) -> int:
+    """The number of agents in a group given as a dict, which has no batch dim for them."""
+    if node.ndim == ndim:
+        counts = {leaf.shape[ndim : ndim + 1] for leaf in node.values(True, True)}
+        if len(counts) == 1 and () not in counts:
+            return int(counts.pop()[0])
+    raise SpecError(
+        f"key {show_key(key)}: expected a group, which has one batch dim more than the data, "
+        f"found {describe(node)}"
+    )
+
+
+def kinds_in(group: Any) -> Kinds:
+    """The kinds among which a group's own entries differ. A dense group has one."""
+    return group.group.kinds if type(group) is GroupStack else one_kind(group.batch_size[-1])
+
+
+def entry_of(group: Any, name: str, agent: int) -> tuple[Any, int]:
+    """The entry in which an agent has its value under a key, or `MISSING`, and its place there."""
+    if type(group) is GroupStack:
+        return group.group.place_of(name, agent)
+    return table_of(group).get(name, MISSING), agent
+
+
+def tensors_by_kind(group: Any, key: Key) -> tuple[Kinds, list[Tensor | None]]:
+    """Each kind's tensor under a key, or `None`. Agents that share one count as one kind.
+
+    Args:
+        group: Dense or lazy.
+        key: The entry's whole key in the rollout, for messages.
+    """
+    name, kinds = key[-1], kinds_in(group)
+    if type(group) is not GroupStack or name in table_of(group.group.shared):
+        kinds = kinds.as_one
+    tensors: list[Tensor | None] = []
+    for members in kinds.members:
+        entry, _ = entry_of(group, name, members[0])
+        if entry is not MISSING and not is_plain(entry):
+            problem = f"expected a tensor of a fixed shape, found {describe(entry)}"
+            raise agent_error(key, members[0], problem)
+        tensors.append(None if entry is MISSING else entry)
+    return kinds, tensors
+
+
+def agent_error(key: Key, agent: int, problem: str) -> SpecError:
+    """An error about the form of one agent's entry."""
+    return Place(key, members=[(agent,)]).error(0, problem, Code.SHAPE)

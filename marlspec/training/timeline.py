@@ -1,0 +1,326 @@
+"""Lives, moves and outcomes: who is there in each step of a rollout, and who acts."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor
+from torch.nn.functional import pad
+
+from marlspec.data.errors import Key, Place
+from marlspec.data.group import joined
+from marlspec.data.kinds import Kinds, crossed
+from marlspec.data.ragged import Ragged, sizes_of
+from marlspec.data.values import is_plain, tensordict_of, widened
+from marlspec.training.rollouts import (
+    agent_error,
+    any_flag,
+    as_group,
+    entry_of,
+    env_flag,
+    everywhere,
+    filled_steps,
+    following_of,
+    is_in_one_form,
+    kinds_in,
+    tensors_by_kind,
+)
+
+TIME = -2
+"""The dim of time in a tensor of shape `(*envs, time, agents)`."""
+
+
+class Snapshot(NamedTuple):
+    """A group and the root around it, before each step or after it."""
+
+    root: TensorDictBase
+    group: TensorDictBase
+    key: Key
+    """Where the group lies in the rollout."""
+
+    def tensors(self, name: str) -> tuple[Kinds, list[Tensor | None]]:
+        """Each kind's tensor under a key of the group, or `None`."""
+        return tensors_by_kind(self.group, (*self.key, name))
+
+    def flag(self, name: str, default: Callable[[], Tensor]) -> Tensor:
+        """One bool for each agent and step. Agents without the key get theirs from `default`."""
+        kinds, found = self.tensors(name)
+        if all(own is None for own in found):
+            return default()
+        shape, axis = self.group.batch_size, self.root.ndim
+        flags = []
+        for kind, own in enumerate(found):
+            if own is None:
+                own = default()[..., kinds.indices[kind]]
+            elif (further := own.shape[len(shape) :]).numel() != 1:
+                problem = f"expected one flag for each agent, found shape {tuple(further)}"
+                raise agent_error((*self.key, name), kinds.members[kind][0], problem)
+            flags.append(own.bool().reshape(own.shape[: len(shape)]))
+        return joined(flags, kinds, axis, axis)  # type: ignore[no-any-return]
+
+    def done_flag(self, name: str) -> Tensor:
+        """The agents' own, or else the root's."""
+        return self.flag(name, lambda: self.for_all(any_flag(self.root, (name,))))
+
+    def present(self) -> Tensor:
+        return self.flag("present", lambda: ~self.done_flag("done"))
+
+    def acting(self) -> Tensor:
+        return self.flag("mask", self.present)
+
+    def observed(self) -> Tensor:
+        return self.flag("observed", lambda: self.for_all(everywhere(self.root, True)))
+
+    def for_all(self, values: Tensor, agents: int | None = None) -> Tensor:
+        """The root's values as those of each of so many agents, by default all."""
+        axis, agents = self.root.ndim, agents or self.group.batch_size[-1]
+        return values.unsqueeze(axis).expand(*values.shape[:axis], agents, *values.shape[axis:])
+
+
+class ReturnFlags(NamedTuple):
+    """Flags of shape `(*envs, time, agents)` that say which rewards and values a move gets."""
+
+    valid: Tensor
+    """At a move: its outcome is in the rollout, and is a termination or is observed."""
+    bootstraps: Tensor
+    """At an outcome: it is observed and no termination, so its value counts."""
+    chained: Tensor
+    """At an outcome: the next step is a valid move of the same life."""
+
+
+class Timeline:
+    """A group's part in a rollout that is dense in its steps.
+
+    Every flag here has shape `(*envs, time, agents)`, or a 1 in place of the agents. Padding is in
+    no life, and cuts a row as the end of a rollout does.
+
+    Attributes:
+        filled: The step isn't padding; `None` if the rollout doesn't say.
+        episode_ends: The env's episode ends in this step.
+        was_to_act: The agent's mask is true in this step.
+        to_act: It is true after this step, and the env doesn't rest in the next.
+        born: A life begins in this step, or an episode does. The first step doesn't count as such.
+        alive: The step is part of a life.
+        moves: The agent acts, in a life, and its env doesn't rest.
+        stops: After this step the agent is to move again, or is gone.
+        ends: A life ends in this step.
+    """
+
+    def __init__(self, rollout: TensorDictBase, group: str) -> None:
+        following = following_of(rollout)
+        before = as_group(rollout.get(group), rollout.ndim, (group,))
+        after = following.get(group, None)
+        if after is None or (after.ndim == rollout.ndim and after.is_empty()):
+            after = tensordict_of({}, before.batch_size, before.device)
+        after = as_group(after, rollout.ndim, ("next", group))
+        self.group, self.axis = group, rollout.ndim
+        self.before = Snapshot(rollout, before, (group,))
+        self.after = Snapshot(following, after, ("next", group))
+
+        filled = filled_steps(rollout)
+        self.filled = None if filled is None else filled[..., None]
+        self.episode_ends = self._unless_padding(env_flag(following, "done")[..., None])
+        self.was_present = self._unless_padding(self.before.present())
+        self.is_present = self._unless_padding(self.after.present())
+        self.was_to_act = self._unless_padding(self.before.acting())
+        self.to_act = self.after.acting()
+        self.alive = self.was_present | self.is_present
+        self.moves = self.was_to_act & self.alive
+        if "_step" in rollout.keys():
+            # An agent whose env rests is to move only once that goes on.
+            resting = self._unless_padding(~any_flag(rollout, ("_step",))[..., None])
+            self.moves = self.moves & ~resting
+            self.to_act = self.to_act & ~in_next_step(resting)
+        gone = self.episode_ends | ~self.is_present
+        self.stops, self.ends = gone | self.to_act, gone & self.alive
+
+    @cached_property
+    def born(self) -> Tensor:
+        born = self.is_present & ~self.was_present
+        if self._new_occupant is not None:
+            born |= self._new_occupant
+        born[..., 1:, :] |= self.episode_ends[..., :-1, :]
+        return born
+
+    @cached_property
+    def outcomes(self) -> Tensor:
+        """For each step, the first from it on that stops; the last step if none does."""
+        if all_true(self.stops):
+            return self.times()
+        return next_true(self.stops, TIME).clamp_(max=self.stops.shape[TIME] - 1)
+
+    def times(self) -> Tensor:
+        """For each step, its own time."""
+        times = torch.arange(self.alive.shape[TIME], device=self.alive.device)
+        return times[:, None].expand_as(self.alive)
+
+    def return_flags(self) -> ReturnFlags:
+        """How each move's return goes on."""
+        terminated = self.after.done_flag("terminated")
+        known = self._unless_padding(self.stops & (terminated | self.after.observed()))
+        bootstraps = known & ~terminated
+        if not all_true(self.stops):
+            # A move without an outcome gets the last step's answer, which is no.
+            known = known.gather(TIME, self.outcomes)
+        valid = self.moves & known
+        return ReturnFlags(valid, bootstraps, bootstraps & ~self.ends & in_next_step(valid))
+
+    def split(self, values: Tensor, kinds: Kinds) -> list[Tensor]:
+        """Each kind's part of all agents' values."""
+        return kinds.split(values, self.axis, self.axis)
+
+    def join(self, parts: list[Tensor], kinds: Kinds) -> Tensor:
+        """The inverse of `split`."""
+        return joined(parts, kinds, self.axis, self.axis)  # type: ignore[no-any-return]
+
+    # Rewards
+
+    def rewards(self) -> tuple[Kinds, list[Tensor]]:
+        """The kinds among which rewards differ in form, and `reward` for each."""
+        kinds, found = self.after.tensors("reward")
+        return kinds, [self.reward(own, len(members)) for own, members in zip(found, kinds.members)]
+
+    def reward(self, own: Tensor | None, agents: int) -> Tensor:
+        """The rewards of so many agents: their `own`, or else the root's. Padding has none."""
+        if own is None:
+            shared = self.after.root.get("reward", None)
+            if not is_plain(shared):
+                keys = f"{('next', self.group, 'reward')} or ('next', 'reward')"
+                raise KeyError(f"expected a rollout with a reward, under {keys}")
+            own = self.after.for_all(shared, agents)
+        return own if self.filled is None else own.where(widened(self.filled, own), 0)
+
+    def is_late(self, reward: Tensor, agents: slice | Tensor) -> bool:
+        """Whether any of these agents has a reward outside its lives."""
+        alive = self.alive[..., agents]
+        return not all_true(alive) and bool((reward.bool() & ~widened(alive, reward)).any())
+
+    # Faults in the data
+
+    def require_free_slots(self) -> None:
+        """Raises if a slot changes hands within a step, which would then be in two lives."""
+        if self._new_occupant is None:
+            return
+        swaps = (self._new_occupant & self.was_present & self.is_present).nonzero()
+        if len(swaps):
+            *_, time, agent = swaps[0].tolist()
+            raise Place((self.group, "occupant"), members=[(agent,)]).error(
+                0,
+                "expected an agent to leave before its slot is taken, "
+                f"found a new occupant in step {time} while it was still present",
+            )
+
+    def warn_of_gaps(self) -> None:
+        """Warns the caller of the caller if the last dim plainly isn't time, as after a flatten."""
+        if self.before.root.names[-1] == "time":
+            return
+        # One agent of each kind tells. All would take longer than the advantages do.
+        if any(self._has_gaps(members[0]) for members in kinds_in(self.before.group).members):
+            warnings.warn(
+                "the last batch dim isn't named 'time', and along it a step's observations "
+                "aren't those under 'next' in the step before: pass (*envs, time), unflattened",
+                stacklevel=3,
+            )
+
+    def warn_of_late_rewards(self) -> None:
+        """Warns the caller of the caller. The text doesn't vary, so Python shows it once."""
+        warnings.warn(
+            f"an agent of {self.group!r} got a reward after its life's end, or before its start, "
+            "and that reward is in no move: have the env pay it by the step in which the agent "
+            "leaves, or keep the agent present until then",
+            stacklevel=3,
+        )
+
+    def _has_gaps(self, agent: int) -> bool:
+        old = self._first_tensor(self.before.group, "observation", agent)
+        new = self._first_tensor(self.after.group, "observation", agent)
+        if old is None or new is None or old.shape != new.shape:
+            return False
+        shape = (*self.before.root.batch_size, -1)
+        old, new = old.reshape(shape)[..., 1:, :], new.reshape(shape)[..., :-1, :]
+        is_nan = new != new
+        differs = ((old != new) & ~is_nan).any(-1, keepdim=True) & ~self.episode_ends[..., :-1, :]
+        if self.filled is not None:
+            differs &= self.filled[..., 1:, :] & self.filled[..., :-1, :]
+        return bool(differs.any())
+
+    def _first_tensor(self, group: Any, name: str, agent: int) -> Tensor | None:
+        """An agent's entry, or the first tensor under it. Lists stand for their lengths."""
+        entry, place = entry_of(group, name, agent)
+        if isinstance(entry, Ragged):
+            entry = sizes_of(entry)[0]
+        if isinstance(entry, Tensor):
+            return entry.select(self.axis, place) if entry.numel() else None
+        if is_in_one_form(entry, self.axis):
+            for inner in sorted(entry.keys()):
+                if (found := self._first_tensor(entry, inner, place)) is not None:
+                    return found
+        return None
+
+    def _unless_padding(self, flags: Tensor) -> Tensor:
+        return flags if self.filled is None else flags & self.filled
+
+    @cached_property
+    def _new_occupant(self) -> Tensor | None:
+        """Whether the agent's slot changes hands in this step; `None` if no agent has a slot."""
+        old_kinds, old = self.before.tensors("occupant")
+        new_kinds, new = self.after.tensors("occupant")
+        if all(own is None for own in old) or all(own is None for own in new):
+            return None
+        changes = torch.zeros_like(self.alive)
+        kinds = crossed(old_kinds, new_kinds)
+        for members, index in zip(kinds.members, kinds.indices):
+            was = self._of_agents(old_kinds, old, members)
+            now = self._of_agents(new_kinds, new, members)
+            if was is not None and now is not None:
+                changes[..., index] = (was != now).reshape(was.shape[: self.axis + 1])
+        return self._unless_padding(changes)
+
+    def _of_agents(
+        self, kinds: Kinds, tensors: list[Tensor | None], agents: tuple[int, ...]
+    ) -> Tensor | None:
+        """The values of some agents of one kind, from a tensor or `None` for each kind."""
+        own = tensors[kinds.numbers[agents[0]]]
+        if own is None or own.shape[self.axis] == len(agents):
+            return own
+        places = [kinds.places[agent][1] for agent in agents]
+        return own.index_select(self.axis, torch.tensor(places, device=own.device))
+
+
+def root_timeline(rollout: TensorDictBase) -> Timeline:
+    """The root as one more agent, who moves in every step, and whose lives are the episodes."""
+    following = following_of(rollout)
+    ends = {name: env_flag(following, name) for name in ("done", "terminated")}
+    present = torch.ones_like(ends["done"])[..., None]
+    agent = tensordict_of({"present": present}, present.shape)
+    before = {name: rollout.get(name) for name in ("filled", "_step") if name in rollout.keys()}
+    after = {"root": agent, **ends}
+    if "reward" in following.keys():
+        after["reward"] = following.get("reward")
+    before |= {"root": agent, "next": tensordict_of(after, rollout.batch_size)}
+    return Timeline(tensordict_of(before, rollout.batch_size), "root")
+
+
+def all_true(flags: Tensor) -> bool:
+    # Several times as fast as `flags.all()`.
+    return bool(flags.view(torch.uint8).amin())
+
+
+def in_next_step(flags: Tensor) -> Tensor:
+    """For each step, the flags of the one after it; false for the last."""
+    return pad(flags[..., 1:, :], (0, 0, 0, 1), value=False)
+
+
+def next_true(flags: Tensor, dim: int) -> Tensor:
+    """For each step, the first from it on with a true flag; the number of steps if none has."""
+    return flags.shape[dim] - 1 - last_true(flags.flip(dim), dim).flip(dim)
+
+
+def last_true(flags: Tensor, dim: int) -> Tensor:
+    """For each step along `dim`, the latest up to it with a true flag; -1 if none has."""
+    flags = flags.movedim(dim, -1)
+    times = torch.arange(1, flags.shape[-1] + 1, device=flags.device)
+    return (flags * times).movedim(-1, dim).cummax(dim).values - 1
