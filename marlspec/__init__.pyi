@@ -1,11 +1,11 @@
 # Where each public name is defined. lazy_loader reads this file at run time.
 
+from .adapters.agents.table import Slots as Slots
 from .adapters.gymnasium import from_gymnasium as from_gymnasium
 from .adapters.pettingzoo.build import from_pettingzoo as from_pettingzoo
-from .adapters.pettingzoo.roster import Slots as Slots
+from .adapters.pettingzoo.parallel_env import to_pettingzoo as to_pettingzoo
 from .adapters.spaces import space_from_spec as space_from_spec
 from .adapters.spaces import spec_from_space as spec_from_space
-from .adapters.to_pettingzoo import to_pettingzoo as to_pettingzoo
 from .adapters.torchrl import from_torchrl as from_torchrl
 from .adapters.torchrl import to_torchrl as to_torchrl
 from .adapters.vmas import from_vmas as from_vmas

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marlspec as ms
+from marlspec.adapters.pettingzoo.converter import space_mask
 from marlspec.adapters.spaces import Misfit, codec_for, space_from_spec, spec_from_space
-from marlspec.adapters.to_pettingzoo.masks import space_mask
 
 # Gymnasium warns of the NumPy scalars in its own batches of a Box of shape ().
 pytestmark = pytest.mark.filterwarnings("ignore:.*Casting input x")

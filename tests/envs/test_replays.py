@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 import marlspec as ms
 from marlspec.envs.check.specs import audit_env
-from tests.adapters.pettingzoo.slips import Tenfold, mixed
+from tests.adapters.pettingzoo.mistakes import Tenfold, mixed
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, Together, box
 from tests.envs.toys import Counting, Scouts
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo.loading import close
+from marlspec.adapters.agents.drivers import close
 from marlspec.data.errors import SpecError
 from marlspec.data.values import describe
 

@@ -5,16 +5,16 @@ from typing import Any
 
 import gymnasium
 
+from marlspec.adapters.agents.drivers import ParallelDriver
+from marlspec.adapters.agents.env import AdaptedEnv
+from marlspec.adapters.agents.grouping import Rule
 from marlspec.adapters.gymnasium.dicts import DictDriver, DictTeam, speaks_in_dicts
 from marlspec.adapters.gymnasium.tuples import TupleTeam, speaks_in_tuples
-from marlspec.adapters.pettingzoo.drivers import ParallelDriver
-from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.grouping import Rule
 from marlspec.data.errors import SpecError
 from marlspec.specs.base import Device, TensorSpec
 
 
-class GymnasiumEnv(PettingZooEnv):
+class GymnasiumEnv(AdaptedEnv):
     """What `from_gymnasium` returns.
 
     Attributes:
@@ -33,9 +33,7 @@ class GymnasiumEnv(PettingZooEnv):
         team = _team_of(env)
         driver = DictDriver(team) if isinstance(team, DictTeam) else ParallelDriver(team)
         with team.probing():
-            super().__init__(
-                team, groups, None, state, info, False, device, kinds=kinds, driver=driver
-            )
+            super().__init__(team, driver, groups, None, state, info, device, kinds=kinds)
         self._team, self.unwrapped = team, env
         self._infos_by_agent = team.infos_by_agent
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from gymnasium import spaces
 
+from marlspec.adapters.agents.drivers import EVERYONE, RawStep, flags_for_all
 from marlspec.adapters.gymnasium.base import GymnasiumTeam, attribute_of, infos_for_each, innermost
 from marlspec.adapters.gymnasium.tuples import speaks_in_tuples
-from marlspec.adapters.pettingzoo.drivers import EVERYONE, RawStep, flags_for_all
 from marlspec.data.arrays import as_numbers
 from marlspec.data.errors import SpecError, show_id, show_some
 from marlspec.data.values import describe

@@ -1,1 +1,1 @@
-"""PettingZoo envs as marlspec envs."""
+"""PettingZoo envs as marlspec envs, and the other way round."""

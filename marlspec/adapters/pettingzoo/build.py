@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.loading import close, load
-from marlspec.adapters.pettingzoo.roster import Slots
+from marlspec.adapters.agents.drivers import ParallelDriver, close
+from marlspec.adapters.agents.env import AdaptedEnv
+from marlspec.adapters.agents.table import Slots
+from marlspec.adapters.pettingzoo.loading import load
+from marlspec.adapters.pettingzoo.turns import TurnDriver, is_turn_based
 from marlspec.specs.base import Device, TensorSpec
 
 
@@ -21,7 +23,7 @@ def from_pettingzoo(
     device: Device | None = None,
     reset_options: Mapping[str, Any] | None = None,
     **env_kwargs: Any,
-) -> PettingZooEnv:
+) -> AdaptedEnv:
     """Adapts a PettingZoo env, Parallel or turn-based. It is reset once to learn its layout.
 
     The env needs PettingZoo's methods, but not its base class. Ids may be any hashable values. A
@@ -86,9 +88,8 @@ def from_pettingzoo(
         raise TypeError(f"expected a dict as reset_options, found {type(reset_options).__name__}")
     raw = load(env, env_kwargs)
     try:
-        return PettingZooEnv(
-            raw, groups, roster, state, info, observe_idle, device, reset_options, kinds
-        )
+        driver = TurnDriver(raw, observe_idle) if is_turn_based(raw) else ParallelDriver(raw)
+        return AdaptedEnv(raw, driver, groups, roster, state, info, device, reset_options, kinds)
     except BaseException:
         if raw is not env:
             close(raw)

@@ -34,12 +34,6 @@ def load(env: Any, arguments: dict[str, Any]) -> Any:
     return made
 
 
-def close(env: Any) -> None:
-    """Closes an env. One without PettingZoo's base class may have nothing to close."""
-    if hasattr(env, "close"):
-        env.close()
-
-
 def _is_env(env: Any) -> bool:
     """Whether it has PettingZoo's methods, which a class or a single-agent env doesn't count as."""
     if isinstance(env, type | ModuleType) or not (hasattr(env, "reset") and hasattr(env, "step")):

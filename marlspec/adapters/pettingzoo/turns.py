@@ -6,15 +6,15 @@ from typing import Any
 
 from pettingzoo import AECEnv, ParallelEnv
 
-from marlspec.adapters.pettingzoo.drivers import (
+from marlspec.adapters.agents.drivers import (
     EVERYONE,
     RawStep,
     Remark,
     agents_at_reset,
     flags_for_all,
 )
-from marlspec.adapters.pettingzoo.infos import copy_of
-from marlspec.adapters.pettingzoo.ledger import Ledger
+from marlspec.adapters.agents.infos import copy_of
+from marlspec.adapters.pettingzoo.turn_rewards import TurnRewards
 from marlspec.data.errors import Code, SpecError, show_id
 from marlspec.data.values import MISSING, snapshot
 
@@ -55,7 +55,7 @@ class TurnDriver:
         self._gone: set[Any] = set()
         self._turns: Iterator[Any] | None = None
         self._remarks: list[Remark] = []
-        self.ledger = Ledger()
+        self._rewards = TurnRewards()
 
     def __getstate__(self) -> dict[str, Any]:
         # An env's `agent_iter` may be a generator, which can't be copied.
@@ -64,24 +64,26 @@ class TurnDriver:
     def reset(self, seed: int | None, options: Any) -> RawStep:
         self._env.reset(seed=seed, options=options)
         self._present, self._gone, self._turns, self._remarks = [], set(), None, []
-        self.ledger = Ledger()
+        self._rewards = TurnRewards()
         if not agents_at_reset(self._env):
             return RawStep({}, {}, {}, {}, {}, (), ())
         # What an agent holds at the start has no step of its own, so it stays due for the first.
-        self.ledger.pay(self._held())
+        self._rewards.pay(self._held())
         return self._raw_step(self._next_move(), {})._replace(is_first=True)
 
     def step(self, actions: dict[Any, Any]) -> RawStep:
         (action,) = actions.values()
         self._env.step(action)
-        self.ledger.pay(self._env.rewards)
-        return self._raw_step(self._next_move(), self.ledger.take_rewards())
+        self._rewards.pay(self._env.rewards)
+        return self._raw_step(self._next_move(), self._rewards.take_rewards())
 
     def _raw_step(self, told: _Told, rewards: dict[Any, Any]) -> RawStep:
-        remarks, self._remarks = self._remarks + self.ledger.take_remarks(), []
+        remarks, self._remarks = self._remarks + self._rewards.take_remarks(), []
         acting = [] if told.mover is MISSING else [told.mover]
         tables = told.observations, told.infos, rewards, told.terminations, told.truncations
-        return RawStep(*tables, self._present, acting, list(told.left), False, remarks)
+        left = list(told.left)
+        notes = list(self._rewards.unequal_sums(left)) if left else ()
+        return RawStep(*tables, self._present, acting, left, remarks=remarks, notes=notes)
 
     def _next_move(self) -> _Told:
         """Goes on to the next turn of a live agent, and works out who is still there."""
@@ -98,8 +100,8 @@ class TurnDriver:
         elif present != self._present:
             self._write_off(told, self._present, present)
         if gone:
-            for agent in gone.intersection(self.ledger.unsettled):
-                self.ledger.write_off(agent, None)
+            for agent in gone.intersection(self._rewards.unsettled):
+                self._rewards.write_off(agent, None)
         self._present = [] if told.mover is MISSING else present
         return told
 
@@ -112,7 +114,7 @@ class TurnDriver:
         env, gone, idle_steps = self._env, self._gone, 0
         while (agent := self._next_turn()) is not MISSING:
             observation, reward, terminated, truncated, info = self._last(agent)
-            self.ledger.settle(agent, reward)
+            self._rewards.settle(agent, reward)
             if not (terminated or truncated):
                 told.note(agent, observation, info, False, False)
                 told.mover = agent
@@ -126,7 +128,7 @@ class TurnDriver:
                 raise SpecError(f"agent {show_id(agent)} has finished, but keeps getting the turn")
             gone.add(agent)
             env.step(None)
-            self.ledger.pay_unless_stale(env.rewards, gone)
+            self._rewards.pay_unless_stale(env.rewards, gone)
 
     def _catch_up(self, told: _Told, present: list[Any]) -> None:
         """Reads what `None` steps have changed. A wrapper may start the game again in the last."""
@@ -171,7 +173,7 @@ class TurnDriver:
         for agent in before:
             if agent not in staying and agent not in told.left:
                 told.left[agent] = None
-                self.ledger.write_off(agent, self._held().get(agent))
+                self._rewards.write_off(agent, self._held().get(agent))
 
     def _next_turn(self) -> Any:
         """Whose turn it is, or `MISSING` at the end."""
@@ -198,7 +200,7 @@ class TurnDriver:
             problem = f"went by env.rewards, as last() raised {error!r}"
         self._remarks.append(Remark(agent, ("reward",), problem, Code.TYPE))
         flags = env.terminations[agent], env.truncations[agent]
-        return env.observe(agent), self.ledger.paid(agent), *flags, env.infos.get(agent)
+        return env.observe(agent), self._rewards.paid(agent), *flags, env.infos.get(agent)
 
     def _held(self) -> Any:
         """What the env has gathered for each agent since its last turn, if it says."""

@@ -7,10 +7,10 @@ from torchrl.data import Composite
 from torchrl.envs import EnvBase as TorchRLEnv
 
 from marlspec.adapters.torchrl import states
-from marlspec.adapters.torchrl.limits import LatestEnd, has_agent_flags, outside_limit
+from marlspec.adapters.torchrl.data import exported_data
+from marlspec.adapters.torchrl.limits import LatestEnd, agent_flags, outside_limit
 from marlspec.adapters.torchrl.specs import exported
 from marlspec.data.overlay import merge
-from marlspec.data.steps import Step
 from marlspec.envs.base import EnvBase
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.interface import has_rules_for_actions, pin_specs, schema_of
@@ -38,7 +38,7 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         if not check_no_exclusive_keys(env.specs):
             env = TransformedEnv(env, Consolidate())
         self.source = env
-        self._has_agent_flags = has_agent_flags(schema_of(env))
+        self._has_agent_flags = bool(agent_flags(schema_of(env)))
         self._latest_end: LatestEnd | None = None
         flags = env.full_done_spec
         self._has_root_flags = "done" in flags
@@ -74,12 +74,10 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
 
     def rand_action(self, tensordict: Any = None) -> Any:
         """Writes random actions that obey the env's action masks."""
-        if tensordict is None or self._has_moved:
-            masks = None if tensordict is None else self._inward(tensordict).copy()
-            actions = self.source.rand_action(masks).select(*self.action_keys, strict=False)
-            actions = self._outward(actions)
-            return actions if tensordict is None else merge(tensordict, actions)
-        return self.source.rand_action(tensordict)
+        masks = None if tensordict is None else self._inward(tensordict).copy()
+        actions = self._outward(self.source.rand_action(masks))
+        actions = actions.select(*self.action_keys, strict=False)
+        return actions if tensordict is None else merge(tensordict, actions)
 
     def add_truncated_keys(self) -> Any:
         """TorchRL's way to allow `set_truncated`, which is refused if the agents have flags."""
@@ -126,13 +124,13 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         current = self._inward(tensordict.exclude("_reset"))
         data = self._shown(self.source.step(current).get("next"))
         if self._has_agent_flags:
-            self._latest_end = LatestEnd(data)
+            self._latest_end = LatestEnd(schema_of(self.source), data)
         return data
 
     def _post_step_mdp_hooks(self, step: Any, following: Any) -> tuple[Any, Any]:
         """TorchRL's rollouts and collectors call this after the transforms around the env."""
         if self._latest_end is not None:
-            self._latest_end.require_no_other(step.get(("next", "done"), None))
+            self._latest_end.pass_on(step.get("next"))
         return step, following
 
     @property
@@ -144,29 +142,27 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
         return data.to(self.source.generator.device) if self._has_moved else data
 
     def _outward(self, data: Any) -> Any:
-        return data.to(self.device) if self._has_moved else data
+        return exported_data(data.to(self.device) if self._has_moved else data)
 
     def _shown(self, data: Any) -> Any:
         if not self._has_root_flags:
             # In an env of ours without root flags, any other flag ends the episode.
             schema = schema_of(self.source)
+            step = schema.form.split(data)
             for name in FLAGS:
                 columns = [i for i in schema.dones if schema.columns[i].key[-1] == name]
-                data.set(name, schema.any_flag(Step.of(data), columns).unsqueeze(-1))
+                data.set(name, schema.any_flag(step, columns).unsqueeze(-1))
         return self._outward(data)
 
     def _refuse_outside_limits(self, given: Any) -> None:
-        """Raises at any sign of a limit on TorchRL's side. `given` is a step's or reset's input."""
+        """Raises if an end has missed the agents. `given` is a step's or a reset's input."""
         latest, self._latest_end = self._latest_end, None
         if getattr(self.collector, "set_truncated", False):
             raise outside_limit("set_truncated")
-        if latest is not None:
-            latest.require_no_other(latest.result.get("done", None))
-        if given is None:
+        if latest is None:
             return
-        if "step_count" in given.keys() and "step_count" not in self.observation_spec.keys():
-            raise outside_limit("TorchRL's StepCounter, which max_frames_per_traj adds too,")
-        if latest is not None:
+        latest.require_no_other(latest.result.get("done", None))
+        if given is not None:
             latest.require_no_other(given.get("_reset", None))
 
 
@@ -182,7 +178,7 @@ class LegalActions(Composite):  # type: ignore[misc]
     def rand(self, shape: Any = None) -> Any:
         if shape or self._source is None:
             return super().rand(shape)
-        actions = self._source.rand_action()
+        actions = exported_data(self._source.rand_action())
         return actions if self.device is None else actions.to(self.device)
 
     def clone(self) -> Any:

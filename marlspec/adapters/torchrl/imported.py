@@ -9,11 +9,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl import envs as rl
 
+from marlspec.adapters.torchrl.data import exported_data
 from marlspec.adapters.torchrl.specs import imported
 from marlspec.adapters.torchrl.states import is_empty, warn_of_missing_states
 from marlspec.data.errors import show_key
-from marlspec.data.overlay import key_tree, overlay
-from marlspec.data.steps import Step
+from marlspec.data.overlay import merge, without
 from marlspec.envs.base import EnvBase
 from marlspec.envs.checkpoints import State, another_envs, snapshot
 from marlspec.envs.flags import reset_mask
@@ -45,8 +45,7 @@ class TorchRLEnv(EnvBase):
             self.groups = groups
         keys = self._schema.keys
         outputs = [key for key in keys["observation"] + keys["done"] if key not in keys["state"]]
-        self._not_inputs = key_tree([("next",), ("_reset",), *outputs])
-        self._spent, self._rewards = key_tree(self._schema.spent), key_tree(self._schema.rewards)
+        self._not_inputs = frozenset([("next",), ("_reset",), *outputs])
         self._own: TensorDictBase | None = None
         """The coming step's input as TorchRL gave it, which our transforms haven't changed."""
 
@@ -79,7 +78,7 @@ class TorchRLEnv(EnvBase):
         self.unwrapped.set_seed(seed)
 
     def _reset(self, tensordict: Any = None) -> TensorDictBase:
-        now = None if tensordict is None else Step.of(tensordict)
+        now = None if tensordict is None else self._schema.form.split(tensordict)
         env, chosen = self.unwrapped, reset_mask(now, self.batch_size)
         if self._own is None and chosen is not None and not chosen.all():
             raise RuntimeError("can't reset part of a batch before all of it: call reset() first")
@@ -91,23 +90,28 @@ class TorchRLEnv(EnvBase):
         data = env.reset(given, **options).exclude(*env.reset_keys)
         if self._own is None:
             self._warn_of_hidden_masks()
-        self._own = own = overlay(data, None, self._spent)
-        return own  # type: ignore[no-any-return]
+        own: TensorDictBase = without(data, self._schema.spent)
+        self._own = own
+        return own
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._own is None:
             raise RuntimeError("no episode is running: call reset() before step()")
+        schema = self._schema
         given, written = self._input(tensordict), tensordict.get("next", None)
         # TorchRL lets what is under "next" win over its results, so an earlier step's must go.
-        if written is not None and not self._schema.is_a_result(Step.of(written)):
-            given.set("next", written.copy())
+        if written is not None and not schema.is_a_result(schema.form.split(written)):
+            given.set("next", exported_data(written))
         following: TensorDictBase = self.unwrapped.step(given).get("next")
-        self._own = overlay(given, following, self._spent, self._rewards)
+        self._own = merge(without(given, schema.spent), without(following, schema.rewards))
         return following
 
     def _input(self, tensordict: TensorDictBase) -> TensorDictBase:
         """TorchRL's envs and transforms keep their state in their data, so they get it back."""
-        given: TensorDictBase = overlay(self._own, tensordict, not_new=self._not_inputs)
+        inputs = without(tensordict, self._not_inputs)
+        if self._own is not None:
+            inputs = merge(self._own.copy(), inputs)
+        given: TensorDictBase = exported_data(inputs)
         return given
 
     def _reset_entries(self, chosen: Tensor) -> dict[Any, Tensor]:

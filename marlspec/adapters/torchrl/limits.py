@@ -1,20 +1,24 @@
-"""Refusing an episode's end that is set on TorchRL's side of the bridge.
+"""An episode's end that is set on TorchRL's side of the bridge.
 
 TorchRL's limits set only the flags of its done spec. The agents' flags can't be among those, since
-a death would then start a new trajectory. So such a limit would miss them.
+a death would then start a new trajectory. So the bridge passes such an end on to them where
+TorchRL shows it the transformed step, and elsewhere refuses it.
 """
 
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
+from marlspec.adapters.torchrl.data import exported_data
+from marlspec.data.overlay import merge
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.schema import Schema
 
 
-def has_agent_flags(schema: Schema) -> bool:
-    """Whether there are done flags that aren't the root's."""
-    keys = (schema.columns[i].key for i in schema.dones)
-    return any(len(key) > 1 and key[-1] in FLAGS for key in keys)
+def agent_flags(schema: Schema) -> list[int]:
+    """The columns of done flags that aren't the root's."""
+    keys = {i: schema.columns[i].key for i in schema.dones}
+    return [i for i, key in keys.items() if len(key) > 1 and key[-1] in FLAGS]
 
 
 def outside_limit(cause: str) -> RuntimeError:
@@ -29,17 +33,37 @@ def outside_limit(cause: str) -> RuntimeError:
 class LatestEnd:
     """Which envs the latest step ended, to tell an end that is added from outside."""
 
-    def __init__(self, result: TensorDictBase) -> None:
+    def __init__(self, schema: Schema, result: TensorDictBase) -> None:
         self.result = result
         """The step's result, which TorchRL's transforms go on to write into."""
-        self._done: torch.Tensor = result.get("done").clone()
+        self._schema = schema
+        self._known = self._by_env(result.get("done"))
+        """The envs whose agents know of an end."""
 
-    def require_no_other(self, ended: torch.Tensor | None) -> None:
-        """Raises if these flags, which start with the batch dims, end an env that was going on."""
-        if ended is None:
+    def pass_on(self, result: TensorDictBase) -> None:
+        """Writes an end that the transformed `result` has gained into its agents' flags."""
+        schema, done = self._schema, result.get("done", None)
+        if done is None or not (added := self._by_env(done) & ~self._known).any():
             return
-        batch_size = self.result.batch_size
-        ours = self._done.reshape(*batch_size, -1).any(-1)
-        theirs = ended.to(ours.device).reshape(*batch_size, -1).any(-1)
-        if (theirs & ~ours).any():
+        step = schema.form.split(result)
+        flags = agent_flags(schema)
+        if len(schema.values(step, flags)) < len(flags):
+            raise outside_limit(
+                "a limit on TorchRL's side, beside a transform that takes flags away,"
+            )
+        truncated = added & self._by_env(result.get("truncated", torch.zeros_like(done)))
+        terminated = added & ~truncated
+        terminated |= added & self._by_env(result.get("terminated", torch.zeros_like(done)))
+        ended = schema.ended(schema.ended(step, terminated, "terminated"), truncated, "truncated")
+        changed = {at: new for at, new in ended.columns.items() if new is not step.columns[at]}
+        merge(result, exported_data(schema.form.join(changed)))
+        self._known = self._known | added
+
+    def require_no_other(self, ended: Tensor | None) -> None:
+        """Raises if these flags, which start with the batch dims, end an env that was going on."""
+        if ended is not None and (self._by_env(ended) & ~self._known).any():
             raise outside_limit("a limit or a restart on TorchRL's side")
+
+    def _by_env(self, flags: Tensor) -> Tensor:
+        found = flags.reshape(*self.result.batch_size, -1).any(-1)
+        return found.to(self._schema.specs.device or "cpu")

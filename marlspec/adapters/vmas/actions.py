@@ -55,7 +55,9 @@ class Actions:
 
     def _narrow(self, edits: Edits) -> None:
         served = self._served
-        ends = [served.values(Step.of(end), served.actions) for end in edits.extreme_actions()]
+        ends = [
+            served.values(served.form.split(end), served.actions) for end in edits.extreme_actions()
+        ]
         for i, (least, most) in self._limits.items():
             low, high = (self._block(i, end[i]).to(least) for end in ends)
             wider = (low < least) | (high > most)

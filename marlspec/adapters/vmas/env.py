@@ -1,15 +1,18 @@
 """A VMAS env behind the `EnvBase` API."""
 
-import warnings
-from collections.abc import Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
+from torch import Tensor, nn
+
+_LEFT_ALONE = (type, ModuleType, FunctionType, nn.Module)
+import warnings
+from collections.abc import Mapping
+
 import torch
-from torch import Tensor
 
 from marlspec.adapters.vmas import specs
 from marlspec.adapters.vmas.actions import Actions
-from marlspec.adapters.vmas.graphs import detach_state
 from marlspec.adapters.vmas.results import Results, WorldStep
 from marlspec.adapters.vmas.stream import Stream
 from marlspec.data.steps import Step, where
@@ -43,23 +46,23 @@ class VmasEnv(StepEnv):
         self.unwrapped, self.render_mode = raw, render_mode
         self._wants_infos = info is not None and info is not False
         self._stream = Stream(derived(self.generator.initial_seed(), "vmas"), raw.device)
-        seats = specs.seats_of(raw)
-        self._names = [seat.name for seat in seats]
-        first_infos: list[Any] = [{}] * len(seats)
+        slots = specs.slots_of(raw)
+        self._names = [slot.name for slot in slots]
+        first_infos: list[Any] = [{}] * len(slots)
         if info is True:
             with Stream(0, raw.device).in_use():
                 (first_infos,) = raw.get_from_scenario(False, False, True, False)
         grouped, self.kinds, roles = specs.lay_out(
-            seats, groups, kinds, info, first_infos, raw.num_envs
+            slots, groups, kinds, info, first_infos, raw.num_envs
         )
-        self.groups = {group: [seat.name for seat in own] for group, own in grouped.items()}
+        self.groups = {group: [slot.name for slot in own] for group, own in grouped.items()}
         unbatched = CompositeSpec(roles, device=device)
         for role, spec in unbatched.expand(self.batch_size).items():
             self._specs.set(role, spec)
         self._served = self._schema
-        self._results = Results(self._served, seats, info is True)
+        self._results = Results(self._served, slots, info is True)
         self._edits_seen: tuple[Schema, Edits | None, Actions] | None = None
-        self._given = Step({}, None, self._served.form)
+        self._given = Step({}, self._served.form)
         """The latest result as the scenario gave it, whatever edits leave out."""
         self._has_graph = False
         self._ends: Tensor | None = None
@@ -180,3 +183,29 @@ def _require_steppable(ended: Tensor, moving: Tensor | None) -> None:
     raise NotImplementedError(
         f"key '_step': env {index} is to rest within its episode, but VMAS moves all its envs"
     )
+
+
+def detach_state(scenario: object) -> None:
+    """Replaces each computed tensor that the scenario holds, at any depth, with a detached copy.
+
+    VMAS's `zero_grad` covers only the bodies, and scenarios keep more, such as earlier distances.
+    Parameters stay as they are.
+    """
+    # The originals are kept, so that no id comes twice.
+    copies: dict[int, tuple[Tensor, Tensor]] = {}
+    seen: set[int] = set()
+    pending: list[Any] = [scenario]
+    for holder in pending:
+        if id(holder) in seen or isinstance(holder, _LEFT_ALONE):
+            continue
+        seen.add(id(holder))
+        if isinstance(holder, tuple):
+            pending.extend(holder)
+            continue
+        table: Any = holder if isinstance(holder, list | dict) else getattr(holder, "__dict__", {})
+        for name, value in list(enumerate(table) if isinstance(table, list) else table.items()):
+            if not isinstance(value, Tensor):
+                pending.append(value)
+            elif value.grad_fn is not None:
+                # A copy, as the next step writes into tensors that the old graph may still need.
+                table[name] = copies.setdefault(id(value), (value, value.detach().clone()))[1]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marlspec.adapters.pettingzoo.infos import lookup
-from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.adapters.agents.infos import lookup
+from marlspec.adapters.agents.table import Slot
 from marlspec.adapters.vmas.specs import finding
 from marlspec.data.errors import Code, Key, show_dtype
 from marlspec.data.steps import Step
@@ -32,9 +32,9 @@ class WorldStep(NamedTuple):
 class Results:
     """Stacks the agents' tensors into the columns of the env's layout, gradients and all."""
 
-    def __init__(self, served: Schema, seats: list[Seat], wants_all_infos: bool) -> None:
-        self._served, self._seats = served, seats
-        self._numbers = {seat.name: number for number, seat in enumerate(seats)}
+    def __init__(self, served: Schema, slots: list[Slot], wants_all_infos: bool) -> None:
+        self._served, self._slots = served, slots
+        self._numbers = {slot.name: number for number, slot in enumerate(slots)}
         self._warned: set[tuple[Hashable, Key]] = set()
         keys = [column.key for column in served.columns]
         names = (key[1] if key[0] in served.groups else key[0] for key in keys)
@@ -78,17 +78,17 @@ class Results:
         served = self._served
         (group, name, *inner), leaf, members = served.columns[column]
         number = self._numbers[served.groups[group][members[row][0]]]
-        seat, shape, num_envs = self._seats[number], tuple(leaf.shape), leaf.shape[0]
+        slot, shape, num_envs = self._slots[number], tuple(leaf.shape), leaf.shape[0]
         if name == "reward":
             value = MISSING if step.rewards is None else step.rewards[number]
         elif name == "info":
             value = lookup(step.infos[number], tuple(inner))
             if value is MISSING:
                 return torch.zeros(shape, dtype=leaf.dtype, device=leaf.device)
-        elif name == "action_mask" and not seat.codecs.sees_mask:
+        elif name == "action_mask" and not slot.codecs.sees_mask:
             return torch.ones(shape, dtype=torch.bool, device=leaf.device)
         else:
-            named = name == "action_mask" or seat.codecs.is_wrapped
+            named = name == "action_mask" or slot.codecs.is_wrapped
             value = lookup(step.observations[number], (name, *inner) if named else tuple(inner))
         if not isinstance(value, Tensor):
             problem = f"expected a tensor, found {describe(value)}"
@@ -111,13 +111,13 @@ class Results:
         return cast
 
     def _warn_of_other_infos(self, kept: set[Key], infos: Sequence[Any]) -> None:
-        for seat, info in zip(self._seats, infos):
+        for slot, info in zip(self._slots, infos):
             for key in set(_keys(info, ())) - kept:
                 problem = (
                     "ignored, as the first reset gave no value of it for each env: "
                     "pass a spec that has it as info="
                 )
-                self._warn(Finding((seat.group, "info", *key), problem, seat.name))
+                self._warn(Finding((slot.group, "info", *key), problem, slot.name))
 
     def _warn(self, finding: Finding) -> None:
         if (sort := (finding.code, finding.key[1:])) not in self._warned:

@@ -8,8 +8,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from marlspec.adapters.pettingzoo import grouping, infos, team
-from marlspec.adapters.pettingzoo.roster import AgentCodecs, Seat
+from marlspec.adapters.agents import grouping, infos
+from marlspec.adapters.agents.specs import agent_spec, env_specs
+from marlspec.adapters.agents.table import AgentCodecs, Slot
 from marlspec.data.errors import Code, SpecError
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES, Schema
@@ -17,36 +18,36 @@ from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import keys_of
 
 
-def seats_of(raw: Any) -> list[Seat]:
-    """A seat for each agent that takes actions, in VMAS's order."""
+def slots_of(raw: Any) -> list[Slot]:
+    """A slot for each agent that takes actions, in VMAS's order."""
     names = [agent.name for agent in raw.agents]
     for name, count in Counter(names).items():
         if count > 1:
             raise SpecError(f"{count} agents of the scenario are named {name!r}: give each its own")
     pairs = zip(raw.observation_space, raw.action_space)
-    return [Seat(name, AgentCodecs(*map(_modern, pair))) for name, pair in zip(names, pairs)]
+    return [Slot(name, AgentCodecs(*map(_modern, pair))) for name, pair in zip(names, pairs)]
 
 
 def lay_out(
-    seats: list[Seat], groups: Any, kinds: Any, info: Any, first_infos: Sequence[Any], num_envs: int
-) -> tuple[dict[str, list[Seat]], grouping.Listing | None, dict[str, Any]]:
-    """The seats of each group, the named kinds, and the entries of each role's spec for one env."""
-    names = [seat.name for seat in seats]
+    slots: list[Slot], groups: Any, kinds: Any, info: Any, first_infos: Sequence[Any], num_envs: int
+) -> tuple[dict[str, list[Slot]], grouping.Listing | None, dict[str, Any]]:
+    """The slots of each group, the named kinds, and the entries of each role's spec for one env."""
+    names = [slot.name for slot in slots]
     first = {name: _first_env(given, num_envs) for name, given in zip(names, first_infos)}
-    masked = any(seat.codecs.sees_mask for seat in seats)
+    masked = any(slot.codecs.sees_mask for slot in slots)
     specs: dict[Hashable, CompositeSpec] = {}
-    for seat, own in zip(seats, infos.info_specs(info, first, names)):
+    for slot, own in zip(slots, infos.info_specs(info, first, names)):
         # VMAS's infos are all tensors, so there is no rest to keep as objects.
         own = own.exclude(infos.OTHER) if info is True else own
         own = own if own is not None and keys_of(own) else None
-        specs[seat.name] = team.agent_spec(seat.codecs, own, masked, False)
-    by_name = dict(zip(names, seats))
+        specs[slot.name] = agent_spec(slot.codecs, own, masked, False)
+    by_name = dict(zip(names, slots))
     listed, named = grouping.sort_agents(groups, kinds, specs)
     grouped = {group: [by_name[i] for i in ids] for group, ids in listed.items()}
     for group, members in grouped.items():
-        for position, seat in enumerate(members):
-            seat.group, seat.position = group, position
-    return grouped, named, {role: {} for role in ROLES} | team.env_specs(grouped, specs)
+        for position, slot in enumerate(members):
+            slot.group, slot.position = group, position
+    return grouped, named, {role: {} for role in ROLES} | env_specs(grouped, specs)
 
 
 def finding(schema: Schema, column: int, row: int, problem: str, code: Code) -> Finding:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from marlspec import SerialEnv, Slots, check_env_specs, from_gymnasium, from_pettingzoo
 from tests.adapters import dict_teams
-from tests.adapters.pettingzoo import slips
+from tests.adapters.pettingzoo import mistakes
 from tests.adapters.pettingzoo.oracle import play_beside
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, box
 
@@ -126,19 +126,19 @@ def test_a_vector_hands_any_env_the_actions_of_its_policy(toy):
 
 @settings(phases=[Phase.generate], max_examples=settings.default.max_examples * 3 // 5)
 @given(st.sampled_from(BOTH_FORMS), st.data())
-def test_any_mix_of_slips_ends_in_the_documented_loops_data(toy, data):
-    quiet = data.draw(st.lists(st.sampled_from(slips.QUIET), unique=True), "quiet")
-    choices = slips.LOUD_IN_TURNS if toy is InTurns else slips.LOUD_TOGETHER
+def test_any_mix_of_mistakes_ends_in_the_documented_loops_data(toy, data):
+    quiet = data.draw(st.lists(st.sampled_from(mistakes.QUIET), unique=True), "quiet")
+    choices = mistakes.LOUD_IN_TURNS if toy is InTurns else mistakes.LOUD_TOGETHER
     loud = data.draw(st.lists(st.sampled_from(choices), unique=True, max_size=2), "loud")
     lives = data.draw(st.lists(st.tuples(st.integers(0, 2), st.integers(2, 7)), max_size=2))
     roles = [Role(), *(Role(box(3), joins=joins, leaves=joins + stay) for joins, stay in lives)]
     hooks = {"pay": lambda step, _: step, "patient": data.draw(st.booleans())}
     ends_for_all = toy is not InTurns and data.draw(st.booleans())
-    raw = slips.mixed(toy, *[slips.EndsForAll] * ends_for_all, *loud, *quiet)(*roles, **hooks)
+    raw = mistakes.mixed(toy, *[mistakes.EndsForAll] * ends_for_all, *loud, *quiet)(*roles, **hooks)
     # The documented loop knows no "__all__", so the twin ends in the usual way.
-    twin = slips.mixed(toy, *loud, *quiet)(*roles, **hooks)
+    twin = mistakes.mixed(toy, *loud, *quiet)(*roles, **hooks)
     arguments = {"reset_options": {"level": 1}, "info": data.draw(st.sampled_from([None, True]))}
     with warnings.catch_warnings(record=True, action="always") as caught:
-        env = from_pettingzoo(slips.Duck(raw) if data.draw(st.booleans()) else raw, **arguments)
+        env = from_pettingzoo(mistakes.Duck(raw) if data.draw(st.booleans()) else raw, **arguments)
         assert play_beside(env, twin, options={"level": 1})["done"]
     assert bool(caught) == bool(loud), [str(warning.message) for warning in caught]

@@ -1,11 +1,11 @@
 """The rewards of a turn-based env: `env.rewards` says when, and `last()` says how much."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo.drivers import Remark
+from marlspec.adapters.agents.drivers import Remark
 from marlspec.data.arrays import as_numbers
 from marlspec.data.errors import Code
 
@@ -15,17 +15,14 @@ _ROUNDING = 1e-5
 """The share of the rewards' size by which sums may differ, as an env may add in float32."""
 
 
-class Ledger:
-    """One episode's rewards. What `env.rewards` paid an agent is put right at its next turn.
-
-    Attributes:
-        sums: For each agent, the sums of `env.rewards` and of `last()`, up to its latest turn.
-        disputed: The agents for whom the two have disagreed.
-    """
+class TurnRewards:
+    """One episode's rewards. What `env.rewards` paid an agent is put right at its next turn."""
 
     def __init__(self) -> None:
-        self.sums: dict[Any, tuple[Amount, Amount]] = {}
-        self.disputed: set[Any] = set()
+        self._sums: dict[Any, tuple[Amount, Amount]] = {}
+        """For each agent, the sums of `env.rewards` and of `last()`, up to its latest turn."""
+        self._disputed: set[Any] = set()
+        """The agents for whom the two have disagreed."""
         self._due: dict[Any, Amount] = {}
         self._since_turn: dict[Any, list[Amount]] = {}
         self._latest: dict[Any, Amount] = {}
@@ -57,14 +54,14 @@ class Ledger:
         if not payments and type(told) is float and not told:
             return
         paid = sum(payments, 0.0)
-        before = self.sums.get(agent, (0.0, 0.0))
-        self.sums[agent] = before[0] + paid, before[1] + told
-        if not agree(paid, told, sum(map(np.abs, payments), 0.0)):
+        before = self._sums.get(agent, (0.0, 0.0))
+        self._sums[agent] = before[0] + paid, before[1] + told
+        if not _agree(paid, told, sum(map(np.abs, payments), 0.0)):
             self._due[agent] = self._due.get(agent, 0.0) + (told - paid)
-            self.disputed.add(agent)
+            self._disputed.add(agent)
             problem = (
-                f"env.rewards add up to {show_amount(paid)} between two turns, but last() gives "
-                f"{show_amount(told)}; the data follows last()"
+                f"env.rewards add up to {_show(paid)} between two turns, but last() gives "
+                f"{_show(told)}; the data follows last()"
             )
             self._remarks.append(Remark(agent, ("reward",), problem, Code.VALUE))
 
@@ -72,14 +69,25 @@ class Ledger:
         """Closes the account of an agent who gets no last turn. The env has `held` for it."""
         paid = sum(self._since_turn.pop(agent, ()), 0.0)
         total = paid if held is None else self._amount(agent, held)
-        if not agree(paid, total, np.abs(paid)):
+        if not _agree(paid, total, np.abs(paid)):
             self._due[agent] = self._due.get(agent, 0.0) + (total - paid)
         if np.any(total) or np.any(paid):
             problem = (
-                f"kept a reward of {show_amount(total)} that last() never gave, "
+                f"kept a reward of {_show(total)} that last() never gave, "
                 "as the agent has no further turn"
             )
             self._remarks.append(Remark(agent, ("reward",), problem))
+
+    def unequal_sums(self, leavers: Iterable[Any]) -> Iterator[Remark]:
+        """Both returns of each leaver for whom `env.rewards` and `last()` disagree."""
+        for agent in filter(self._disputed.__contains__, leavers):
+            paid, told = self._sums[agent]
+            if not _agree(paid, told, np.abs(paid)):
+                problem = (
+                    f"over the episode env.rewards add up to {_show(paid)}, "
+                    f"and last() gives {_show(told)}"
+                )
+                yield Remark(agent, ("reward",), problem, Code.UNDECLARED)
 
     def take_rewards(self) -> dict[Any, Any]:
         """What is due since the last call. What is no number is passed on, to be refused."""
@@ -115,7 +123,7 @@ class Ledger:
         return array.astype(np.float64) if array.ndim else float(array)
 
 
-def agree(a: Amount, b: Amount, size: Amount) -> bool:
+def _agree(a: Amount, b: Amount, size: Amount) -> bool:
     """Whether two sums, whose terms have this size in all, are equal but for rounding."""
     if isinstance(a, float) and isinstance(b, float) and a == b:
         return True
@@ -123,6 +131,6 @@ def agree(a: Amount, b: Amount, size: Amount) -> bool:
     return bool(np.isclose(a, b, rtol=0, atol=slack, equal_nan=True).all())
 
 
-def show_amount(amount: Amount) -> str:
+def _show(amount: Amount) -> str:
     text = ", ".join(f"{number:.7g}" for number in np.ravel(amount))
     return f"[{text}]" if np.size(amount) > 1 else text

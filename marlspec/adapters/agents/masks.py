@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo.infos import lookup
-from marlspec.adapters.pettingzoo.intake import Intake, Target
-from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.adapters.agents.infos import lookup
+from marlspec.adapters.agents.table import Slot
+from marlspec.adapters.agents.value_writer import Target, ValueWriter
 from marlspec.adapters.spaces import Misfit
 from marlspec.data.errors import Code, Key
 from marlspec.data.values import MISSING, describe
@@ -19,8 +19,8 @@ _MASK: Key = ("action_mask",)
 class MaskColumns:
     """Takes masks from observations and infos, and writes them."""
 
-    def __init__(self, targets: Mapping[Key, Target], intake: Intake) -> None:
-        self._intake = intake
+    def __init__(self, targets: Mapping[Key, Target], writer: ValueWriter) -> None:
+        self._writer = writer
         self._targets = {key[1:]: t for key, t in targets.items() if key[:1] == _MASK}
         self._starts = {}
         """For each leaf, where the options of each of its choices begin."""
@@ -31,51 +31,51 @@ class MaskColumns:
     def take(
         self,
         rows: Sequence[int],
-        seats: Sequence[Seat],
+        slots: Sequence[Slot],
         values: list[Any],
         infos: Mapping[Any, Any],
     ) -> None:
-        """Writes the masks of `seats`, and unwraps their observations, `values`, in place."""
-        for i, (row, seat) in enumerate(zip(rows, seats)):
-            codecs, observation = seat.codecs, values[i]
-            mask = lookup(infos, (seat.agent, *_MASK))
-            parts = None if mask is MISSING or mask is None else self._parts(seat, mask)
+        """Writes the masks of `slots`, and unwraps their observations, `values`, in place."""
+        for i, (row, slot) in enumerate(zip(rows, slots)):
+            codecs, observation = slot.codecs, values[i]
+            mask = lookup(infos, (slot.agent, *_MASK))
+            parts = None if mask is MISSING or mask is None else self._parts(slot, mask)
             is_wrapped = codecs.wraps(observation)
             if is_wrapped or codecs.sees_mask:
-                seen = self._entry(seat, observation, "action_mask")
+                seen = self._entry(slot, observation, "action_mask")
                 if seen is not MISSING and seen is not None:
-                    parts = self._preferred(seat, self._parts(seat, seen), parts)
+                    parts = self._preferred(slot, self._parts(slot, seen), parts)
             if is_wrapped:
-                values[i] = self._unwrapped(seat, observation)
-            self._write(row, seat, parts)
+                values[i] = self._unwrapped(slot, observation)
+            self._write(row, slot, parts)
 
-    def _parts(self, seat: Seat, mask: Any) -> Any:
-        codec = seat.codecs.action
+    def _parts(self, slot: Slot, mask: Any) -> Any:
+        codec = slot.codecs.action
         try:
             parts = codec.mask_parts(mask)
         except Misfit as misfit:
-            self._intake.refuse(seat, (*_MASK, *misfit.key), misfit.problem, misfit.code)
+            self._writer.refuse(slot, (*_MASK, *misfit.key), misfit.problem, misfit.code)
             return None
         if not codec.is_plain:
             for key, what in codec.unheeded(mask):
-                self._intake.warn(seat, (*_MASK, *key), f"ignored {what}", Code.UNDECLARED)
+                self._writer.warn(slot, (*_MASK, *key), f"ignored {what}", Code.UNDECLARED)
         return parts
 
-    def _preferred(self, seat: Seat, seen: Any, told: Any) -> Any:
+    def _preferred(self, slot: Slot, seen: Any, told: Any) -> Any:
         if seen and told and not all(map(np.array_equal, seen, told)):
             problem = "ignored the mask in the infos, which differs from the observation's"
-            self._intake.warn(seat, _MASK, problem, Code.VALUE)
+            self._writer.warn(slot, _MASK, problem, Code.VALUE)
         return seen
 
-    def _write(self, row: int, seat: Seat, parts: Any) -> None:
-        for i, (key, _) in enumerate(seat.codecs.action.leaves):
+    def _write(self, row: int, slot: Slot, parts: Any) -> None:
+        for i, (key, _) in enumerate(slot.codecs.action.leaves):
             target, part = self._targets.get(key), parts and parts[i]
             if target is None:
                 continue
             target.array[row] = True if part is None else part
-            if part is not None and seat.acts and not self._leaves_a_choice(key, part):
+            if part is not None and slot.acts and not self._leaves_a_choice(key, part):
                 problem = "ignored a mask with nothing legal for an agent who must act"
-                self._intake.warn(seat, target.key, problem, Code.MASK)
+                self._writer.warn(slot, target.key, problem, Code.MASK)
 
     def _leaves_a_choice(self, key: Key, mask: np.ndarray) -> bool:
         starts = self._starts[key]
@@ -83,26 +83,26 @@ class MaskColumns:
             return bool(np.count_nonzero(mask))
         return not mask.size or bool(np.logical_or.reduceat(mask, starts, -1).all())
 
-    def _unwrapped(self, seat: Seat, observation: Any) -> Any:
-        inner = self._entry(seat, observation, "observation")
+    def _unwrapped(self, slot: Slot, observation: Any) -> Any:
+        inner = self._entry(slot, observation, "observation")
         if inner is not MISSING and observation.keys() != {"observation", *_MASK}:
             for extra in observation.keys() - {"observation", *_MASK}:
                 key, problem = ("observation", str(extra)), "undeclared: no space has this key"
-                self._intake.warn(seat, key, problem, Code.UNDECLARED, is_fault=True)
+                self._writer.warn(slot, key, problem, Code.UNDECLARED, is_fault=True)
         return inner
 
-    def _entry(self, seat: Seat, observation: Any, name: str) -> Any:
+    def _entry(self, slot: Slot, observation: Any, name: str) -> Any:
         value = lookup(observation, (name,))
         if value is MISSING:
             problem = f"expected a dict with this key, found it missing in {describe(observation)}"
-            self._intake.refuse(seat, (name,), problem, Code.MISSING)
+            self._writer.refuse(slot, (name,), problem, Code.MISSING)
         return value
 
 
-def warn_of_ignored_mask(intake: Intake, seat: Seat, source: str) -> None:
+def warn_of_ignored_mask(writer: ValueWriter, slot: Slot, source: str) -> None:
     """Tells of a mask for an agent who has no columns for one."""
-    if seat.codecs.takes_masks:
+    if slot.codecs.takes_masks:
         problem = f"undeclared: ignored the masks in the {source}, as the first reset gave none"
     else:
         problem = f"ignored the masks in the {source}, as the action has no options to mask"
-    intake.warn(seat, _MASK, problem, Code.UNDECLARED, is_fault=seat.codecs.takes_masks)
+    writer.warn(slot, _MASK, problem, Code.UNDECLARED, is_fault=slot.codecs.takes_masks)

@@ -1,4 +1,4 @@
-"""A PettingZoo env behind the `EnvBase` API."""
+"""A raw env that speaks agent by agent, behind the `EnvBase` API."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo import grouping, infos, team
-from marlspec.adapters.pettingzoo.batch import Batch
-from marlspec.adapters.pettingzoo.drivers import Driver, ParallelDriver, RawStep
-from marlspec.adapters.pettingzoo.game import Game
-from marlspec.adapters.pettingzoo.intake import Intake
-from marlspec.adapters.pettingzoo.loading import close
-from marlspec.adapters.pettingzoo.roster import Roster
-from marlspec.adapters.pettingzoo.stand_in import Blueprint, PettingZooStandIn
-from marlspec.adapters.pettingzoo.state import state_space_of
-from marlspec.adapters.pettingzoo.turns import TurnDriver, is_turn_based
+from marlspec.adapters.agents import grouping, infos
+from marlspec.adapters.agents.batch import Batch
+from marlspec.adapters.agents.drivers import Driver, ParallelDriver, RawStep, close
+from marlspec.adapters.agents.game import Game
+from marlspec.adapters.agents.specs import agent_spec, env_specs, state_space_of
+from marlspec.adapters.agents.stand_in import AdaptedStandIn, Blueprint
+from marlspec.adapters.agents.table import AgentTable
+from marlspec.adapters.agents.value_writer import ValueWriter
 from marlspec.adapters.spaces import codec_for
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError
@@ -39,37 +37,34 @@ class _Wishes(NamedTuple):
     kinds: grouping.Rule | None
 
 
-class PettingZooEnv(BufferEnv):
-    """What `from_pettingzoo` returns.
+class AdaptedEnv(BufferEnv):
+    """What `from_pettingzoo` and `from_gymnasium` return.
 
     Attributes:
-        unwrapped: The PettingZoo env, as it was given or made.
+        unwrapped: The raw env, as it was given or made.
     """
 
     def __init__(
         self,
         env: Any,
+        driver: Driver,
         groups: Any,
         roster: Any,
         state: bool,
         info: Any,
-        observe_idle: bool,
         device: Device | None,
         reset_options: Mapping[str, Any] | None = None,
         kinds: grouping.Rule | None = None,
-        driver: Driver | None = None,
     ) -> None:
         super().__init__((), device)
         self.unwrapped = env
         self._wishes = _Wishes(groups, roster, state, info, reset_options, kinds)
-        if driver is None:
-            driver = TurnDriver(env, observe_idle) if is_turn_based(env) else ParallelDriver(env)
-        self._driver: Driver = driver
+        self._driver = driver
         self._turn_based = not isinstance(driver, ParallelDriver)
         """Whether an agent may be present and not act."""
         self._infos_by_agent: Callable[[Any], Mapping[Any, Any]] = dict
         """From the infos as the raw env gives them. It doesn't refer to that env."""
-        self._intake = Intake()
+        self._writer = ValueWriter()
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
         self._specs_follow_seed = isinstance(roster, Integral)
@@ -80,8 +75,8 @@ class PettingZooEnv(BufferEnv):
     @property
     def occupants(self) -> dict[str, list[Any]]:
         return {
-            name: [seat.agent if seat.present or seat.leaving else None for seat in seats]
-            for name, seats in self._seats.items()
+            name: [slot.agent if slot.present or slot.leaving else None for slot in slots]
+            for name, slots in self._slots.items()
         }
 
     def render(self) -> Any:
@@ -116,36 +111,38 @@ class PettingZooEnv(BufferEnv):
                 )
             raise
         has_reward_spaces = callable(getattr(self.unwrapped, "reward_space", None))
-        self._roster = Roster(self.unwrapped, self._wishes.roster, first.present, has_reward_spaces)
+        self._table = AgentTable(
+            self.unwrapped, self._wishes.roster, first.present, has_reward_spaces
+        )
         return first
 
     def _lay_out(self) -> None:
         """Resets the env once to see its masks, infos and kinds, and builds all from that."""
         groups, roster, state, info, *_ = self._wishes
         first = self._probe()
-        seats = self._roster.seats
-        masked = any(seat.codecs.sees_mask for seat in seats) or self._shows_masks(first)
+        slots = self._table.slots
+        masked = any(slot.codecs.sees_mask for slot in slots) or self._shows_masks(first)
         built: dict[Hashable, Any] = {}
         specs = {}
         given = {agent: first.infos.get(agent) for agent in first.present}
-        for seat, own in zip(seats, infos.info_specs(info, given, [seat.name for seat in seats])):
-            kind = seat.codecs.kind, seat.reward_shape, None if own is None else signature_of(own)
+        for slot, own in zip(slots, infos.info_specs(info, given, [slot.name for slot in slots])):
+            kind = slot.codecs.kind, slot.reward_shape, None if own is None else signature_of(own)
             if kind not in built:
-                built[kind] = team.agent_spec(
-                    seat.codecs, own, masked, roster is not None, seat.reward_shape
+                built[kind] = agent_spec(
+                    slot.codecs, own, masked, roster is not None, slot.reward_shape
                 )
-            specs[seat.name] = built[kind]
+            specs[slot.name] = built[kind]
         self.groups, self.kinds = grouping.sort_agents(groups, self._wishes.kinds, specs)
-        by_name = {seat.name: seat for seat in seats}
-        self._seats = {name: [by_name[i] for i in ids] for name, ids in self.groups.items()}
+        by_name = {slot.name: slot for slot in slots}
+        self._slots = {name: [by_name[i] for i in ids] for name, ids in self.groups.items()}
         self._samplers = {}
-        for name, members in self._seats.items():
-            for position, seat in enumerate(members):
-                seat.group, seat.position = name, position
-                codec = seat.codecs.action
+        for name, members in self._slots.items():
+            for position, slot in enumerate(members):
+                slot.group, slot.position = name, position
+                codec = slot.codecs.action
                 for i, sampler in codec.samplers.items():
                     self._samplers[(name, "action", *codec.leaves[i][0]), position] = sampler
-        roles = team.env_specs(self._seats, specs)
+        roles = env_specs(self._slots, specs)
         state_codec = codec_for(state_space_of(self.unwrapped)) if state else None
         if state_codec is not None:
             roles["observation"]["state"] = state_codec.spec
@@ -156,9 +153,9 @@ class PettingZooEnv(BufferEnv):
         self._game = Game(
             self.unwrapped,
             self._driver,
-            self._roster,
-            self._intake,
-            self._seats,
+            self._table,
+            self._writer,
+            self._slots,
             masked=masked,
             keeps_all_infos=info is True,
             state_codec=state_codec,
@@ -175,7 +172,7 @@ class PettingZooEnv(BufferEnv):
         return _BatchRunner(envs, served, buffer)
 
     def _stand_in_maker(self) -> Callable[[], StandIn]:
-        if self._roster.has_slots:
+        if self._table.has_open_slots:
             raise SpecError("expected an env whose agents have fixed places, found one with slots")
         if self._wishes.state:
             raise SpecError("expected an env without state=True, as only the raw env has the state")
@@ -185,17 +182,17 @@ class PettingZooEnv(BufferEnv):
             served.groups,
             self.kinds if self._schema.names else None,
             self._samplers,
-            {seat.name: seat.codecs.spaces for seat in self._roster.seats},
+            {slot.name: slot.codecs.spaces for slot in self._table.slots},
             masked=bool(served.mask_of),
             keeps_all_infos=self._wishes.info is True,
             all_act=type(self._driver) is ParallelDriver,
             infos_by_agent=self._infos_by_agent,
         )
-        return partial(PettingZooStandIn, plan)
+        return partial(AdaptedStandIn, plan)
 
     def _shows_masks(self, first: RawStep) -> bool:
         """Whether the first reset has masks that the spaces don't declare."""
-        everyone = (seat.codecs for seat in self._roster.seats if seat.codecs.takes_masks)
+        everyone = (slot.codecs for slot in self._table.slots if slot.codecs.takes_masks)
         kinds = {codecs.kind: codecs for codecs in everyone}.values()
         return any(
             infos.lookup(first.infos, (agent, "action_mask")) is not MISSING
@@ -204,7 +201,7 @@ class PettingZooEnv(BufferEnv):
         )
 
     def _has_shared_infos(self, first: RawStep) -> bool:
-        names = (seat.name for seat in self._roster.seats)
+        names = (slot.name for slot in self._table.slots)
         listed = getattr(self.unwrapped, "possible_agents", None)
         agents = {*names, *first.present, *first.left, *(() if listed is None else listed)}
         return not agents.issuperset(first.infos)
@@ -257,7 +254,7 @@ class PettingZooEnv(BufferEnv):
         self._running = True
 
     def _report_to(self, findings: list[Finding] | None) -> None:
-        self._intake.findings = findings
+        self._writer.findings = findings
 
     def _pin_specs(self) -> None:
         self._specs_follow_seed = False
@@ -266,7 +263,7 @@ class PettingZooEnv(BufferEnv):
 class _BatchRunner:
     """The envs of a vector's shard as one `Batch`, each in its part of the vector's buffer."""
 
-    def __init__(self, envs: Sequence[PettingZooEnv], served: Schema, buffer: Buffer) -> None:
+    def __init__(self, envs: Sequence[AdaptedEnv], served: Schema, buffer: Buffer) -> None:
         for env, part in zip(envs, buffer.parts):
             env._use(served, part)
         self._envs, self._batch = envs, Batch([env._game for env in envs], served, buffer)

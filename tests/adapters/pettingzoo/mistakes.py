@@ -5,8 +5,8 @@ import numpy as np
 from tests.adapters.pettingzoo.toys import InTurns, box
 
 
-def mixed(toy, *slips):
-    return type(toy.__name__, (*slips, toy), {})
+def mixed(toy, *mistakes):
+    return type(toy.__name__, (*mistakes, toy), {})
 
 
 class Duck:

@@ -5,11 +5,10 @@ from typing import Any
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.pettingzoo.roster import AgentCodecs
+from marlspec.adapters.agents.env import AdaptedEnv
+from marlspec.adapters.agents.table import AgentCodecs
+from marlspec.adapters.pettingzoo.converter import Converter, as_plain, cast_mask, space_mask
 from marlspec.adapters.spaces import Misfit
-from marlspec.adapters.to_pettingzoo.converter import Converter, as_plain
-from marlspec.adapters.to_pettingzoo.masks import cast_mask, space_mask
 from marlspec.data.errors import Key, SpecError, show_id
 from marlspec.data.values import MISSING
 from marlspec.envs.base import EnvBase
@@ -131,8 +130,8 @@ def _member(spec: Any, group: str, position: int) -> Any:
 
 
 def _codecs(env: EnvBase, group: str, position: int) -> AgentCodecs | None:
-    seats = env._seats.get(group, []) if isinstance(env, PettingZooEnv) else []
-    return seats[position].codecs if position < len(seats) else None
+    slots = env._slots.get(group, []) if isinstance(env, AdaptedEnv) else []
+    return slots[position].codecs if position < len(slots) else None
 
 
 def read_flag(data: Any, name: str, default: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""What a step of either of PettingZoo's APIs tells, and the driver of the Parallel one."""
+"""What a step of a raw env tells, whatever its API, and the driver of the Parallel API."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -36,10 +36,12 @@ class RawStep(NamedTuple):
     remarks: Sequence[Remark] = ()
     is_first: bool = False
     """Whether it is a reset's."""
+    notes: Sequence[Remark] = ()
+    """Remarks that only a check tells of."""
 
 
 class Driver(Protocol):
-    """Speaks one API of raw envs. It knows nothing of seats or columns."""
+    """Speaks one API of raw envs. It knows nothing of slots or columns."""
 
     def reset(self, seed: int | None, options: Any) -> RawStep: ...
 
@@ -92,6 +94,12 @@ class ParallelDriver:
         self._gone.update(left)
         told = observations, infos, rewards, terminations, truncations
         return RawStep(*told, present, present, left, remarks=remarks)
+
+
+def close(env: Any) -> None:
+    """Closes an env. One without PettingZoo's base class may have nothing to close."""
+    if hasattr(env, "close"):
+        env.close()
 
 
 def agents_at_reset(env: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper, MultiEpisodeEnv
 from shimmy import OpenSpielCompatibilityV0
 
 import marlspec as ms
-from tests.adapters.pettingzoo import slips
+from tests.adapters.pettingzoo import mistakes
 from tests.adapters.pettingzoo.oracle import play_beside
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, Together, box
 from tests.envs.toys import Clock
@@ -89,15 +89,15 @@ def rounds(*mixins):
     def pay(step, agent):
         return 0 if step % 2 else 1 + int(agent[-1])
 
-    return slips.mixed(InTurns, *mixins)(pay=pay)
+    return mistakes.mixed(InTurns, *mixins)(pay=pay)
 
 
 @pytest.mark.parametrize(
     ("slip", "expected", "sums"),
     [
-        (slips.Cleared, [3, 6], "add up to 0, and last.. gives 6"),
-        (slips.Tenfold, [30, 60], "add up to 6, and last.. gives 60"),
-        (slips.PaidAgain, [3, 8], "add up to 6, and last.. gives 8"),
+        (mistakes.Cleared, [3, 6], "add up to 0, and last.. gives 6"),
+        (mistakes.Tenfold, [30, 60], "add up to 6, and last.. gives 60"),
+        (mistakes.PaidAgain, [3, 8], "add up to 6, and last.. gives 8"),
     ],
 )
 def test_last_is_the_truth_about_rewards(slip, expected, sums):
@@ -119,7 +119,9 @@ def test_rounding_and_odd_numbers_are_no_disagreement(unit):
 
 
 def test_tiny_rewards_that_are_cleared_are_not_taken_for_rounding():
-    data, told = run(ms.from_pettingzoo(slips.mixed(InTurns, slips.Cleared)(pay=lambda *_: 1e-9)))
+    data, told = run(
+        ms.from_pettingzoo(mistakes.mixed(InTurns, mistakes.Cleared)(pay=lambda *_: 1e-9))
+    )
     assert told and returns(data) == pytest.approx([6e-9] * 2, abs=0, rel=1e-6)
 
 
@@ -210,7 +212,7 @@ def test_an_agent_iter_of_its_own_is_obeyed_and_can_be_copied():
 @both_forms
 @pytest.mark.parametrize("flag", ["terminated", "truncated"])
 def test_all_ends_the_episode(toy, flag):
-    raw = slips.mixed(toy, slips.EndsForAll)(length=3, pay=lambda *_: 0)
+    raw = mistakes.mixed(toy, mistakes.EndsForAll)(length=3, pay=lambda *_: 0)
     raw.hooks["all_flag"] = flag
     data, told = run(ms.from_pettingzoo(raw))
     last, other = data["next"][-1], {"terminated", "truncated"}.difference([flag]).pop()
@@ -280,7 +282,7 @@ def test_infos_that_were_not_asked_for_get_none():
 
 @both_forms
 def test_infos_that_are_no_agents_are_kept_at_the_root(toy):
-    env = ms.from_pettingzoo(slips.mixed(toy, slips.CommonInfos)(length=2), info=True)
+    env = ms.from_pettingzoo(mistakes.mixed(toy, mistakes.CommonInfos)(length=2), info=True)
     assert list(env.rollout(2)["next", "info"]) == [{"common": {"time": t}} for t in (1, 2)]
     ms.check_env_specs(env, steps=3)
     assert ms.to_pettingzoo(env).reset()[1]["common"] == {"time": 0}
@@ -306,7 +308,7 @@ def test_large_floats_in_infos_stay_exact():
 
 @both_forms
 def test_reset_options_serve_every_reset_without_its_own(toy):
-    needy = slips.mixed(toy, slips.NeedsOptions)
+    needy = mistakes.mixed(toy, mistakes.NeedsOptions)
     with pytest.raises(TypeError, match="pass reset_options="):
         ms.from_pettingzoo(needy())
     raw = needy(length=2)
@@ -321,7 +323,7 @@ def test_reset_options_serve_every_reset_without_its_own(toy):
 
 @both_forms
 def test_an_env_that_needs_a_seed_gets_a_new_one_each_time(toy):
-    raws = [slips.mixed(toy, slips.NeedsSeed)() for _ in range(2)]
+    raws = [mistakes.mixed(toy, mistakes.NeedsSeed)() for _ in range(2)]
     for raw in raws:
         ms.from_pettingzoo(raw).reset()
     assert len({seed for raw in raws for seed, _ in raw.resets}) == 4
@@ -333,7 +335,7 @@ def test_an_env_that_needs_a_seed_gets_a_new_one_each_time(toy):
 @both_forms
 @pytest.mark.parametrize("roster", [None, 2])
 def test_vector_rewards(toy, roster):
-    make = slips.mixed(toy, slips.VectorRewards)
+    make = mistakes.mixed(toy, mistakes.VectorRewards)
     env = ms.from_pettingzoo(make(), roster=roster)
     assert env.full_reward_spec["agents", "reward"].shape == (2, 2)
     play_beside(env, make())

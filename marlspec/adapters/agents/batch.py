@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from marlspec.adapters.pettingzoo.drivers import RawStep
-from marlspec.adapters.pettingzoo.game import Game, columns_of
+from marlspec.adapters.agents.drivers import RawStep
+from marlspec.adapters.agents.game import Game, columns_of
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import Key
 from marlspec.envs.flags import FLAGS
@@ -23,12 +23,12 @@ _FLAG_KEYS = ("mask", "observed", "present", "terminated", "truncated", "done", 
 _FLAGS_OF = attrgetter("acts", *_FLAG_KEYS[1:])
 
 
-class _Kind(NamedTuple):
-    """The columns of one cohort in all envs, each of shape `(envs, seats, ...)`."""
+class _KindColumns(NamedTuple):
+    """The columns of one kind in all envs, each of shape `(envs, slots, ...)`."""
 
     arrays: dict[Key, np.ndarray]
     places: slice
-    """Where its seats are among a game's."""
+    """Where its slots are among a game's."""
     has_plain_actions: bool
     """Whether an env takes a row of the action's column as it is."""
     has_index_actions: bool
@@ -51,16 +51,18 @@ class Batch:
             {key: t.array if buffer.lead else t.array[np.newaxis] for key, t in targets.items()}
             for targets in columns_of(served, buffer, games[0].groups).values()
         ]
-        root, *cohorts = columns
+        root, *kinds = columns
         self._ends = [root[name,].reshape(len(games), copy=False) for name in FLAGS]
-        bounds = accumulate((len(cohort.seats) for cohort in games[0].cohorts), initial=0)
+        bounds = accumulate(
+            (len(kind_writer.slots) for kind_writer in games[0].kind_writers), initial=0
+        )
         self._kinds = []
-        for arrays, (start, stop) in zip(cohorts, pairwise(bounds)):
-            codecs = {seat.codecs for game in games for seat in game.seats[start:stop]}
+        for arrays, (start, stop) in zip(kinds, pairwise(bounds)):
+            codecs = {slot.codecs for game in games for slot in game.slots[start:stop]}
             plain = all(own.action.is_plain for own in codecs)
             index = all(isinstance(own.spaces[1], Discrete) for own in codecs)
-            self._kinds.append(_Kind(arrays, slice(start, stop), plain, index))
-        self._pays_numbers = all(arrays["reward",].shape[2:] == (1,) for arrays in cohorts)
+            self._kinds.append(_KindColumns(arrays, slice(start, stop), plain, index))
+        self._pays_numbers = all(arrays["reward",].shape[2:] == (1,) for arrays in kinds)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of a view is no view.
@@ -85,12 +87,12 @@ class Batch:
         self._record(envs, lambda i: self._games[i].driver.step(actions[i]))
 
     def _actions_of(self, number: int, envs: Sequence[int]) -> list[list[Any]]:
-        """For each env, the action of each seat of one kind."""
+        """For each env, the action of each slot of one kind."""
         kind = self._kinds[number]
         if not kind.has_plain_actions:
             found = []
             for self.at in envs:
-                found.append(self._games[self.at].cohorts[number].joined_actions())
+                found.append(self._games[self.at].kind_writers[number].joined_actions())
             return found
         block = kind.arrays["action",][self._index(envs)]
         if kind.has_index_actions:
@@ -101,23 +103,23 @@ class Batch:
         return [[own[i, ...] for i in range(len(own))] for own in block]
 
     def _record(self, envs: Sequence[int], move: Callable[[int], RawStep]) -> None:
-        reseated, paid, rewards = [], [], []
+        changed, paid, rewards = [], [], []
         for i in envs:
             self.at, game = i, self._games[i]
             raw_step = move(i)
             if game.take(raw_step):
-                reseated.append(i)
+                changed.append(i)
             own = list(map(raw_step.rewards.get, game.agents, repeat(0)))
             if self._pays_numbers and _NUMBERS.issuperset(map(type, own)):
                 paid.append(i)
                 rewards += own
             else:
-                for cohort in game.cohorts:
-                    cohort.take_rewards(raw_step.rewards)
+                for kind_writer in game.kind_writers:
+                    kind_writer.take_rewards(raw_step.rewards)
         if paid:
             self._fill_rewards(paid, rewards)
-        if reseated:
-            self._fill_flags(reseated)
+        if changed:
+            self._fill_flags(changed)
 
     def _fill_rewards(self, envs: Sequence[int], rewards: list[float]) -> None:
         index = self._index(envs)
@@ -127,8 +129,8 @@ class Batch:
 
     def _fill_flags(self, envs: Sequence[int]) -> None:
         index, games = self._index(envs), [self._games[i] for i in envs]
-        seats = chain.from_iterable(game.seats for game in games)
-        table = np.fromiter(chain.from_iterable(map(_FLAGS_OF, seats)), np.int64)
+        slots = chain.from_iterable(game.slots for game in games)
+        table = np.fromiter(chain.from_iterable(map(_FLAGS_OF, slots)), np.int64)
         table = table.reshape(len(games), -1, len(_FLAG_KEYS), 1)
         for kind in self._kinds:
             for number, name in enumerate(_FLAG_KEYS):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from marlspec.adapters.pettingzoo.intake import Intake, Target
-from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.adapters.agents.table import Slot
+from marlspec.adapters.agents.value_writer import Target, ValueWriter
 from marlspec.data.arrays import NUMPY_DTYPES, TORCH_DTYPES, as_numbers, cast
 from marlspec.data.errors import Code, Key, SpecError
 from marlspec.data.values import MISSING, describe, snapshot
@@ -65,22 +65,22 @@ class InfoColumns:
     """
 
     def __init__(
-        self, targets: Sequence[Target], intake: Intake, keeps_all: bool, has_masks: bool
+        self, targets: Sequence[Target], writer: ValueWriter, keeps_all: bool, has_masks: bool
     ) -> None:
-        self._intake, self._has_masks = intake, has_masks
+        self._writer, self._has_masks = writer, has_masks
         self._targets = {target.key[1:]: target for target in targets}
         self._other = self._targets.pop(OTHER) if keeps_all else None
 
-    def take(self, seats: Sequence[Seat], infos: Mapping[Any, Any]) -> None:
+    def take(self, slots: Sequence[Slot], infos: Mapping[Any, Any]) -> None:
         for target in self._targets.values():
             target.clear()
-        for row, seat in enumerate(seats):
-            info = infos.get(seat.agent)
+        for row, slot in enumerate(slots):
+            info = infos.get(slot.agent)
             if info is not None and not isinstance(info, (dict, Mapping)):
                 problem = f"ignored {describe(info)}, as an agent's info must be a dict"
-                self._intake.warn(seat, ("info",), problem, Code.TYPE)
+                self._writer.warn(slot, ("info",), problem, Code.TYPE)
             if self._other is None:
-                self._take_named(row, seat, info)
+                self._take_named(row, slot, info)
             else:
                 self._other.array[row] = remainder(info, self._take_exact(row, info))
 
@@ -94,15 +94,15 @@ class InfoColumns:
                 taken.add(key)
         return taken
 
-    def _take_named(self, row: int, seat: Seat, info: object) -> None:
+    def _take_named(self, row: int, slot: Slot, info: object) -> None:
         for key, target in self._targets.items():
             if (value := lookup(info, key)) is MISSING:
                 continue
-            self._intake.store(target, [row], [value], [seat])
+            self._writer.store(target, [row], [value], [slot])
             numbers, dtype = as_numbers(value), target.array.dtype
             if numbers is not None and _is_too_large(numbers, dtype):
                 problem = f"rounded {reprlib.repr(value)} to {dtype}: give its spec float64"
-                self._intake.warn(seat, target.key, problem, Code.DTYPE)
+                self._writer.warn(slot, target.key, problem, Code.DTYPE)
 
 
 def lookup(info: Any, key: Key) -> Any:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo.roster import Seat
+from marlspec.adapters.agents.table import Slot
 from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
 from marlspec.data.buffer import blank
 from marlspec.data.errors import Code, Key
-from marlspec.data.shapes import fits
+from marlspec.data.shapes import concrete, fits
 from marlspec.data.values import MISSING, describe, snapshot
 from marlspec.envs.findings import Finding
 from marlspec.specs.leaves.base import Leaf
@@ -24,7 +24,7 @@ _DTYPE = attrgetter("dtype")
 
 
 class Target:
-    """One env's part of a column, with one row per seat.
+    """One env's part of a column, with one row per slot.
 
     Attributes:
         leaf: One agent's spec.
@@ -65,7 +65,7 @@ class Target:
         return True
 
 
-class Intake:
+class ValueWriter:
     """Stores values, and deals with those that are off.
 
     While a check listens, everything is listed in `findings` and nothing is refused.
@@ -77,7 +77,7 @@ class Intake:
 
     def note(
         self,
-        seat: Seat | None,
+        slot: Slot | None,
         key: Key,
         problem: str,
         code: Code = Code.OTHER,
@@ -86,28 +86,28 @@ class Intake:
     ) -> None:
         """Something that the adapter can live with."""
         if self.findings is not None:
-            self.findings.append(_finding(seat, key, problem, code, is_fault))
+            self.findings.append(_finding(slot, key, problem, code, is_fault))
 
     def warn(
-        self, seat: Seat | None, key: Key, problem: str, code: Code, *, is_fault: bool = False
+        self, slot: Slot | None, key: Key, problem: str, code: Code, *, is_fault: bool = False
     ) -> None:
         """Something that makes the data differ from what the env said. Each sort is told once."""
-        self.note(seat, key, problem, code, is_fault=is_fault)
+        self.note(slot, key, problem, code, is_fault=is_fault)
         if (key, code, is_fault) not in self._told:
             if self.findings is None:
-                warnings.warn(str(_finding(seat, key, problem, code, is_fault)), stacklevel=2)
+                warnings.warn(str(_finding(slot, key, problem, code, is_fault)), stacklevel=2)
             self._told.add((key, code, is_fault))
 
-    def refuse(self, seat: Seat | None, key: Key, problem: str, code: Code) -> None:
+    def refuse(self, slot: Slot | None, key: Key, problem: str, code: Code) -> None:
         """Something that the data can't hold."""
-        self.note(seat, key, problem, code)
+        self.note(slot, key, problem, code)
         if self.findings is None:
-            raise _finding(seat, key, problem, code, True).error()
+            raise _finding(slot, key, problem, code, True).error()
 
     def store(
-        self, target: Target, rows: Rows, values: Sequence[Any], seats: Sequence[Seat | None]
+        self, target: Target, rows: Rows, values: Sequence[Any], slots: Sequence[Slot | None]
     ) -> None:
-        """Writes `values` to `rows`, which are the rows of `seats`.
+        """Writes `values` to `rows`, which are the rows of `slots`.
 
         `MISSING` stands for a value that has been refused already.
         """
@@ -115,14 +115,14 @@ class Intake:
         if self.findings is None and target.fill(rows, values):
             return
         positions = range(len(array)) if isinstance(rows, slice) else rows
-        for row, value, seat in zip(positions, values, seats):
+        for row, value, slot in zip(positions, values, slots):
             if target.leaf.dtype is None:
                 array[row, ...].fill(None if value is MISSING else snapshot(value))
             else:
-                numbers = None if value is MISSING else self._read(target, value, seat)
+                numbers = None if value is MISSING else self._read(target, value, slot)
                 array[row] = _stand_in(target.leaf) if numbers is None else numbers
 
-    def _read(self, target: Target, value: Any, seat: Seat | None) -> np.ndarray | None:
+    def _read(self, target: Target, value: Any, slot: Slot | None) -> np.ndarray | None:
         """The value in the leaf's shape and dtype, or `None` if it is refused."""
         key, leaf = target.key, target.leaf
         assert leaf.dtype is not None
@@ -132,33 +132,38 @@ class Intake:
         array = as_numbers(value)
         if array is None:
             self.refuse(
-                seat, key, f"expected numbers of shape {shape}, found {describe(value)}", Code.TYPE
+                slot, key, f"expected numbers of shape {shape}, found {describe(value)}", Code.TYPE
             )
             return None
         if shape == (1,) and not array.ndim:
             array = array.reshape(1)
             if has_space:
-                self.note(seat, key, "reshaped a single number to (1,)", Code.SHAPE, is_fault=False)
+                self.note(slot, key, "reshaped a single number to (1,)", Code.SHAPE, is_fault=False)
+        if array.shape == (0,) and shape[:1] == (-1,):
+            # An empty list can't say what shape or dtype its items would have.
+            return np.zeros((0, *concrete(shape[1:])), dtype)
         if not fits(array.shape, shape):
-            self.refuse(seat, key, f"expected shape {shape}, found {array.shape}", Code.SHAPE)
+            self.refuse(slot, key, f"expected shape {shape}, found {array.shape}", Code.SHAPE)
             return None
         result, changed = cast(array, dtype)
         if changed is not None and dtype.kind != "f":
             problem = f"expected values that {dtype} holds, found {changed}"
-            self.warn(seat, key, problem, Code.DTYPE, is_fault=True)
+            self.warn(slot, key, problem, Code.DTYPE, is_fault=True)
             return result if self.findings is None else None
         is_plain_integer = isinstance(value, int) and dtype.kind != "f"
         if has_space and array.dtype != dtype and not is_plain_integer:
-            self.note(seat, key, f"cast from {array.dtype} to {dtype}", Code.DTYPE, is_fault=False)
+            self.note(slot, key, f"cast from {array.dtype} to {dtype}", Code.DTYPE, is_fault=False)
         return result
 
 
 def _stand_in(leaf: Leaf) -> np.ndarray:
     """What a check goes on with after a refusal. It is in the spec, so it is no second fault."""
+    if leaf.is_dynamic:
+        return blank(leaf)  # type: ignore[no-any-return]
     return to_array(leaf.project(leaf.zero()))
 
 
-def _finding(seat: Seat | None, key: Key, problem: str, code: Code, is_fault: bool) -> Finding:
-    if seat is None:
+def _finding(slot: Slot | None, key: Key, problem: str, code: Code, is_fault: bool) -> Finding:
+    if slot is None:
         return Finding(key, problem, code=code, is_fault=is_fault)
-    return Finding((seat.group, *key), problem, seat.agent, (seat.position,), code, is_fault)
+    return Finding((slot.group, *key), problem, slot.agent, (slot.position,), code, is_fault)

@@ -75,11 +75,11 @@ def _object_spaces(codec: Codec) -> list[Any]:
 
 
 @dataclass(eq=False)
-class Seat:
+class Slot:
     """One position of one group."""
 
     name: Hashable
-    """Its id in `env.groups`: the agent's own, unless this is a slot."""
+    """Its id in `env.groups`: the agent's own, unless it is open."""
     codecs: AgentCodecs
     group: str = ""
     position: int = 0
@@ -99,12 +99,13 @@ class Seat:
         return self.terminated or self.truncated
 
 
-class Roster:
-    """Seats agents as they join, and frees their slots after they have left.
+class AgentTable:
+    """Gives agents their slots as they join, and frees those after they have left.
 
     Attributes:
-        seat_of: The seat of each agent who has one now.
-        ever_seated: Those who have been in this episode.
+        slot_of: The slot of each agent who has one now.
+        has_open_slots: Whether any agent of a kind may take a slot, as with `Slots`.
+        ever_present: Those who have been in this episode.
     """
 
     def __init__(
@@ -129,71 +130,71 @@ class Roster:
         if isinstance(roster, str | bool) or not hasattr(roster, "__iter__"):
             raise TypeError(f"expected ids, Slots or a number as the roster, found {roster!r}")
         entries = list(roster)
-        slots = [entry for entry in entries if isinstance(entry, Slots)]
+        declared = [entry for entry in entries if isinstance(entry, Slots)]
         if not entries and roster is getattr(env, "possible_agents", None):
             raise no_agents(env)
-        if not entries or 0 < len(slots) < len(entries):
+        if not entries or 0 < len(declared) < len(entries):
             raise SpecError(f"expected a roster of only ids or only Slots, found {entries!r}")
-        self.has_slots = bool(slots)
-        if slots:
-            each = [(s.count, AgentCodecs(s.observation_space, s.action_space)) for s in slots]
+        self.has_open_slots = bool(declared)
+        if declared:
+            each = [(s.count, AgentCodecs(s.observation_space, s.action_space)) for s in declared]
             kinds_in_order = [codecs for count, codecs in each for _ in range(count)]
-            self.seats = [Seat(f"slot_{i}", codecs) for i, codecs in enumerate(kinds_in_order)]
+            self.slots = [Slot(f"slot_{i}", codecs) for i, codecs in enumerate(kinds_in_order)]
         else:
             if len(set(entries)) < len(entries):
                 twice = next(agent for agent in entries if entries.count(agent) > 1)
                 raise SpecError(f"agent {show_id(twice)} is listed twice")
-            self.seats = [Seat(agent, self._codecs_of(agent)) for agent in entries]
+            self.slots = [Slot(agent, self._codecs_of(agent)) for agent in entries]
         if has_reward_spaces:
             self._shape_rewards(first_agents)
         self._codecs.clear()
-        self._numbers = {seat: number for number, seat in enumerate(self.seats)}
+        self._numbers = {slot: number for number, slot in enumerate(self.slots)}
         self.clear()
 
     def clear(self) -> None:
-        """Empties all seats for a new episode."""
-        for seat in self.seats:
-            seat.agent, seat.occupant = MISSING if self.has_slots else seat.name, 0
-            seat.present = seat.leaving = seat.terminated = seat.truncated = False
-        self.seat_of = {} if self.has_slots else {seat.name: seat for seat in self.seats}
-        self.ever_seated: set[Any] = set()
+        """Empties all slots for a new episode."""
+        for slot in self.slots:
+            slot.agent, slot.occupant = MISSING if self.has_open_slots else slot.name, 0
+            slot.present = slot.leaving = slot.terminated = slot.truncated = False
+        self.slot_of = {} if self.has_open_slots else {slot.name: slot for slot in self.slots}
+        self.ever_present: set[Any] = set()
         self._free: dict[Hashable, list[int]] = {}
         """For each kind, a heap of the numbers of its free slots."""
-        if self.has_slots:
-            for number, seat in enumerate(self.seats):
-                self._free.setdefault(seat.codecs.kind, []).append(number)
+        if self.has_open_slots:
+            for number, slot in enumerate(self.slots):
+                self._free.setdefault(slot.codecs.kind, []).append(number)
 
     def release(self) -> None:
         """Frees the slots of those who left in the step before."""
-        for seat in self.seats:
-            if seat.leaving:
-                seat.leaving = False
-                if self.has_slots:
-                    del self.seat_of[seat.agent]
-                    seat.agent = MISSING
-                    heapq.heappush(self._free[seat.codecs.kind], self._numbers[seat])
+        for slot in self.slots:
+            if slot.leaving:
+                slot.leaving = False
+                if self.has_open_slots:
+                    del self.slot_of[slot.agent]
+                    slot.agent = MISSING
+                    heapq.heappush(self._free[slot.codecs.kind], self._numbers[slot])
 
-    def seat(self, agent: Any) -> Seat:
-        """The seat of an agent who is in the env, which it takes if it is new."""
-        seat = self.seat_of.get(agent) or self._free_slot(agent)
-        if not seat.present:
-            seat.agent, seat.present = agent, True
-            seat.occupant += 1
-            self.seat_of[agent] = seat
-            self.ever_seated.add(agent)
-        return seat
+    def admit(self, agent: Any) -> Slot:
+        """The slot of an agent who is in the env, which it takes if it is new."""
+        slot = self.slot_of.get(agent) or self._free_slot(agent)
+        if not slot.present:
+            slot.agent, slot.present = agent, True
+            slot.occupant += 1
+            self.slot_of[agent] = slot
+            self.ever_present.add(agent)
+        return slot
 
-    def _free_slot(self, agent: Any) -> Seat:
+    def _free_slot(self, agent: Any) -> Slot:
         who = f"agent {show_id(agent)}"
-        if not self.has_slots:
+        if not self.has_open_slots:
             raise SpecError(
                 f"{who} joined, but has no slot: add it to possible_agents or to the roster, or "
                 "pass roster=[Slots(count, observation_space, action_space)]"
             )
         codecs = AgentCodecs(*self._spaces_of(agent))
         if free := self._free.get(codecs.kind):
-            return self.seats[heapq.heappop(free)]
-        if fitting := [seat for seat in self.seats if seat.codecs.kind == codecs.kind]:
+            return self.slots[heapq.heappop(free)]
+        if fitting := [slot for slot in self.slots if slot.codecs.kind == codecs.kind]:
             raise SpecError(
                 f"{who} joined, but all {len(fitting)} slots of its kind are taken: "
                 "give the roster more slots"
@@ -216,13 +217,15 @@ class Roster:
         )
 
     def _shape_rewards(self, first_agents: Sequence[Any]) -> None:
-        """A slot goes by the first agent of its kind, or if the reset had none, of any."""
-        if self.has_slots and not first_agents:
+        """An open slot goes by the first agent of its kind, or if the reset had none, of any."""
+        if self.has_open_slots and not first_agents:
             return
-        firsts = {self._codecs_of(a).kind: a for a in reversed(first_agents) if self.has_slots}
-        for seat in self.seats:
-            agent = firsts.get(seat.codecs.kind, first_agents[0]) if self.has_slots else seat.name
-            seat.reward_shape = tuple(self._env.reward_space(agent).shape or (1,))
+        firsts = {self._codecs_of(a).kind: a for a in reversed(first_agents) if self.has_open_slots}
+        for slot in self.slots:
+            agent = (
+                firsts.get(slot.codecs.kind, first_agents[0]) if self.has_open_slots else slot.name
+            )
+            slot.reward_shape = tuple(self._env.reward_space(agent).shape or (1,))
 
 
 def no_agents(env: Any) -> SpecError:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from marlspec.adapters.pettingzoo.batch import Batch
-from marlspec.adapters.pettingzoo.drivers import RawStep
-from marlspec.adapters.pettingzoo.game import Game
-from marlspec.adapters.pettingzoo.intake import Intake
-from marlspec.adapters.pettingzoo.roster import Roster
+from marlspec.adapters.agents.batch import Batch
+from marlspec.adapters.agents.drivers import RawStep
+from marlspec.adapters.agents.game import Game
+from marlspec.adapters.agents.table import AgentTable
+from marlspec.adapters.agents.value_writer import ValueWriter
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError, show_id, show_some
 from marlspec.data.steps import Step
@@ -27,7 +27,7 @@ _CAME_BACK = (
 
 
 class Blueprint(NamedTuple):
-    """All that the adapter has learnt from a raw env. It answers a `Roster` in that env's place.
+    """All that the adapter has learnt from a raw env. It answers an `AgentTable` in its place.
 
     Attributes:
         spaces: Each agent's observation space and action space.
@@ -52,24 +52,24 @@ class Blueprint(NamedTuple):
         return self.spaces[agent][1]
 
 
-class PettingZooStandIn(StandIn):
-    """It seats, checks and converts as the adapter does, with the same `Game` and `Batch`."""
+class AdaptedStandIn(StandIn):
+    """It admits, checks and converts as the adapter does, with the same `Game` and `Batch`."""
 
     def __init__(self, plan: Blueprint) -> None:
         super().__init__((), plan.specs.device)
         self._plan, self._samplers = plan, plan.samplers
         self.groups, self.kinds = plan.groups, plan.kinds
         self._take_specs(plan.specs.clone())
-        self._roster = Roster(plan, list(plan.spaces), (), False)
-        by_name = {seat.name: seat for seat in self._roster.seats}
-        seats = {group: [by_name[agent] for agent in ids] for group, ids in plan.groups.items()}
-        for group, own in seats.items():
-            for position, seat in enumerate(own):
-                seat.group, seat.position = group, position
+        self._table = AgentTable(plan, list(plan.spaces), (), False)
+        by_name = {slot.name: slot for slot in self._table.slots}
+        slots = {group: [by_name[agent] for agent in ids] for group, ids in plan.groups.items()}
+        for group, own in slots.items():
+            for position, slot in enumerate(own):
+                slot.group, slot.position = group, position
         options = {"masked": plan.masked, "keeps_all_infos": plan.keeps_all_infos}
         self._driver = _Told()
         self._game = Game(
-            plan, self._driver, self._roster, Intake(), seats, state_codec=None, **options
+            plan, self._driver, self._table, ValueWriter(), slots, state_codec=None, **options
         )
         self._present: Sequence[Hashable] = ()
         self._gone: set[Hashable] = set()

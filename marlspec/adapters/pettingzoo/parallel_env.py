@@ -8,9 +8,9 @@ from gymnasium import Space
 from pettingzoo import ParallelEnv
 from tensordict import TensorDict
 
-from marlspec.adapters.pettingzoo.env import PettingZooEnv
-from marlspec.adapters.to_pettingzoo.agents import BridgedAgent, agents_of, read_flag
-from marlspec.adapters.to_pettingzoo.converter import Converter, as_plain
+from marlspec.adapters.agents.env import AdaptedEnv
+from marlspec.adapters.pettingzoo.bridged_agent import BridgedAgent, agents_of, read_flag
+from marlspec.adapters.pettingzoo.converter import Converter, as_plain
 from marlspec.data.errors import SpecError, show_id, show_some
 from marlspec.data.overlay import merge
 from marlspec.data.values import MISSING, describe, lazy_stack
@@ -69,13 +69,13 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._env = inner = env
         while isinstance(inner, TransformedEnv):
             inner = inner.base_env
-        adapter = inner if isinstance(inner, PettingZooEnv) else None
+        adapter = inner if isinstance(inner, AdaptedEnv) else None
         raw = adapter and adapter.unwrapped
         self.metadata = {"name": type(inner).__name__, "render_modes": []}
         self.metadata |= getattr(raw, "metadata", {})
         self.render_mode = getattr(raw, "render_mode", None)
         self._turn_based = adapter is not None and adapter._turn_based
-        self._has_slots = adapter is not None and adapter._roster.has_slots
+        self._has_open_slots = adapter is not None and adapter._table.has_open_slots
 
         self._shared = env.observation_spec.exclude(*env.groups, "state")
         self._has_root_infos = adapter is not None and "info" in self._shared
@@ -87,10 +87,10 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
             for bridged in self._bridged:
                 bridged.name = f"{bridged.group}_{bridged.name}"
         if adapter is not None:
-            order = {seat.name: i for i, seat in enumerate(adapter._roster.seats)}
+            order = {slot.name: i for i, slot in enumerate(adapter._table.slots)}
             self._bridged.sort(key=lambda bridged: order.get(bridged.name, 0))
-        self._bridged_of = dict(self._seated())
-        if not self._has_slots:
+        self._bridged_of = dict(self._in_slots())
+        if not self._has_open_slots:
             self.possible_agents = list(self._bridged_of)
             self.observation_spaces = {a: self.observation_space(a) for a in self._bridged_of}
             self.action_spaces = {a: self.action_space(a) for a in self._bridged_of}
@@ -115,7 +115,7 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._data = self._env.reset(seed=seed, options=options)
         self.agents, self._gone = [], set()
-        if self._has_slots:
+        if self._has_open_slots:
             self._bridged_of = {}
         told = self._take(self._data)
         told = {agent: told[agent] for agent in self.agents}
@@ -157,8 +157,8 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
             raise KeyError(f"no agent {show_id(agent)}; the agents are: {known}")
         return self._bridged_of[agent]
 
-    def _seated(self) -> list[tuple[Any, "BridgedAgent"]]:
-        if not self._has_slots:
+    def _in_slots(self) -> list[tuple[Any, "BridgedAgent"]]:
+        if not self._has_open_slots:
             return [(bridged.name, bridged) for bridged in self._bridged]
         occupants = self._env.occupants
         pairs = [(occupants[bridged.group][bridged.position], bridged) for bridged in self._bridged]
@@ -169,7 +169,7 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         members = {group: data[group].unbind(0) for group in self._env.groups if group in data}
         self._running = finished(self._env, data) is None
         before, told, self.agents = set(self.agents), {}, []
-        for agent, bridged in self._seated():
+        for agent, bridged in self._in_slots():
             own = (
                 members[bridged.group][bridged.position]
                 if bridged.group in members
