@@ -135,14 +135,14 @@ class RemoteEnv(VectorEnv):
         try:
             for i, reply in self._exchange(requests, timeout):
                 if reply:
-                    succeeded, results[i], buffers, news = pickle.loads(reply)
+                    succeeded, results[i], buffer, news = pickle.loads(reply)
                     warned += news
                     if not succeeded:
                         if isinstance(results[i], EnvFailure):
                             raise results[i]
                         raise RuntimeError(f"{self._who(i)} failed:\n{results[i]}")
-                    for sent, view in zip(buffers, self._views[i]):
-                        sent.write_to(view)
+                    if buffer is not None:
+                        buffer.write_to(self._views[i][0])
             self._in_step = True
         except BaseException:
             # Ctrl-C too: with replies still on their way, no later command could be trusted.

@@ -43,7 +43,7 @@ class Reply(NamedTuple):
     succeeded: bool
     result: Any
     """On failure, an `EnvFailure` or a traceback."""
-    buffers: list[SentBuffer]
+    buffer: SentBuffer | None
     warnings: list[Warned]
 
 
@@ -124,11 +124,11 @@ class Worker:
             if name in ("step", "reset"):
                 return self._move(name, arguments, buffers)
             handler = getattr(self, f"_{name}", None) or getattr(self._shard, name)
-            return self._reply(True, handler(*arguments), [])
+            return self._reply(True, handler(*arguments))
         except EnvFailure as failure:
-            return self._reply(False, failure, [])
+            return self._reply(False, failure)
         except Exception:
-            return self._reply(False, traceback.format_exc(), [])
+            return self._reply(False, traceback.format_exc())
 
     def close(self) -> None:
         warnings.showwarning = self._show_warning
@@ -150,10 +150,10 @@ class Worker:
         getattr(shard, name)(*arguments)
         if is_shared and not shard.buffer.objects and not self._warnings:
             return b""
-        return self._reply(True, None, [SentBuffer.of(shard.buffer, self._results, is_shared)])
+        return self._reply(True, None, SentBuffer.of(shard.buffer, self._results, is_shared))
 
-    def _reply(self, succeeded: bool, result: object, buffers: list[SentBuffer]) -> bytes:
-        reply = dumps(Reply(succeeded, result, buffers, self._warnings))
+    def _reply(self, succeeded: bool, result: object, buffer: SentBuffer | None = None) -> bytes:
+        reply = dumps(Reply(succeeded, result, buffer, self._warnings))
         self._warnings.clear()
         return reply
 
