@@ -157,7 +157,9 @@ def clock(**arguments):
 def assert_same(a, b):
     """Equal in form, dtypes and values, non-tensor ones too."""
     assert type(a).__name__ == type(b).__name__
-    if isinstance(a, torch.Tensor):
+    if isinstance(a, ms.Ragged):
+        assert a.dtype == b.dtype and a.equal(b)
+    elif isinstance(a, torch.Tensor):
         torch.testing.assert_close(a, b, rtol=0, atol=0)
     elif isinstance(a, LazyStackedTensorDict) and not isinstance(a, NonTensorStack):
         assert (a.stack_dim, a.batch_size) == (b.stack_dim, b.batch_size)
