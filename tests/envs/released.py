@@ -1,4 +1,4 @@
-"""The envs whose `state_dict` is in `samples/`, as the first release that had one wrote it."""
+"""The envs whose `state_dict` is in `samples/`, as the release of each format wrote it."""
 
 import numpy as np
 import torch
@@ -26,9 +26,16 @@ def narrow():
     return ms.TransformedEnv(speaker(), ms.Compose(cast, ms.RewardSum()))
 
 
-ENVS = {
+def named():
+    tag = ms.from_pettingzoo("mpe2.simple_tag_v4", kinds="name")
+    return ms.TransformedEnv(tag, ms.Compose(ms.Normalize(), ms.ScaleRewards()))
+
+
+V1 = {
     "lazy": lambda: normalized(ms.SerialEnv(2, speaker)),
     "dense": lambda: normalized(ms.from_pettingzoo("mpe2.simple_spread_v4")),
     "masked": lambda: normalized(masked()),
     "narrow": narrow,
 }
+V2 = {"named": named, "masked": V1["masked"]}
+ENVS = {"v1": V1, "v2": V2}

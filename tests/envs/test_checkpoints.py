@@ -85,10 +85,14 @@ def test_a_subclass_keeps_entries_of_its_own_in_a_vector():
     assert resumed.call("raise_level") == [2, 2]
 
 
-@pytest.mark.parametrize("name", released.ENVS)
-def test_a_released_state_loads(name):
-    sample = torch.load(Path(__file__).with_name("samples") / "states_v1.pt")[name]
-    env = released.ENVS[name]()
+@pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version, own in released.ENVS.items() for name in own]
+)
+def test_a_released_state_loads(version, name):
+    sample = torch.load(Path(__file__).with_name("samples") / f"states_{version}.pt")[name]
+    env = released.ENVS[version][name]()
     env.load_state_dict(sample["state"])
     first = env.reset()["agents"].unbind(-1)[-1]["observation"]
     torch.testing.assert_close(first["features"] if name == "masked" else first, sample["first"])
+    if "rewards" in sample:
+        torch.testing.assert_close(env.rollout(8)["next", "agents", "reward"], sample["rewards"])

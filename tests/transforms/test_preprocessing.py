@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces, wrappers
-from marlspec.data.block_stack import BlockStack
 from tensordict import TensorDict
 
 import marlspec as ms
+from marlspec.data.group_stack import GroupStack
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
 from tests.envs.toys import Counting, Scouts, assert_same, clock
 from tests.transforms.worlds import Floats, Returning, Scripted
@@ -80,7 +80,7 @@ def test_no_step_or_restart_makes_members(monkeypatch):
 
     envs = [under(inner, *transforms()) for inner in (make(), ms.SerialEnv(2, make))]
     envs.append(under(under(ms.SerialEnv(2, make), ms.FrameStack(2)), *transforms()))
-    monkeypatch.setattr(BlockStack, "tensordicts", property(lambda _: pytest.fail("members")))
+    monkeypatch.setattr(GroupStack, "tensordicts", property(lambda _: pytest.fail("members")))
     for env in envs:
         assert seeded_rollout(env, 12)["next", "done"].any()
 
