@@ -6,17 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-import torch
-from torch import Tensor
-
 from marlspec.data.errors import Code, Key, SpecError, show_id, show_key, show_some
-from marlspec.data.values import describe, widened
+from marlspec.data.kinds import sorted_by
+from marlspec.data.values import describe
 from marlspec.envs.agents import unique_names
 from marlspec.envs.findings import Finding
 from marlspec.envs.kinds import Kind
 from marlspec.envs.schema import Schema
 from marlspec.specs.leaves.base import Leaf
-from marlspec.training.rows import Picker
 
 AgentPolicy: TypeAlias = Callable[[Any], Any]
 """From the rows of the agents that act to their action, or to a mapping of entries."""
@@ -24,22 +21,21 @@ Policies: TypeAlias = Mapping[Any, AgentPolicy | None]
 
 
 @dataclass(eq=False)
-class Squad:
-    """The agents of one kind that share a callable, or that act at random.
+class Assignment:
+    """A callable, or `None` for random actions, and the agents of one kind that it serves.
 
     Keys here are an agent's own, without the group.
 
     Attributes:
-        chosen: A bool for each agent of the kind; `None` for all of them.
+        members: Where its agents lie within the kind.
         position: That of its first agent, whom messages name.
     """
 
     policy: AgentPolicy | None
     kind: Kind
-    chosen: Tensor | None
+    members: Sequence[int]
     position: int
     agent: Hashable
-    _latest: tuple[Tensor, Picker] | None = None
 
     @cached_property
     def actions(self) -> dict[Key, Leaf]:
@@ -61,24 +57,13 @@ class Squad:
             return "action"
         return names.pop() if len(names) == 1 else None
 
-    def picker(self, acting: Tensor) -> Picker:
-        """For those of its agents that act, by env and then agent, in a flattened column."""
-        if self._latest is None or self._latest[0] is not acting:
-            own = acting
-            if self.chosen is not None:
-                own = acting & widened(self.chosen.to(acting.device), acting)
-            own = own.reshape(len(own), -1)
-            env, agent = own.T.nonzero(as_tuple=True)
-            self._latest = acting, Picker(env.add(agent, alpha=own.shape[1]))
-        return self._latest[1]
-
     def error(self, key: Key, problem: str, code: Code) -> SpecError:
         finding = Finding((*self.kind.path, *key), problem, self.agent, (self.position,), code)
         return finding.error("the policy of ")
 
 
-def line_up(schema: Schema, policies: Policies) -> dict[Kind, list[Squad]]:
-    """The squads of each kind of agent in an unbatched schema.
+def assign(schema: Schema, policies: Policies) -> dict[Kind, list[Assignment]]:
+    """Who is served by which callable, for each kind of agent in an unbatched schema.
 
     Raises:
         KeyError: If a key of `policies` is unknown, or an agent has no policy.
@@ -94,7 +79,7 @@ def line_up(schema: Schema, policies: Policies) -> dict[Kind, list[Squad]]:
         names = {kind: f"kind_{kind.number}" for kind in kinds}
     _check_keys(policies, ids, list(names.values()))
 
-    lineup, unserved = {}, []
+    assignments, unserved = {}, []
     for kind in kinds:
         wider = [key for key in (names.get(kind), kind.group) if key and key in policies]
         agents = [ids[kind.path[0]][position] for position in kind.positions]
@@ -102,13 +87,13 @@ def line_up(schema: Schema, policies: Policies) -> dict[Kind, list[Squad]]:
             unserved += left
             continue
         own = [policies[agent if agent in policies else wider[0]] for agent in agents]
-        lineup[kind] = _squads(kind, own, agents)
+        assignments[kind] = _by_callable(kind, own, agents)
     if unserved:
         raise KeyError(
             f"expected a policy for each agent, found none for {show_some(unserved)}: "
             "give a callable, or None for random actions"
         )
-    return lineup
+    return assignments
 
 
 def _check_keys(policies: Policies, ids: dict[str, list[Hashable]], kinds: list[str]) -> None:
@@ -128,19 +113,18 @@ def _check_keys(policies: Policies, ids: dict[str, list[Hashable]], kinds: list[
             )
 
 
-def _squads(kind: Kind, policies: list[AgentPolicy | None], ids: Sequence[Hashable]) -> list[Squad]:
+def _by_callable(
+    kind: Kind, policies: list[AgentPolicy | None], ids: Sequence[Hashable]
+) -> list[Assignment]:
     # Each reading of `net.act` makes a new method, which equals the others.
     labels = [policy if inspect.ismethod(policy) else id(policy) for policy in policies]
-    distinct, squads = dict.fromkeys(labels), []
-    for label in distinct:
-        first, chosen = labels.index(label), None
-        if len(distinct) > 1:
-            with torch.inference_mode(False):
-                chosen = torch.tensor([own == label for own in labels], device="cpu")
-        squad = Squad(policies[first], kind, chosen, kind.positions[first], ids[first])
-        for key, leaf in squad.actions.items():
-            if leaf.is_dynamic and squad.policy is not None:
+    assignments = []
+    for members in sorted_by(labels).members:
+        first = members[0]
+        own = Assignment(policies[first], kind, members, kind.positions[first], ids[first])
+        for key, leaf in own.actions.items():
+            if leaf.is_dynamic and own.policy is not None:
                 problem = f"expected an action of a fixed shape, found {tuple(leaf.shape)}"
-                raise squad.error(key, f"{problem}: only None can serve it", Code.SHAPE)
-        squads.append(squad)
-    return squads
+                raise own.error(key, f"{problem}: only None can serve it", Code.SHAPE)
+        assignments.append(own)
+    return assignments

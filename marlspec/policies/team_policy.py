@@ -7,23 +7,22 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from marlspec.data.blocks import Block, Values
-from marlspec.data.errors import Key, SpecError
+from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.shapes import Shape
 from marlspec.data.step_form import StepForm
-from marlspec.data.steps import Address, Step, over
-from marlspec.data.values import describe, payload, tensordict_of, wrap_objects
+from marlspec.data.steps import Column, Columns, Step, over
+from marlspec.data.values import describe, is_plain, unwrap_objects, wrap_objects
 from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
 from marlspec.envs.kinds import Kind
 from marlspec.envs.loop import StepPolicy
-from marlspec.policies.mapping import AgentPolicy, Squad, line_up
+from marlspec.policies.mapping import AgentPolicy, Assignment, assign
 from marlspec.policies.outputs import Output, RowForm, in_form, read_output
-from marlspec.training import rows
-from marlspec.training.agents import Agents, with_agent_dim
-from marlspec.training.lives import Side
+from marlspec.policies.rows import RowReader, columns_of
 
 Forms = dict[Key, RowForm]
 
@@ -37,8 +36,8 @@ class TeamPolicy(StepPolicy):
     `"log_prob"` and `("next", "hidden")`. Agents that get no value for an entry hold zeros there,
     except under `"next"` and in the env's own entries, where they keep what they had.
 
-    - The rows are dense, unless the env has dynamic specs: then they may be a lazy stack. Only
-      `None` can serve an action with a dynamic dim.
+    - The rows are one dense tensordict. A leaf with a dynamic dim is a `Ragged`, and texts are
+      non-tensor data. Only `None` can serve an action with a dynamic dim.
     - An action is cast to its spec's dtype. It may be a list, as for texts, or a mapping of a
       composite action's parts. A callable may also return its input, as a `TensorDictModule` does,
       and the entries that it has set are written.
@@ -82,13 +81,13 @@ class TeamPolicy(StepPolicy):
                 f"expected a mapping such as {{'agents': policy}}, found {describe(policies)}"
             )
         self._shared, self._policies = _Shared(env), dict(policies.items())
-        self._line_up()
+        self._assign()
         self.networks = self._networks()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy lines up again at its first step, as it may be in another env."""
+        """A copy assigns the callables again at its first step, as it may be in another env."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_schema": None, "_lineup": {}, "_forms": {}}
+        return state | {"_schema": None, "_readers": {}, "_forms": {}}
 
     def _for_env(self, env: EnvBase) -> Self:
         twin = copy(self)
@@ -105,16 +104,17 @@ class TeamPolicy(StepPolicy):
                 f"{theirs}: make a TeamPolicy of the same callables for this env"
             )
 
-    def _line_up(self) -> None:
-        """Sorts the agents into squads, for the env's specs as they are now."""
+    def _assign(self) -> None:
+        """Finds each agent's callable, for the env's specs as they are now."""
         schema = schema_of(self._shared.env)
-        self._lineup = line_up(schema.unbatched, self._policies)
+        assignments = assign(schema.unbatched, self._policies)
+        self._readers = {kind: list(map(RowReader, own)) for kind, own in assignments.items()}
         self._schema = schema
-        self._form = schema.unbatched.form.with_batch_size(schema.specs.shape)
-        if self._form == schema.form:
+        self._form = schema.unbatched.form.with_batch_size(schema.form.batch_size)
+        if self._form.stacks == schema.form.stacks:
             self._form = schema.form
-        self._forms: dict[Kind, Forms] = {kind: {} for kind in self._lineup}
-        self._draws = any(squad.policy is None for own in self._lineup.values() for squad in own)
+        self._forms: dict[Kind, Forms] = {kind: {} for kind in assignments}
+        self._draws = any(each.policy is None for own in assignments.values() for each in own)
 
     def _networks(self) -> nn.Module:
         if self._schema.names:
@@ -128,50 +128,44 @@ class TeamPolicy(StepPolicy):
                     by_name[name] = module
             return nn.ModuleDict(by_name)
         # In the agents' order, so that a saved state doesn't depend on the order of the mapping.
-        served = [squad.policy for squads in self._lineup.values() for squad in squads]
+        served = [reader.served.policy for own in self._readers.values() for reader in own]
         modules = map(_module_of, [*served, *self._policies.values()])
         return nn.ModuleList({id(m): m for m in modules if m is not None}.values())
 
     def _on_step(self, now: Step) -> Step:
-        env = self._shared.env
-        if schema_of(env) is not self._schema:
-            self._line_up()
-        form = self._form_for(now)
-        own = form.read(now)
-        sides = _sides(own, form)
-        turns = [
-            _Turn(squads, sides[kind.path[0]], self._forms[kind], form.device)
-            for kind, squads in self._lineup.items()
-        ]
+        form = self._form_with(now.form.batch_size)
+        now = form.read(now)
+        outputs = [_KindOutputs(own, now, self._forms[kind]) for kind, own in self._readers.items()]
 
         # Nothing is refused from here on.
-        drawn = stepping.draw(env, own) if self._draws else None
-        random = {} if drawn is None else _sides(form.read(drawn), form)
-        shared = _shared_forms(turns)
-        entries: dict[Address, Values] = {}
-        following: dict[Address, Values] = {}
-        for turn in turns:
-            kind = turn.kind
-            self._forms[kind] = turn.forms
-            for key, values in turn.written(shared[kind.path], random.get(kind.path[0])).items():
+        drawn = form.read(stepping.draw(self._shared.env, now)) if self._draws else None
+        shared = _shared_forms(outputs)
+        entries: Columns = {}
+        following: Columns = {}
+        for own in outputs:
+            kind, holder = own.kind, own.holder
+            self._forms[kind] = own.forms
+            for key, column in own.written(shared[kind.path], drawn).items():
                 if key[0] == "next":
-                    following[kind.path + key[1:], kind.number] = values
+                    following[kind.path + key[1:], holder] = column
                 else:
-                    entries[kind.path + key, kind.number] = values
-        written = form.step(entries)
-        if following:
-            written = written._replace(next=form.step(following))
+                    entries[kind.path + key, holder] = column
+        written = Step(entries, form, Step(following, form) if following else None)
         return written if drawn is None else over(drawn, written)
 
-    def _form_for(self, now: Step) -> StepForm:
-        """The env's form, with the batch size of the data."""
-        batch_size = now.tensordict().batch_size if now.form is None else now.form.batch_size
+    def _form_for(self, tensordict: TensorDictBase) -> StepForm:
+        return self._form_with(tuple(tensordict.batch_size))
+
+    def _form_with(self, batch_size: Shape) -> StepForm:
+        """The form of the env's steps as its specs are now, with this batch size."""
+        if schema_of(self._shared.env) is not self._schema:
+            self._assign()
         if batch_size == self._form.batch_size:
             return self._form
         if self._draws:
             raise SpecError(
                 f"expected data of the env's batch size {self._form.batch_size} to draw random "
-                f"actions for, found {describe(now.tensordict())}"
+                f"actions for, found batch size {batch_size}"
             )
         return self._form.with_batch_size(batch_size)
 
@@ -199,7 +193,7 @@ class _Shared:
         return self
 
 
-class _Turn:
+class _KindOutputs:
     """One kind in one step: it calls the callables, and checks what they return.
 
     Keys are an agent's own. Rows are numbered by agent and then by env, as they lie in a column.
@@ -208,36 +202,34 @@ class _Turn:
         forms: The form of each entry, other than actions, that its callables have ever written.
     """
 
-    def __init__(
-        self, squads: list[Squad], side: Side, forms: Forms, device: torch.device | None
-    ) -> None:
-        self.kind, self.forms = squads[0].kind, forms
-        self.actions, self.given = squads[0].actions, squads[0].given
-        self._agents, self._device = side.agents, device
-        self._shape = (self.kind.rows[0], *side.agents.lead)
+    def __init__(self, readers: list[RowReader], now: Step, forms: Forms) -> None:
+        self._first = first = readers[0].served
+        self.kind, self.holder, self.forms = first.kind, readers[0].holder, forms
+        self.actions, self.given = first.actions, first.given
+        self._columns, self._device = columns_of(now, self.holder), now.form.device
+        self._shape = (self.kind.rows[0], *now.form.batch_size)
         self._count = math.prod(self._shape)
-        self._outputs: list[tuple[Tensor, Output, Squad]] = []
+        self._outputs: list[tuple[Tensor, Output, Assignment]] = []
         self._random: Tensor | None = None
-        acting = side.acting(self.kind.number)
-        for squad in squads:
-            picker = squad.picker(acting)
-            if squad.policy is None:
-                self._random = picker.index
+        for reader in readers:
+            index, served = reader.acting(self._columns, now), reader.served
+            if served.policy is None:
+                self._random = index
                 continue
-            own, given = side.agents.picked(self.kind.number, picker)
-            output = read_output(squad.policy(given), given, own, squad)
-            self._outputs.append((picker.index, output, squad))
+            rows = reader.rows(self._columns, now.form)
+            output = read_output(served.policy(rows.tensordict), rows, served)
+            self._outputs.append((index, output, served))
         if not self._has_known_forms():
             self._settle_forms()
 
-    def written(self, others: Forms, drawn: Side | None) -> dict[Key, Values]:
+    def written(self, others: Forms, drawn: Step | None) -> dict[Key, Column]:
         """All that the kind's agents get.
 
         Args:
             others: Entries that other kinds write.
-            drawn: The group's random actions.
+            drawn: Random actions for all agents.
         """
-        found: dict[Key, Values] = {}
+        found: dict[Key, Column] = {}
         for key, leaf in self.actions.items():
             if leaf.dtype is None:
                 found[key] = self._objects(key, leaf.shape, drawn)
@@ -260,7 +252,7 @@ class _Turn:
         """Brings each entry to one form: the one it has had, or else that of its first rows."""
         self.forms = forms = dict(self.forms)
         # An output without rows counts only if nothing else tells the form.
-        for index, output, squad in sorted(self._outputs, key=lambda found: not len(found[0])):
+        for index, output, served in sorted(self._outputs, key=lambda found: not len(found[0])):
             for key in [key for key in output if key not in self.actions]:
                 had = self._had(key)
                 if had is not None:
@@ -268,7 +260,7 @@ class _Turn:
                 elif key not in forms:
                     forms[key] = self._widest(key, RowForm.of(output[key]))
                 if len(index):
-                    output[key] = in_form(output[key], forms[key], key, squad)
+                    output[key] = in_form(output[key], forms[key], key, served)
 
     def _widest(self, key: Key, form: RowForm) -> RowForm:
         for index, output, _ in self._outputs:
@@ -280,15 +272,20 @@ class _Turn:
         """The rows that agents without a new value keep."""
         if key[0] != "next" and key not in self.given:
             return None
-        had = self._agents.get(self.kind.number, key[1:] if key[0] == "next" else key)
-        return None if had is None else had.flatten(0, len(self._shape) - 1)
+        had = self._columns.get(key[1:] if key[0] == "next" else key)
+        if had is None:
+            return None
+        if not is_plain(had):
+            problem = "expected an entry that is a tensor of one fixed shape in all agents"
+            raise self._first.error(key, f"{problem}, since no other can be written", Code.SHAPE)
+        return had.flatten(0, len(self._shape) - 1)
 
     def _has_room_for(self, key: Key) -> bool:
         """Whether another kind's entry leaves this kind's own keys alone."""
         own = (*self.forms, *self.actions, *self.given)
         return not any(key[: len(other)] == other[: len(key)] for other in own)
 
-    def _column(self, key: Key, form: RowForm, drawn: Side | None) -> Tensor:
+    def _column(self, key: Key, form: RowForm, drawn: Step | None) -> Tensor:
         """The callables' rows in their places, among random ones, kept ones or zeros."""
         device = self._device or form.device
         new: list[tuple[Tensor, Tensor]] = []
@@ -298,8 +295,10 @@ class _Turn:
             if key in output and index.numel():
                 new.append((index, output[key]))
         if drawn is not None and self._random is not None:
-            everyone = drawn.agents.get(self.kind.number, key)
-            assert everyone is not None
+            everyone = drawn.columns[self.kind.path + key, self.holder]
+            assert isinstance(everyone, Tensor)
+            if self._random.numel() == self._count:
+                return everyone
             random = everyone.reshape(self._count, *form.shape)[self._random.to(everyone.device)]
             new.append((self._random, random))
         values = self._had(key)
@@ -312,59 +311,34 @@ class _Turn:
     def _as_column(self, values: Tensor, form: RowForm) -> Tensor:
         """The rows of all agents, which come by env and then by agent, as a column."""
         agents, *envs = self._shape
-        if agents == 1 or not envs:
+        if not envs:
+            return values
+        if agents == 1:
             return values.reshape(shape=(*self._shape, *form.shape))
         return values.reshape(shape=(*envs, agents, *form.shape)).movedim(len(envs), 0)
 
-    def _objects(self, key: Key, shape: torch.Size, drawn: Side | None) -> list[Any]:
+    def _objects(self, key: Key, shape: torch.Size, drawn: Step | None) -> list[Any]:
         """Each agent's non-tensor actions."""
         actions = np.full((self._count, *shape), None)
         if drawn is not None and self._random is not None:
-            own = rows.taken(drawn.agents.table(self.kind.number), self._random)
-            if isinstance(own, Block):
-                actions[self._random.numpy(force=True)] = own.find(key)
-            else:
-                actions[self._random.tolist()] = rows.objects([payload(r.get(key)) for r in own])
+            each = drawn.columns[self.kind.path + key, self.holder]
+            everyone = np.stack([unwrap_objects(own, (*self._shape[1:], *shape)) for own in each])
+            random = self._random.numpy(force=True)
+            actions[random] = everyone.reshape(actions.shape)[random]
         for index, output, _ in self._outputs:
             actions[index.numpy(force=True)] = output[key]
         actions = actions.reshape(*self._shape, *shape)
         return [wrap_objects(actions[i, ...]) for i in range(len(actions))]
 
 
-def _sides(step: Step, form: StepForm) -> dict[str, Side]:
-    """Each group of a step, to read a kind at a time."""
-    batch = form.batch_size
-    if step.extras is None:
-        outside, blocks = form.blocks(step.columns)
-        sides = {
-            name: Side(Agents(own, form.groups[name].kinds, (name,)), outside)
-            for name, own in blocks.items()
-            if own[0].shape == batch
-        }
-        if len(sides) == len(form.groups):
-            return sides
-    root, sides = step.tensordict(), {}
-    for name, (kinds, _) in form.groups.items():
-        shape = (*batch, kinds.count)
-        if name in root.keys():
-            node = with_agent_dim(root.get(name), len(batch), (name,))
-        else:
-            # An env may show everything at the root, and have only actions in its group.
-            node = tensordict_of({}, shape)
-        if node.batch_size != shape:
-            raise SpecError(f"key {name!r}: expected batch size {shape}, found {describe(node)}")
-        sides[name] = Side(Agents(node, kinds, (name,)), root)
-    return sides
-
-
-def _shared_forms(turns: list[_Turn]) -> dict[Key, Forms]:
+def _shared_forms(outputs: list[_KindOutputs]) -> dict[Key, Forms]:
     """For each group: what any of its kinds writes under `"next"`, and any kind outside that."""
     everywhere: Forms = {}
-    by_group: dict[Key, Forms] = {turn.kind.path: {} for turn in turns}
-    for turn in turns:
-        for key, form in turn.forms.items():
+    by_group: dict[Key, Forms] = {own.kind.path: {} for own in outputs}
+    for own in outputs:
+        for key, form in own.forms.items():
             if key[0] == "next":
-                by_group[turn.kind.path].setdefault(key, form)
-            elif key not in turn.given:
+                by_group[own.kind.path].setdefault(key, form)
+            elif key not in own.given:
                 everywhere.setdefault(key, form)
     return {group: everywhere | own for group, own in by_group.items()}

@@ -1,22 +1,20 @@
 """The view with one dense tensordict per kind."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
 
 from marlspec.data.errors import Code, SpecError, show_some
-from marlspec.data.teams import dense_form, entries_of
-from marlspec.data.values import describe, tensordict_of
+from marlspec.data.teams import entries_of
+from marlspec.data.values import describe
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import agent_names, is_lazy_group, named_kinds
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
-from marlspec.views.kind import fault
-from marlspec.views.team import Team, as_nested, leading_of, leading_of_dense
+from marlspec.views.dense import Leading, fault, leading_of_dense
+from marlspec.views.team import Team
 
 
 class ByKind:
@@ -26,7 +24,10 @@ class ByKind:
     kinds' first members. Each has its members along the agent dim, in the team's order.
 
     Data may have any leading dims and any subset of the keys. A key that the spec lacks is carried
-    along for each kind whose members all hold it in one shape and dtype, and otherwise left out.
+    along. The members of a kind must all hold it in one shape and dtype, or all lack it.
+
+    A leaf with a dynamic dim is a `Ragged`, there and back. It may also come in as a plain tensor,
+    whose lists have one length, as a list of tensors, or in a lazy stack.
 
     Args:
         stack: A stack of composites, or an env, whose `kinds` give the names. A dense composite is
@@ -41,9 +42,10 @@ class ByKind:
         members: By kind's name, the agents' positions.
 
     Raises:
-        SpecError: If the spec has a dynamic dim, or a stack of unlike members inside a member; or
-            unless each member is of one named kind, whose members have equal specs.
+        SpecError: If the spec has a stack of unlike members inside a member; or unless each member
+            is of one named kind, whose members have equal specs.
 
+    >>> import torch
     >>> from marlspec import UnboundedContinuousTensorSpec as Real
     >>> scout, tank = CompositeSpec(observation=Real(3)), CompositeSpec(observation=Real(5))
     >>> team = torch.stack([scout, tank, scout])
@@ -69,29 +71,23 @@ class ByKind:
             team = Team(stack, members)
         else:
             raise TypeError(f"expected a group only with an env, found {group!r} with a spec")
-        self._team, self._kinds = team, dict(zip(team.names, team.kinds))
+        self._team, self._forms = team, dict(zip(team.names, team.forms))
         self._shape = team.shape[: team.dim]
-        entries = {name: kind.spec.clone() for name, kind in self._kinds.items()}
+        entries = {name: form.spec.clone() for name, form in self._forms.items()}
         self.spec = CompositeSpec(entries, shape=self._shape, device=team.device)
         self.specs: dict[str, CompositeSpec] = {
             name: take(spec, team.dim, 0) for name, spec in entries.items()
         }
-        self.members = {name: list(kind.members) for name, kind in self._kinds.items()}
+        self.members = {name: list(form.members) for name, form in self._forms.items()}
 
     def __call__(self, data: TensorDictBase) -> TensorDict:
-        """The dense form of `data`. It may share memory with that, for all kinds or for none."""
-        blocks, lead = self._team.split(data)
-        axis, batch = len(lead.shape) + self._team.dim, (*lead.shape, *self._shape)
-        laid_out: Callable[[Tensor], Tensor]
-        if not axis and self._team.holds_as_they_lie(data):
-            laid_out = _as_it_is
-        elif len(blocks) == 1:
-            laid_out = Tensor.contiguous
-        else:
-            # Else a write in place would reach just those kinds that happen to need no copy.
-            laid_out = _copy
-        dense = {name: dense_form(b, axis, laid_out) for name, b in zip(self._kinds, blocks)}
-        return tensordict_of(dense, batch, lead.device, lead.names_for(len(batch)))
+        """The dense form of `data`. Its leaves are views or copies, as those of `reshape` are.
+
+        Raises:
+            SpecError: If an entry doesn't fit its spec, or the members of a kind differ in one.
+        """
+        parts, lead = self._team.parts_of(data)
+        return lead.tensordict(dict(zip(self._forms, parts)), self._shape)
 
     def inverse(self, dense: TensorDictBase | Mapping[str, Any]) -> TensorDictBase:
         """The team's data from a tensordict or a dict of kinds.
@@ -107,29 +103,22 @@ class ByKind:
         given = entries_of(dense)
         if given is None:
             raise SpecError(f"expected a tensordict or a dict of kinds, found {describe(dense)}")
-        for name in given:
-            if name not in self._kinds:
-                problem = f"expected only the kinds {show_some(list(self._kinds))}"
+        filled = {}
+        for name, part in given.items():
+            if name not in self._forms:
+                problem = f"expected only the kinds {show_some(list(self._forms))}"
                 raise fault((str(name),), problem, code=Code.UNDECLARED)
-        parts = {name: as_nested(part) for name, part in given.items()}
-        filled = [(self._kinds[name], part) for name, part in parts.items() if list(part.keys())]
+            part = self._forms[name].nested(part)
+            if entries_of(part):
+                filled[name] = part
         if filled:
-            lead = leading_of_dense(filled)
+            lead = leading_of_dense([(self._forms[name], part) for name, part in filled.items()])
         else:
             batch = tuple(getattr(dense, "batch_size", ()))
-            lead = leading_of(dense, batch[: len(batch) - len(self._shape)])
-        blocks = [
-            kind.read(parts.get(name, {}), lead, (name,)) for name, kind in self._kinds.items()
-        ]
-        return self._team.join(blocks, lead)
+            lead = Leading.of(dense, batch[: len(batch) - len(self._shape)])
+        forms = self._forms.items()
+        parts = [form.read(filled.get(name, {}), lead, (name,)) for name, form in forms]
+        return self._team.join(parts, lead)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._team!r})"
-
-
-def _as_it_is(tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)

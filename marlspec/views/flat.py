@@ -30,8 +30,8 @@ from marlspec.specs.leaves.interface import (
 from marlspec.specs.leaves.interval import Interval
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.specs.mapping import leaves_of
-from marlspec.views.kind import Positions, fault
-from marlspec.views.team import simplified, stacks_in
+from marlspec.views.dense import Positions, fault
+from marlspec.views.team import require_fixed_shapes, simplified, stacks_in
 
 
 class Flat:
@@ -145,6 +145,7 @@ def _is_index(leaf: object) -> bool:
 
 def _prepared(given: TensorSpec) -> Any:
     """The spec as a dense composite or one stack, in which each member has a single width."""
+    require_fixed_shapes(given)
     spec = simplified(given)
     if isinstance(spec, CompositeSpec) and any(
         _is_index(leaf) and leaf.ndim - choices_ndim(leaf) < spec.ndim

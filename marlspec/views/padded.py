@@ -1,8 +1,5 @@
 """The view with every key at its largest size."""
 
-# Or the annotations of the nested functions would be worked out in every call.
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,27 +8,25 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.blocks import Block, Values
 from marlspec.data.errors import Code, Key, SpecError, show_dtype
-from marlspec.data.layout import Leading, Record
+from marlspec.data.group import Entries, are_alike, joined, stacked_along
 from marlspec.data.shapes import Shape, spliced
-from marlspec.data.teams import dense_form, members_of
-from marlspec.data.values import MISSING_ENTRY
+from marlspec.data.values import MISSING, MISSING_ENTRY, table_of
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.views.kind import Kind, fault
+from marlspec.views.dense import LEAVE_OUT, DenseForm, fault, leading_of_dense, show_form
 from marlspec.views.padding import WAY_OUT, Padding
-from marlspec.views.team import Team, as_nested, leading_of_dense
+from marlspec.views.team import Team, require_fixed_shapes
 
 Parts = Sequence[Any]
-"""What each kind has under one key; `None` for a kind that has nothing there."""
+"""What each kind has under one key; `MISSING` for a kind that has nothing there."""
 
 
 class Padded:
     """A team's data as one dense tensordict, with every key at its largest size.
 
     Data may have any leading dims and any subset of the keys. A key that the spec lacks is carried
-    along if all members hold it in one shape and dtype, and otherwise left out.
+    along. All members must hold it, in one shape and dtype.
 
     An env's own `"action_mask"` is padded like any other key. That lines up with the attribute
     `action_mask` for a single index, but not for multi-discrete actions of different sizes: use
@@ -70,13 +65,18 @@ class Padded:
     def __init__(self, stack: TensorSpec, value: float = 0) -> None:
         if not isinstance(value, int | float | np.number) or np.isnan(float(value)):
             raise SpecError(f"expected a number other than NaN to pad with, found {value!r}")
+        require_fixed_shapes(stack)
         self._team = team = Team(stack)
-        keys = dict.fromkeys(key for kind in team.kinds for key in kind.leaves)
+        keys = dict.fromkeys(key for kind in team.forms for key in kind.leaves)
         self.spec = self._nested_composites(keys)
         self._paddings = {key: Padding(team, key, value) for key in keys}
         for key, padding in self._paddings.items():
             self.spec[key] = padding.spec
-        self._everyone = Kind(range(team.shape[team.dim]), self.spec, team.dim)
+        self._everyone = DenseForm(range(team.shape[team.dim]), self.spec, team.dim)
+        self._empty_nodes = {
+            form: {key for key, _ in _shapes_in(form.spec, ()) if key and not form.spec[key].keys()}
+            for form in team.forms
+        }
         self.mask = _holding(self.spec, {key: p.mask for key, p in self._paddings.items()})
         options = {key: padding.options() for key, padding in self._paddings.items()}
         # Options may run across batch dims, so these nest without the composites' own.
@@ -88,26 +88,22 @@ class Padded:
         self.action_mask = _holding(self.spec.empty(), per_agent)
 
     def __call__(self, data: TensorDictBase) -> TensorDict:
-        """The dense form of `data`, with which it may share memory."""
-        blocks, lead = self._team.split(data)
+        """The dense form of `data`. Its leaves are views or copies, as those of `reshape` are.
 
-        def pad(record: Record, name: str, parts: Parts) -> Values | Mapping[str, Parts] | None:
-            key = (*record.at.key, name)
-            if key in self._paddings:
-                return self._pad(key, parts, lead.shape)
-            if Block in map(type, parts):
-                return _side_by_side(parts)
-            return self._team.joined(parts)
-
-        padded = self._everyone.map(_side_by_side(blocks), pad, lead)
-        return dense_form(padded, len(lead.shape) + self._team.dim)
+        Raises:
+            SpecError: If an entry doesn't fit its spec, or has none and differs among the members.
+        """
+        parts, lead = self._team.parts_of(data)
+        return self._everyone.read(self._padded(parts, (), lead.shape), lead)
 
     def inverse(self, dense: TensorDictBase | Mapping[Any, Any]) -> TensorDictBase:
         """The team's data without the padding: lazy unless there is one kind."""
-        dense = as_nested(dense)
+        dense = self._everyone.nested(dense)
         lead = leading_of_dense([(self._everyone, dense)])
         whole = self._everyone.read(dense, lead)
-        return self._team.join([self._cropped(whole, k, lead) for k in self._team.kinds], lead)
+        forms = self._team.forms
+        parts = [form.read(self._cropped(whole, form, (), lead.shape), lead) for form in forms]
+        return self._team.join(parts, lead)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._team!r})"
@@ -116,7 +112,7 @@ class Padded:
         """The spec without leaves. A nested composite keeps the shape that its owners agree on."""
         team, dim = self._team, self._team.dim
         found: dict[Key, set[Shape]] = {}
-        for kind in team.kinds:
+        for kind in team.forms:
             for key, shape in _shapes_in(kind.spec, ()):
                 if key in leaves:
                     problem = f"expected a leaf like other members, found a composite: {WAY_OUT}"
@@ -130,56 +126,82 @@ class Padded:
                 nodes[key[:-1]][key[-1]] = nodes[key]
         return nodes[()]
 
-    def _pad(self, key: Key, parts: Parts, lead: Shape) -> Values | None:
+    def _padded(self, nodes: Parts, above: Key, lead: Shape) -> Entries:
+        """The entries of all members, from each kind's tensordict under a key."""
+        tables = [{} if node is MISSING else table_of(node) for node in nodes]
+        entries: Entries = {}
+        for name in {name: None for table in tables for name in table}:
+            key, parts = (*above, name), [table.get(name, MISSING) for table in tables]
+            if key in self._paddings:
+                entries[name] = self._pad(key, parts, lead)
+            elif all([part is MISSING or type(part) is TensorDict for part in parts]):  # noqa: C419
+                entries[name] = self._padded(parts, key, lead)
+            else:
+                entries[name] = self._carried(key, parts, len(lead) + self._team.dim)
+        return entries
+
+    def _carried(self, key: Key, parts: Parts, axis: int) -> Any:
+        """An entry that no spec has, for all members."""
+        if are_alike(parts, axis):
+            return joined(parts, self._team.kinds, axis, axis)
+        firsts = [form.members[0] for form in self._team.forms]
+        model = next(i for i, part in enumerate(parts) if part is not MISSING)
+        other = next(i for i, part in enumerate(parts) if not are_alike([parts[model], part], axis))
+        expected, found = show_form(parts[model], axis), show_form(parts[other], axis)
+        problem = f"expected {expected} like member {firsts[model]}, found {found}"
+        raise fault(key, f"{problem}: use ByKind, or {LEAVE_OUT}", (firsts[other],))
+
+    def _pad(self, key: Key, parts: Parts, lead: Shape) -> Any:
+        if len(parts) == 1:
+            return parts[0]
         padding, axis = self._paddings[key], len(lead) + self._team.dim
-        owned = [(kind, part) for kind, part in zip(self._team.kinds, parts) if key in kind.leaves]
-        first = next((part for _, part in owned if part is not None), None)
-        if first is None or len(parts) == 1:
-            return first
-        for kind, part in owned:
-            if part is None:
-                raise fault(key, MISSING_ENTRY, kind.members[:1], Code.MISSING)
-            if padding.dtype is not None and part.dtype is not first.dtype:
-                expected, found = show_dtype(first.dtype), show_dtype(part.dtype)
-                problem = f"expected dtype {expected} like other members, found {found}"
-                raise fault(key, problem, kind.members[:1], Code.DTYPE)
+        owned = []
+        for form, part in zip(self._team.forms, parts):
+            if key in form.leaves and part is not MISSING:
+                owned.append((form, part))
+            elif key in form.leaves:
+                raise fault(key, MISSING_ENTRY, form.members[:1], Code.MISSING)
+            elif part is not MISSING:
+                problem = "expected no entry where the padding goes, as its spec has none"
+                raise fault(key, f"{problem}: use ByKind", form.members[:1], Code.UNDECLARED)
+        first = owned[0][1]
         if padding.dtype is None:
-            held = {i: x for kind, part in owned for i, x in zip(kind.members, members_of(part))}
-            nothing = NonTensorData(None, batch_size=members_of(first)[0].shape)
-            return [held[i] if i in held else nothing.clone() for i in self._everyone.members]
+            held = {i: x for form, part in owned for i, x in zip(form.members, part.unbind(axis))}
+            nothing = NonTensorData(None, batch_size=spliced(first.shape, axis, axis + 1))
+            values = [held[i] if i in held else nothing.clone() for i in self._everyone.members]
+            return stacked_along(values, axis)
         dtype = padding.dtype if padding.widened else first.dtype
         whole = torch.full((*lead, *padding.shape), padding.fill, dtype=dtype, device=first.device)
-        whole = whole.movedim(axis, 0)
-        for kind, part in owned:
-            kind.put(whole, 0, part.to(dtype))
+        for form, part in owned:
+            if part.dtype is not first.dtype:
+                expected, found = show_dtype(first.dtype), show_dtype(part.dtype)
+                problem = f"expected dtype {expected} like other members, found {found}"
+                raise fault(key, problem, form.members[:1], Code.DTYPE)
+            form.put(whole, axis, part.to(dtype))
         return whole
 
-    def _cropped(self, whole: Block, kind: Kind, lead: Leading) -> Block:
-        """One kind's part of the padded block, without the padding."""
-
-        def crop(record: Record, name: str, values: Values) -> Values | Mapping[str, Values] | None:
-            if isinstance(values, Block):
-                return values.entries
-            key = (*record.at.key, name)
-            if key in self._paddings and key not in kind.leaves:
-                return None
-            if isinstance(values, list):
-                return [values[i] for i in kind.members]
-            node = record.entries.get(name)
-            shape = kind.shapes.get(node) if isinstance(node, int) else None
-            if shape is None:
-                return kind.take(values, 0, values.shape)
-            part = kind.take(values, 0, (0, *lead.shape, *shape))
-            return part.to(kind.leaves[key].dtype) if self._paddings[key].widened else part
-
-        return kind.map(whole.entries, crop, lead)
-
-
-def _side_by_side(parts: Parts) -> dict[str, Parts]:
-    """The entries of those parts that are blocks."""
-    tables = [part.entries if type(part) is Block else {} for part in parts]
-    names = dict.fromkeys(name for table in tables for name in table)
-    return {name: [table.get(name) for table in tables] for name in names}
+    def _cropped(self, whole: TensorDict, form: DenseForm, above: Key, lead: Shape) -> Entries:
+        """One kind's part of the padded entries, without the padding."""
+        entries: Entries = {}
+        axis = len(lead) + self._team.dim
+        for name, entry in table_of(whole).items():
+            key = (*above, name)
+            leaf = form.leaves.get(key)
+            if type(entry) is TensorDict:
+                inner = self._cropped(entry, form, key, lead)
+                if inner or key in self._empty_nodes[form]:
+                    entries[name] = inner
+            elif leaf is None and key in self._paddings:
+                continue
+            elif not isinstance(entry, Tensor):
+                members = entry.unbind(axis)
+                entries[name] = stacked_along([members[i] for i in form.members], axis)
+            elif leaf is None:
+                entries[name] = form.take(entry, axis, entry.shape)
+            else:
+                part = form.take(entry, axis, (*lead, *leaf.shape))
+                entries[name] = part.to(leaf.dtype) if self._paddings[key].widened else part
+        return entries
 
 
 def _shapes_in(spec: CompositeSpec, key: Key) -> Iterator[tuple[Key, Shape]]:

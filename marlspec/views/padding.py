@@ -20,7 +20,7 @@ from marlspec.specs.leaves.discrete import (
 from marlspec.specs.leaves.interface import choices_ndim, choices_of, interval_of, placeholder
 from marlspec.specs.leaves.interval import limits
 from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedDiscreteTensorSpec
-from marlspec.views.kind import Kind, fault
+from marlspec.views.dense import DenseForm, fault
 from marlspec.views.team import Team
 
 WAY_OUT = "use ByKind or Flat, or leave it out with spec.exclude(key)"
@@ -30,15 +30,15 @@ class Padding:
     """One key of a team at its largest size.
 
     Attributes:
-        owners: The kinds that have the key, each with the spec of its block.
+        owners: The kinds that have the key, each with the spec of its members side by side.
         mask: True on real entries.
         fill: What the other entries hold.
         widened: Whether `spec` has another dtype than the owners, in order to hold `fill`.
     """
 
     def __init__(self, team: Team, key: Key, value: float) -> None:
-        self.owners: list[tuple[Kind, Any]] = [
-            (kind, kind.leaves[key]) for kind in team.kinds if key in kind.leaves
+        self.owners: list[tuple[DenseForm, Any]] = [
+            (kind, kind.leaves[key]) for kind in team.forms if key in kind.leaves
         ]
         self._key, self._dim, self._first = key, team.dim, self.owners[0][1]
         self._require_alike()
@@ -50,7 +50,7 @@ class Padding:
         self.fill = 0 if self._first.dtype is torch.bool or self.is_full else value
         self.dtype = self._choose_dtype()
         self.widened = self.dtype is not self._first.dtype
-        self.spec: Leaf = self._first if len(team.kinds) == 1 else self._make_spec()
+        self.spec: Leaf = self._first if len(team.forms) == 1 else self._make_spec()
 
     def options(self) -> Tensor | None:
         """Which options exist, laid out as a mask for `spec`; `None` if this is no choice."""
@@ -152,7 +152,7 @@ class Padding:
         return counts, needed.reshape(-1, *ending).amax(0)
 
     def _spread(self, values: Sequence[Tensor], fill: float) -> Tensor:
-        """Each owner's value over its block, and `fill` elsewhere."""
+        """Each owner's value over its part, and `fill` elsewhere."""
         whole = torch.full(self.shape, fill, dtype=values[0].dtype, device=self._first.device)
         for (kind, leaf), value in zip(self.owners, values):
             kind.put(whole, self._dim, value.to(whole.device).expand(leaf.shape))
