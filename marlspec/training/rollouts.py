@@ -1,5 +1,6 @@
 """Checking a rollout, bringing its groups into the one form, and reading their entries."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ def require_group(rollout: TensorDictBase, group: str) -> None:
 
 
 def flags_and_rewards(rollout: TensorDictBase, group: str) -> TensorDictBase:
-    """A rollout that is dense in its steps, with at least the root's and a group's flags and rewards.
+    """The rollout, dense in its steps, with at least the root's and a group's flags and rewards.
 
     If the data has to be copied for that, all else is left out, and so may differ among steps.
     """
@@ -113,17 +114,21 @@ def _flag_keys(root: TensorDictBase, name: str) -> list[Key]:
 
 def any_flag(root: TensorDictBase, key: Key) -> Tensor:
     """For each env and step, whether any flag under this key is set, by any agent that has one."""
-    node = root.get(key[:-1], None) if len(key) > 1 else root
-    holders = node.group.tensordicts if type(node) is GroupStack else [node]
-    flags = [
-        holder.get(key[-1]).bool().reshape(*root.batch_size, -1)
-        for holder in holders
-        if key[-1] in holder.keys()
-    ]
+    flags = [flag.bool().reshape(*root.batch_size, -1) for flag in _tensors_under(root, key)]
     if not flags:
         return everywhere(root, False)
     whole = flags[0] if len(flags) == 1 else torch.cat(flags, -1)
     return whole[..., 0] if whole.shape[-1] == 1 else whole.any(-1)  # type: ignore[no-any-return]
+
+
+def _tensors_under(entry: Any, key: Key) -> Iterator[Tensor]:
+    """The tensor under a key, or each kind's if the way leads through a lazy group."""
+    if not key:
+        if is_plain(entry):
+            yield entry
+    elif is_node(entry):
+        for holder in entry.group.tensordicts if type(entry) is GroupStack else [entry]:
+            yield from _tensors_under(holder.get(key[0], None), key[1:])
 
 
 def everywhere(root: TensorDictBase, value: bool) -> Tensor:
@@ -141,11 +146,14 @@ def groups_of(rollout: TensorDictBase) -> list[str]:
     for name, node in rollout.items():
         if name == "next" or not is_node(node):
             continue
-        if node.ndim == rollout.ndim + 1:
-            found.append(name)
-        elif "action" in node.keys() and ("next", name, "reward") in rollout.keys(True):
+        if node.ndim == rollout.ndim + 1 or _is_paid_for_actions(rollout, name):
             found.append(name)
     return found
+
+
+def _is_paid_for_actions(rollout: TensorDictBase, name: str) -> bool:
+    keys = rollout.keys(True)
+    return (name, "action") in keys and ("next", name, "reward") in keys
 
 
 def is_in_one_form(node: Any, ndim: int) -> bool:

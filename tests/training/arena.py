@@ -249,3 +249,29 @@ def odd_rollout():
         own = {"lidar": {"range": numbers.to(torch.uint16)}, "none": torch.ones(2, 7, 0)}
         side["agents"].unbind(2)[1].update(own | {"text": texts})
     return rollout
+
+
+def random_lists(shape, *item):
+    lengths = torch.randint(4, shape)
+    return ms.Ragged(torch.randint(1, 9, (int(lengths.sum()), *item)).float(), lengths)
+
+
+def with_lists(rollout):
+    """Adds lists: at the root, for all agents, in a nested node, and for the last agent alone."""
+    for side in rollout, rollout["next"]:
+        group = side["agents"]
+        side["lists"] = random_lists(side.shape)
+        group["lists"] = random_lists(group.shape, 2)
+        group["near", "lists"] = random_lists(group.shape)
+        if isinstance(group, LazyStackedTensorDict):
+            group[..., -1]["own_lists"] = random_lists(side.shape, 3)
+    return rollout
+
+
+def with_few_flags(rollout):
+    """Takes flags and rewards from the second agent, which then goes by what is left."""
+    rollout["next", "reward"] = torch.randint(5, (*rollout.shape, 1)).float()
+    for side in rollout, rollout["next"]:
+        for name in "mask", "observed", "occupant", "terminated", "reward":
+            side["agents"][..., 1].pop(name, None)
+    return rollout

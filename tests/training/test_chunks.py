@@ -9,12 +9,21 @@ from hypothesis import strategies as st
 from tensordict import TensorDict, lazy_stack, tensorclass
 
 import marlspec as ms
-from tests.training.arena import Arena, entries, envs, holed, has_no_members, odd_rollout, quickly
+from tests.training.arena import (
+    Arena,
+    entries,
+    envs,
+    has_no_members,
+    holed,
+    odd_rollout,
+    quickly,
+    with_lists,
+)
 
 
 def blank(value):
     if isinstance(value, dict):
-        return {name: blank(inner) for name, inner in value.items()}
+        return {name: [] if "lists" in name else blank(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [blank(inner) for inner in value]
     return None if isinstance(value, str) else 0
@@ -55,8 +64,19 @@ def test_steps_that_lie_apart(widths):
 
 
 def test_shapes_that_change_over_time():
-    steps = lazy_stack([TensorDict(seen=torch.ones(size)) for size in (1, 3, 2)])
+    steps = lazy_stack([TensorDict(lists=torch.ones(size)) for size in (1, 3, 2)])
     assert_matches_the_loop(steps, 2)
+
+
+@pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
+def test_lists_are_empty_in_padding(widths):
+    rollout = with_lists(Arena(widths, (2,)).rollout(5, break_when_any_done=False))
+    found = ms.chunks(rollout, 3)
+    filled, lists = found["filled"], found["agents", "lists"]
+    assert not lists.lengths()[~filled].any() and not found["lists"].lengths()[~filled].any()
+    assert torch.equal(lists.values(), rollout["agents", "lists"].values())
+    for step, source in zip(found[filled].exclude("filled"), rollout.reshape(-1), strict=True):
+        assert entries(step) == entries(source)
 
 
 def test_exclusive_keys_and_texts():

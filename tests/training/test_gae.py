@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from torchrl.objectives.value import GAE
 
 import marlspec as ms
@@ -17,12 +17,14 @@ from tests.training.arena import (
     Arena,
     cut,
     envs,
-    holed,
     has_no_members,
+    holed,
     quickly,
     runs_of,
     tracks,
     vector,
+    with_few_flags,
+    with_lists,
 )
 
 
@@ -77,9 +79,26 @@ def test_every_way_of_holding_a_rollout(widths):
 
     rollout, steps, members = run(), run(return_contiguous=False), run()
     members["agents"].unbind(-1)
-    for held in (steps, members):
+    plain = run()
+    for side in plain, plain["next"]:
+        side["agents"] = lazy_stack(side["agents"].unbind(2), 2)
+    for held in steps, members, plain, with_lists(run()):
         assert_matches_the_loop(rollout, held=held)
     assert all(map(has_no_members, steps.tensordicts))
+
+
+def test_other_keys_may_differ_from_step_to_step():
+    rollout = Arena().rollout(9, break_when_any_done=False)
+    steps = [step.clone() for step in rollout.unbind(0)]
+    for time, step in enumerate(steps):
+        step[f"note_{time}"] = torch.zeros(time)
+        step["next", "agents"][1]["seen"] = torch.zeros([1] * time)
+    assert_matches_the_loop(rollout, held=lazy_stack(steps))
+
+
+@pytest.mark.filterwarnings(LATE)
+def test_flags_and_rewards_that_only_some_kinds_have():
+    assert_matches_the_loop(with_few_flags(Arena().rollout(20, break_when_any_done=False)))
 
 
 def test_it_equals_torchrl_where_everyone_always_acts():
@@ -195,7 +214,11 @@ def test_a_group_without_its_batch_dim_and_a_root_without_flags():
     rollout = TensorDict(agents={"action": torch.zeros(3, 2)}, next={"agents": after}, batch_size=3)
     values = torch.zeros(3, 2)
     # Any agent's flag ends the episode of an env without root flags.
-    assert ms.gae(rollout, values, values, gamma=1, lmbda=1).target.T.tolist() == [[2, 1, 1]] * 2
+    for held in rollout, lazy_stack(rollout.unbind(0)):
+        assert ms.gae(held, values, values, gamma=1, lmbda=1).target.T.tolist() == [[2, 1, 1]] * 2
+    steps = lazy_stack(rollout.set(("next", "reward"), torch.ones(3, 1)).unbind(0))
+    found = ms.gae(steps.exclude(("next", "agents")), values, values, gamma=1, lmbda=1)
+    assert found.target.T.tolist() == [[3, 2, 1]] * 2
 
 
 @pytest.fixture(scope="module")

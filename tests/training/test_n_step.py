@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
@@ -16,12 +16,14 @@ from tests.training.arena import (
     cut,
     entries,
     envs,
-    holed,
     has_no_members,
+    holed,
     odd_rollout,
     quickly,
     runs_of,
     tracks,
+    with_few_flags,
+    with_lists,
 )
 
 GAMMA = 0.5
@@ -116,7 +118,10 @@ def test_every_way_of_holding_a_rollout(widths):
     members = run()
     for side in members, members["next"]:
         side["agents"].unbind(-1)
-    for held in run(return_contiguous=False), members, run().lock_():
+    plain = run()
+    for side in plain, plain["next"]:
+        side["agents"] = lazy_stack(side["agents"].unbind(2), 2)
+    for held in run(return_contiguous=False), members, plain, run().lock_():
         assert_matches_the_loop(run(), 3, held)
 
 
@@ -127,6 +132,21 @@ def test_shapes_that_change_over_time():
             side["state"] = torch.ones(size)
             side["agents"][1]["seen"] = torch.ones(size)
     assert_matches_the_loop(rollout, 3)
+
+
+@pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
+def test_lists(widths):
+    rollout = with_lists(Arena(widths, (2,)).rollout(9, break_when_any_done=False))
+    result, before = assert_matches_the_loop(rollout, 3), entries(rollout)
+    for side in result, result["next"]:
+        for own in side["agents", "lists"].flatten():
+            own.zero_()
+    assert entries(rollout) == before
+
+
+@pytest.mark.filterwarnings(LATE)
+def test_flags_and_rewards_that_only_some_kinds_have():
+    assert_matches_the_loop(with_few_flags(Arena().rollout(20, break_when_any_done=False)), 3)
 
 
 def test_exclusive_keys_texts_and_a_state():

@@ -7,10 +7,21 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import lazy_stack
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, box
-from tests.training.arena import LATE, Arena, cut, entries, envs, quickly, tracks
+from tests.training.arena import (
+    LATE,
+    Arena,
+    cut,
+    entries,
+    envs,
+    quickly,
+    tracks,
+    with_few_flags,
+    with_lists,
+)
 
 
 def plain_rows(own, times):
@@ -48,6 +59,32 @@ def test_any_rollout_cut_anywhere(env, steps, data):
                 assert found["next", name].tolist() == expected
         # What is kept is a copy.
         piece.zero_()
+
+
+@pytest.mark.filterwarnings(LATE)
+@pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
+def test_lists_and_flags_that_only_some_kinds_have(widths):
+    rollout = with_lists(Arena(widths, (2,)).rollout(12, break_when_any_done=False))
+    if len(set(widths)) > 1:
+        with_few_flags(rollout)
+    turns, everyone = ms.OwnTurns(), tracks(rollout)
+    for start, stop in (0, 1), (1, 2), (2, 7), (7, 12):
+        for found, own in zip(turns(rollout[:, start:stop]), everyone, strict=True):
+            assert isinstance(found["lists"], ms.Ragged)
+            rows = plain_rows(own, range(start, stop))
+            for row, (track, move, reward) in zip(found.unbind(0), rows, strict=True):
+                assert entries(row.exclude("next")) == entries(track.own["before"][move.time])
+                added = {"reward": [reward], "terminated": [track.terminated[move.outcome]]}
+                assert entries(row["next"]) == entries(track.own["after"][move.outcome]) | added
+
+
+def test_vector_rewards_whose_size_differs_among_kinds():
+    rollout = Arena().rollout(12, break_when_any_done=False)
+    expected, factors = ms.own_turns(rollout), [torch.arange(1.0, size) for size in (3, 4, 3)]
+    for agent, factor in zip(rollout["next", "agents"].unbind(1), factors):
+        agent["reward"] = agent["reward"] * factor
+    for found, own, factor in zip(ms.own_turns(rollout), expected, factors, strict=True):
+        assert torch.equal(found["next", "reward"], own["next", "reward"] * factor)
 
 
 def test_a_late_reward_is_in_no_row():
@@ -102,12 +139,11 @@ def test_a_rollout_that_does_not_follow_is_refused_and_changes_nothing():
         (rest.clone().set(("agents", "new"), rest[action]), "'new'.*expected no such entry"),
         (rest.clone().set(action, rest[action].float()), "int64.*found.*float32"),
         (rest.clone().set(reward, torch.ones(3, 2, 2)), r"'reward'.*shape \(1,\).*shape \(2,\)"),
-        (env.rollout(2, return_contiguous=False), "found steps that lie apart"),
         (head, "goes on from the last one"),
     ]:
         with pytest.raises(ms.SpecError, match=message):
             turns(wrong)
-    for found, expected in zip(turns(rest), undisturbed(rest)):
+    for found, expected in zip(turns(lazy_stack(rest.unbind(0))), undisturbed(rest)):
         assert len(found) == 2 and (found == expected).all()
     assert [len(own) for own in turns(rollout)] == [3, 3]
 

@@ -7,7 +7,17 @@ from hypothesis import strategies as st
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import Role, Together
-from tests.training.arena import Arena, cut, envs, holed, has_no_members, quickly, runs_of, tracks
+from tests.training.arena import (
+    Arena,
+    cut,
+    envs,
+    has_no_members,
+    holed,
+    quickly,
+    runs_of,
+    tracks,
+    with_lists,
+)
 
 
 def summed(env, steps):
@@ -56,6 +66,15 @@ def test_vector_rewards_keep_their_dims():
     key = "next", "agents", "episode_reward"
     rollout[key] = rollout[key] * torch.tensor([1, 2])
     assert ms.episode_returns(rollout)[0].tolist() == [[3, 6], [3, 6]]
+
+
+def test_lists_and_sums_whose_size_differs_among_kinds():
+    rollout = summed(Arena(), 20)
+    expected, factors = ms.episode_returns(rollout), [torch.arange(1.0, n) for n in (3, 4, 3)]
+    for agent, factor in zip(with_lists(rollout)["next", "agents"].unbind(1), factors):
+        agent["episode_reward"] = agent["episode_reward"] * factor
+    for found, own, factor in zip(ms.episode_returns(rollout), expected, factors, strict=True):
+        assert len(own) and torch.equal(found, own[:, None] * factor)
 
 
 def test_a_newcomer_who_outlives_the_rollout_with_the_root_reward_gets_a_warning():
