@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +27,7 @@ from tensordict._reductions import _reduce_td
 from tensordict.base import (
     _NESTED_TENSORS_AS_LISTS,
     _NESTED_TENSORS_AS_LISTS_NONTENSOR,
+    BEST_ATTEMPT_INPLACE,
     NO_DEFAULT,
     _register_tensor_class,
 )
@@ -33,8 +35,8 @@ from tensordict.utils import _compact_body, _compact_render, _unravel_key_to_tup
 from torch import Tensor
 
 from marlspec.data.errors import SpecError, plural, show_dtype, show_some
-from marlspec.data.group import Entries, Group, are_alike, form_of
-from marlspec.data.kinds import Kinds, along, crossed, kinds_of, one_kind
+from marlspec.data.group import Entries, Group, are_alike, form_of, joined
+from marlspec.data.kinds import Kinds, along, crossed, kinds_of, one_kind, sorted_by
 from marlspec.data.members import Members, are_like_nodes, is_parameter
 from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape, spliced
@@ -282,16 +284,38 @@ class GroupStack(Plain):  # type: ignore[misc]
         if all(entry is MISSING for entry in entries):
             return self._default_get(key, default)
         if are_alike(entries, group.dim):  # As after a cast to one dtype.
+            if self.is_locked:
+                return joined(entries, group.kinds, group.dim, group.dim)
             group.divide(key, entries)
             self._show(key)
             return table_of(group.shared)[key]
+        if all(entry is MISSING or type(entry) is TensorDict for entry in entries):
+            return self._node_of_some(entries)
         if all(is_tensor_collection(entry) and not is_non_tensor(entry) for entry in entries):
             return self.as_plain()._get_str(key, default)
         raise _uneven(key, entries, group)
 
+    def _node_of_some(self, nodes: Sequence[Any]) -> "GroupStack":
+        """A nested node that some agents lack, who get an empty one. It takes no new entries."""
+        group = self._group
+        shared = tensordict_of({}, self.batch_size, self.device, names_of(self))
+        rest = [{} if node is MISSING else table_of(node.copy()) for node in nodes]
+        return GroupStack.of(Group.of(group.kinds, group.dim, shared, rest)).lock_()  # type: ignore[no-any-return]
+
+    def _plain_leaf(self, key: Any) -> Any:
+        """A lazy stack of groups prints an entry by this, which must not fail for any key."""
+        entries = [x for x in self.group.by_kind(key) if isinstance(x, Tensor)]
+        if entries and not self._is_everyones(key):
+            return torch.Size([-1]), entries
+        return super()._plain_leaf(key)
+
     def _is_everyones(self, key: str) -> bool:
         entries = self._group.by_kind(key)
         return key in table_of(self._group.shared) or all(x is not MISSING for x in entries)
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(tensordict.requires_grad for tensordict in self.group.tensordicts)
 
     def _to_tensordict(self, *, retain_none: Any) -> Any:
         return TensorDictBase._to_tensordict(self, retain_none=retain_none)
@@ -326,6 +350,8 @@ class GroupStack(Plain):  # type: ignore[misc]
         group = self.group
         if not (validated or isinstance(value, list)):
             value, validated = self._validate_value(value, key=key), True
+        if inplace is BEST_ATTEMPT_INPLACE and not self._is_everyones(key):
+            inplace = False
         if inplace is not False and key in table_of(group.shared) and validated:
             group.shared._set_str(key, value, inplace=inplace, validated=True, **how)
         elif inplace is False and validated and not self.is_locked and _can_share(value, group.dim):
@@ -419,11 +445,21 @@ class GroupStack(Plain):  # type: ignore[misc]
         return None
 
     def _setitem_index(self, index: Any, value: Any) -> None:
+        if isinstance(value, int | float):
+            value = torch.full_like(self[index], value)
         if not self._assign_at(index, value):
             super()._setitem_index(index, value)
 
+    def _set_at_str(self, key: str, value: Any, index: Any, **how: Any) -> Any:
+        if not isinstance(value, int | float):
+            return super()._set_at_str(key, value, index, **how)
+        self._select(key)[index] = value
+        return self
+
     def _update_at_(self, source: Any, index: Any, **how: Any) -> Any:
-        if how["keys_to_update"] is None and self._assign_at(index, source):
+        # Here an ellipsis reaches over a leaf's own dims too.
+        has_gap = type(index) is tuple and any(item is Ellipsis for item in index[:-1])
+        if how["keys_to_update"] is None and not has_gap and self._assign_at(index, source):
             return self
         return super()._update_at_(source, index, **how)
 
@@ -482,7 +518,11 @@ class GroupStack(Plain):  # type: ignore[misc]
     def _select(self, *keys: Any, inplace: bool = False, strict: bool = False, **_: Any) -> Any:
         if strict:
             self._stand_in().select(*keys)  # For tensordict's error.
-        return self._narrowed(lambda td: td._select(*keys, strict=False, inplace=inplace), inplace)
+        result = self._narrowed(lambda x: x._select(*keys, strict=False, inplace=inplace), inplace)
+        if not inplace:  # tensordict lists the keys in the order in which they were selected.
+            order = [name for key in keys for name in _unravel_key_to_tuple(key)[:1]]
+            result._group.orders = [order] * len(result._group.parts)
+        return result
 
     def _exclude(self, *keys: Any, inplace: bool = False, **_: Any) -> Any:
         return self._narrowed(lambda td: td._exclude(*keys, inplace=inplace), inplace)
@@ -509,6 +549,9 @@ class GroupStack(Plain):  # type: ignore[misc]
         reshapes = (
             how.get("batch_size") is not None or how.get("names", NO_DEFAULT) is not NO_DEFAULT
         )
+        if how.get("is_leaf") is _NESTED_TENSORS_AS_LISTS_NONTENSOR and how.get("out") is None:
+            # `consolidate` gives each member views of one storage, which a copy would leave.
+            return _as_it_lies(self.as_plain()._apply_nest(fn, *others, **how))
         if others or by_member or reshapes or not how.get("checked") or how.get("out") is not None:
             return super()._apply_nest(fn, *others, **how)
         group = self.group
@@ -582,8 +625,10 @@ class GroupStack(Plain):  # type: ignore[misc]
         at = self._item_of_agents(items)
         chosen, rest = items[at], items[:at] + items[at + 1 :]
         positions = range(self.batch_size[self.stack_dim])
+        if all(map(_is_everything, items)):
+            return self
         if _is_everything(chosen):
-            return self._each(lambda td: _rows(td, items), self._indexed(items)[1])
+            return self._each(itemgetter(_trimmed(items)), self._indexed(items)[1])
         if type(chosen) is int and all(map(_is_everything, rest)):
             return self._views().get(positions[chosen])
         if type(chosen) is slice and (chosen.step or 1) > 0 and positions[chosen]:
@@ -756,6 +801,21 @@ def grouped(data: Any) -> Any:
     return GroupStack(*data.tensordicts, stack_dim=data.stack_dim, stack_dim_name=data._td_dim_name)
 
 
+def _as_it_lies(stack: Any) -> Any:
+    """A plain lazy stack as a group without a copy: each member is a kind, and shares no leaf."""
+    if type(stack) is not Plain or not are_like_nodes(stack.tensordicts):
+        return stack
+    dim, members = stack.stack_dim, stack.tensordicts
+    shared = tensordict_of({}, stack.batch_size, stack.device, named(stack.names))
+    rest = [table_of(member.unsqueeze(dim)) for member in members]
+    for name in members[0].keys():
+        if are_like_nodes(member.get(name, None) for member in members):
+            table_of(shared)[name] = _as_it_lies(stack.get(name))
+    rest = [{n: x for n, x in own.items() if n not in table_of(shared)} for own in rest]
+    orders = [list(member.keys()) for member in members]
+    return GroupStack.of(Group.of(sorted_by(range(len(members))), dim, shared, rest, orders))
+
+
 def _has_parameters(node: TensorDict) -> bool:
     nested = (entry for entry in table_of(node).values() if type(entry) is TensorDict)
     return any(map(is_parameter, table_of(node).values())) or any(map(_has_parameters, nested))
@@ -828,11 +888,11 @@ def _dims_used(item: Any) -> int:
     return item.ndim if isinstance(item, Tensor) and item.dtype is torch.bool else 1
 
 
-def _rows(tensordict: TensorDict, items: tuple[Any, ...]) -> Any:
-    """`tensordict[items]` as a new tensordict, also where the index takes everything."""
-    while items and _is_everything(items[-1]):
+def _trimmed(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """An index without the full slices at its end, which would only cost time."""
+    while _is_everything(items[-1]):
         items = items[:-1]
-    return tensordict.copy() if all(map(_is_everything, items)) else tensordict[items]
+    return items
 
 
 def _dim_after_reshape(old: Shape, dim: int, new: Shape) -> int | None:
