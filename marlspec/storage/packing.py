@@ -32,6 +32,9 @@ from marlspec.storage import limits
 from marlspec.storage.document import Node, inside, show
 from marlspec.storage.stacks import as_group, converted, group_of
 
+VERSION = 3
+"""Of the saves that are written."""
+
 # safetensors lacks some of these, so all are stored as their bytes.
 _AS_BYTES = (
     *(torch.complex32, torch.complex64, torch.complex128),
@@ -50,7 +53,7 @@ _MOST_ITEMS = 2**53 - 1
 def pack(data: Any) -> tuple[str, dict[str, Tensor]]:
     """The layout of `data`, and copies of its elements by the name of their dtype."""
     packer = _Packer()
-    tree = packer.layout(data, (), ())
+    tree = {"version": VERSION, **packer.layout(data, (), ())}
     layout = json.dumps(tree, allow_nan=False, separators=(",", ":"), default=np.generic.item)
     pools = {_NAMES[dtype]: _pool(dtype, tensors) for dtype, tensors in packer.tensors.items()}
     # Changes in place can leave a tensordict in a state that its constructor refuses. That must

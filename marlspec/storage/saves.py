@@ -21,12 +21,12 @@ from marlspec.specs.base import TensorSpec
 from marlspec.storage.atomic import is_vacant, replacing
 from marlspec.storage.document import Node, inside, require_format
 from marlspec.storage.mapped import mapped_parts
-from marlspec.storage.packing import pack, unpack
+from marlspec.storage.packing import VERSION, pack, unpack
 from marlspec.storage.spec_file import parse_spec, to_json
 
 # Everything is in one file, so that one rename replaces a save and a reader never sees a mix.
 _FILE = "marlspec.safetensors"
-_FORMAT, _VERSION = "marlspec.save", 3
+_FORMAT = "marlspec.save"
 _HEADER, _LAYOUT, _SPEC = "marlspec", "layout.json", "spec.json"
 
 
@@ -63,7 +63,7 @@ def save(path: str | os.PathLike[str], data: Any, spec: TensorSpec | None = None
     if spec is not None:
         parts[_SPEC] = _as_tensor(to_json(spec))
     checksums = {name: _checksum(part) for name, part in parts.items()}
-    header = {"format": _FORMAT, "version": _VERSION, "sha256": checksums}
+    header = {"format": _FORMAT, "version": VERSION, "sha256": checksums}
     with replacing(folder, _FILE) as file:
         # safetensors makes files that only their owner can read, whatever the umask.
         file.touch()
@@ -110,13 +110,16 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, TensorS
         raise SpecError(f"{path}: not a save: expected a folder with the file {_FILE}")
     with inside(file):
         metadata, parts = mapped_parts(file) if mmap else _read_parts(file)
-        _require_intact(metadata, parts, checked=(_LAYOUT, _SPEC) if mmap else parts)
+        version = _checked_version(metadata, parts, checked=(_LAYOUT, _SPEC) if mmap else parts)
         spec = None
         if _SPEC in parts:
             with inside(_SPEC):
                 spec = parse_spec(_as_bytes(parts[_SPEC]).tobytes(), torch.device("cpu"))
         with inside(_LAYOUT):
             layout = Node.parse(_as_bytes(parts[_LAYOUT]).tobytes())
+            # No checksum covers the header, so from version 3 on the layout repeats the number.
+            if (own := layout.fields().get("version")) is not None and own.value != version:
+                raise own.unexpected(f"{version}, as in the header")
             return unpack(layout, parts, copy=not mmap), spec
 
 
@@ -153,13 +156,13 @@ def _read_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return start.get("__metadata__") or {}, parts
 
 
-def _require_intact(
+def _checked_version(
     metadata: dict[str, Any], parts: dict[str, Tensor], checked: Collection[str]
-) -> None:
-    """Raises unless the parts are those that the header lists, and the `checked` ones unchanged."""
+) -> int:
+    """The header's version, if it lists just these parts and the `checked` ones are unchanged."""
     with inside("header"):
         header = Node.parse(str(metadata.get(_HEADER, "{}")))
-        require_format(header, _FORMAT, _VERSION)
+        require_format(header, _FORMAT, VERSION)
         checksums = header["sha256"].fields()
     for name in sorted({_LAYOUT, *checksums, *parts}):
         if name not in parts:
@@ -167,6 +170,7 @@ def _require_intact(
         expected = checksums.get(name)
         if expected is None or (name in checked and expected.value != _checksum(parts[name])):
             raise SpecError(f"part {name!r} fails its checksum: the file was edited or damaged")
+    return header["version"].integer(1)
 
 
 def _checksum(part: Tensor) -> str:

@@ -27,11 +27,11 @@ def converted(stack: LazyStackedTensorDict) -> TensorDictBase:
 
 
 def as_group(stack: LazyStackedTensorDict) -> LazyStackedTensorDict:
-    """A copy of a plain stack as a group, if that keeps all that a save does. Else the stack.
+    """A copy of a plain stack as a group, if its members fit one and aren't steps. Else itself.
 
     Unlike `grouped`, it keeps the key order and the dim names of each member.
     """
-    if type(stack) is not LazyStackedTensorDict:
+    if type(stack) is not LazyStackedTensorDict or stack._td_dim_name == "time":
         return stack
     members, dim = stack.tensordicts, stack.stack_dim
     outlines = [_outline(member, 0) for member in members]

@@ -44,9 +44,9 @@ def test_inspect_marks_keys_and_keeps_names_as_text():
     assert [row[1] for row in table[4:]] == [names[1], names[2], "... 3 more", names[6]]
     assert [row[2:] for row in table[1:6]] == [
         ["observation.[b]track", "(-1,)", "int64", "one of 7", "exclusive, dynamic"],
-        ["observation.eye", "(2,)", "float32", "[0, 9]", "ragged"],
+        ["observation.eye", "(2,)", "float32", "[0, 9]", "uneven"],
         ["action", "()", "int64", "one of 2", ""],
-        ["observation.eye", "(3,)", "float32", "[0, 9]", "ragged"],
+        ["observation.eye", "(3,)", "float32", "[0, 9]", "uneven"],
         ["action", "()", "int64", "one of 2", ""],
     ]
 

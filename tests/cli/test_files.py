@@ -42,6 +42,15 @@ def test_ranges_span_all_agents_and_leave_out_nans(tmp_path):
     assert ["[/team].lost", "float32", "", "", "2"] in table
 
 
+def test_lists_show_the_range_of_their_lengths(tmp_path):
+    seen = ms.Ragged(torch.tensor([4, -2, 9, 1]), [3, 0, 1])
+    table = inspected(tmp_path, [TensorDict(seen=seen, x=[5, 6, 7]), TensorDict(seen=seen[2:])])
+    assert table[-2:] == [
+        ["seen", "int64", "-2", "9", "0", "0..3"],
+        ["x", "int64", "5", "7", "0", ""],
+    ]
+
+
 def test_a_list_of_episodes_counts_as_so_many_envs(tmp_path):
     env = ms.from_pettingzoo("tests.cli.toy_envs:Team")
     episodes = [env.rollout(steps, return_contiguous=False) for steps in (4, 1)]

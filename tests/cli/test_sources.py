@@ -79,7 +79,7 @@ def test_state_is_the_adapters_even_if_the_factory_has_such_a_parameter():
 def test_a_batch_is_shown_as_one_env():
     output = run("inspect", *SOURCES["vmas"]).stdout
     assert "Batch size: (3,)" in output
-    assert ["1", "listener_0", "observation", "(11,)", "float32", "any", "ragged"] in rows(output)
+    assert ["1", "listener_0", "observation", "(11,)", "float32", "any", "uneven"] in rows(output)
 
 
 def test_slots_in_a_vector_keep_their_occupants_apart():

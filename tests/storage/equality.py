@@ -1,15 +1,17 @@
 """Stricter than `==`, which overlooks dtypes, laziness, key order and dim names."""
 
 import torch
-from marlspec.data.block_stack import stack_dim_name
-from tensordict import LazyStackedTensorDict, NonTensorData
+from tensordict import LazyStackedTensorDict, NonTensorData, is_non_tensor
 
-from marlspec import CompositeSpec, LazyStackedTensorSpec
-from tests.data.teams import peek
+from marlspec import CompositeSpec, LazyStackedTensorSpec, Ragged
+from marlspec.data.ragged import element_shape, items_of, sizes_of
+from marlspec.data.values import unwrap_objects
 
 
 def anatomy(data):
-    """Everything that a save must keep, as plain values. It makes no members."""
+    """Everything that a save must keep, as plain values."""
+    if isinstance(data, Ragged):
+        return element_shape(data), anatomy([items_of(data), *sizes_of(data)])
     if isinstance(data, torch.Tensor):
         copy = torch.empty(data.numel(), dtype=data.dtype)
         copy.view(data.shape).copy_(data.detach())
@@ -17,13 +19,24 @@ def anatomy(data):
     if isinstance(data, list):
         return [anatomy(item) for item in data]
     # A stack whose members name their dims differently has no names to give.
-    names = stack_dim_name(data) if isinstance(data, LazyStackedTensorDict) else data.names
+    names = data._td_dim_name if isinstance(data, LazyStackedTensorDict) else data.names
     form = type(data).__name__, data.batch_size, names, data.device
     if isinstance(data, NonTensorData):
         return *form, repr(data.data)
     if isinstance(data, LazyStackedTensorDict):
-        return *form, data.stack_dim, anatomy(list(peek(data)))
+        return *form, data.stack_dim, anatomy(list(data.tensordicts))
     return *form, [(name, anatomy(entry)) for name, entry in data.items()]
+
+
+def contents(data):
+    """The values under each key of each member, whatever form they are in."""
+    if isinstance(data, torch.Tensor):
+        return data.dtype, repr(data.tolist())
+    if is_non_tensor(data):
+        return unwrap_objects(data, data.shape).tolist()
+    if isinstance(data, LazyStackedTensorDict):
+        return list(map(contents, data.tensordicts))
+    return {name: contents(entry) for name, entry in data.items()}
 
 
 def outline(spec):

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 
 import marlspec as ms
-from tests.data.teams import in_blocks, parent_of, team
+from tests.data.teams import is_group, parent_of, team
 from tests.storage.equality import anatomy
 from tests.storage.test_saves import FILE, small
 
@@ -23,7 +23,7 @@ def test_neither_a_write_nor_a_later_save_crosses_over(tmp_path):
     data = parent_of(team(lead=(4,)))
     ms.save(tmp_path, data)
     content, first, second = (tmp_path / FILE).read_bytes(), mapped(tmp_path), mapped(tmp_path)
-    assert in_blocks(first[torch.tensor([3, 0])])
+    assert is_group(first[torch.tensor([3, 0])])
     first.zero_()
     assert not first["agents", "reward"].any()
     assert (tmp_path / FILE).read_bytes() == content

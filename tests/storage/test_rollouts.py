@@ -37,6 +37,9 @@ def test_rollouts_load_equal_in_a_new_process(tmp_path):
             rollout = env.rollout(6, return_contiguous=name != "dynamic")
             ms.save(tmp_path / name, rollout, env.specs)
             assert ms.load(tmp_path / name)[1] == env.specs
+            if name == "dynamic":
+                env.set_seed(0)
+                rollout = next(env.batches(6))
             expected.append(repr((anatomy(rollout), env.specs.to_json())))
     command = [sys.executable, "-c", LOADER, *(tmp_path / name for name in makers)]
     found = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)

@@ -16,7 +16,7 @@ from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, lazy_st
 import marlspec as ms
 from marlspec import SpecError, load, save
 from tests import strategies
-from tests.storage.equality import anatomy
+from tests.storage.equality import anatomy, contents
 
 FILE = "marlspec.safetensors"
 
@@ -108,8 +108,8 @@ def test_rollouts_keep_their_layout_and_dim_names(tmp_path, batch, join):
         data = lazy_stack([step(t, batch) for t in range(3)], len(batch))
     else:
         data = torch.stack([step(1, batch) for _ in range(3)], len(batch))
-    data.names = [*["env"] * len(batch), "time"]
-    assert assert_round_trip(tmp_path, data).names[-1] == "time"
+    data.names = [*["env"] * len(batch), "step"]
+    assert assert_round_trip(tmp_path, data).names[-1] == "step"
 
 
 def test_names_of_nested_entries_stay_their_own(tmp_path):
@@ -123,7 +123,9 @@ def test_names_of_nested_entries_stay_their_own(tmp_path):
 @given(strategies.composites(batch=(2,)) | strategies.composite_stacks())
 def test_samples_stacked_in_time_round_trip(tmp_path_factory, spec):
     folder, steps = tmp_path_factory.mktemp("save"), [spec.rand(), spec.rand()]
-    assert_round_trip(folder, lazy_stack(steps, spec.ndim, stack_dim_name="time"))
+    assert_round_trip(folder, lazy_stack(steps, spec.ndim))
+    save(folder, lazy_stack(steps, stack_dim_name="time"))
+    assert list(map(contents, load(folder)[0].unbind(0))) == list(map(contents, steps))
 
 
 @pytest.mark.parametrize("start", [1, 2])
@@ -278,7 +280,7 @@ def rewrite(folder, old, new, **pools):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "header: version: format version 3 is newer than 2"),
+        ('"version": 3', '"version": 4', "header: version: format version 4 is newer than 3"),
         ('"version": 1', '"version": 2', "spec.json: version: format version 2 is newer than 1"),
         ('"float32": "', '"float32": "0', "part 'float32' fails its checksum"),
         ("[3]", f"[{10**15}]", "layout.json: entries.x: the file has too few float32 elements"),
