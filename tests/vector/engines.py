@@ -125,8 +125,27 @@ def assert_no_illegal_move_is_drawn_and_a_refused_one_steps_no_env(env):
     assert env.step(current)["next", "agents", "action_mask"].sum() == 24
 
 
+def assert_a_dynamic_dim_that_is_not_the_first_keeps_its_place(env):
+    for in_workers in False, True:
+        batch = next(env.batches(6, in_workers=in_workers))
+        lidar = batch["next", "agents"][..., 0]["lidar"]
+        assert type(lidar) is ms.Ragged
+        expected = [torch.full((3, t + 1, 2), float(t)).tolist() for t in (1, 2, 3, 4, 1, 2)]
+        assert lidar.tolist() == [expected] * 3
+
+
+def assert_texts_and_options_travel(env):
+    assert_only_finished_envs_restart_and_returned_data_stays(env)
+    for contiguous in True, False:
+        options = {"in_workers": True, "return_contiguous": contiguous, "options": {"a": 1}}
+        batch = next(env.batches(3, **options))
+        notes = [[batch[i, t]["agents"][0]["info", "note"] for t in range(3)] for i in range(2)]
+        assert notes == [["0 {'a': 1}", "1 None", last] for last in ("2 None", "0 {'a': 1}")]
+
+
 CHECKS = {
-    "talking": assert_only_finished_envs_restart_and_returned_data_stays,
+    "busy": assert_a_dynamic_dim_that_is_not_the_first_keeps_its_place,
+    "talking": assert_texts_and_options_travel,
     "tictactoe": assert_no_illegal_move_is_drawn_and_a_refused_one_steps_no_env,
 }
 ENDINGS = {"busy": "raise", "speaker": "die", "talking": "hang", "tictactoe": "interrupt"}

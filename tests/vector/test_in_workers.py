@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import marlspec as ms
+from tests.adapters.pettingzoo.toys import BOTH_FORMS
 from tests.envs.toys import Counting, assert_same, clock
-from tests.vector import workers
+from tests.vector import crowds, workers
 
 
 @pytest.mark.parametrize("form", workers.TEAMS)
@@ -14,8 +15,10 @@ def test_processes(form):
     workers.assert_all_that_leaves_it_open(ms.ParallelEnv, form)
 
 
-def test_texts_and_dynamic_specs():
-    workers.assert_texts_and_dynamic_specs_travel(ms.ParallelEnv)
+@pytest.mark.parametrize("form", BOTH_FORMS)
+def test_lists_and_texts_are_the_raw_envs(form):
+    with ms.ParallelEnv(3, crowds.makers(form), workers=2) as env:
+        crowds.assert_gives_the_raw_values(env, form)
 
 
 @pytest.mark.parametrize("failure", workers.FAILURES)

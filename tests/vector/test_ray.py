@@ -14,8 +14,9 @@ from ray.cluster_utils import Cluster
 
 import marlspec as ms
 from marlspec.vector.ray import without_probes
+from tests.adapters.pettingzoo.toys import InTurns
 from tests.envs.toys import clock
-from tests.vector import engines, workers
+from tests.vector import crowds, engines, workers
 from tests.vector.engines import MAKERS
 
 ROOT = Path(__file__).parents[2]
@@ -71,8 +72,9 @@ def test_a_local_ray_is_started_and_ended_and_its_actors_end_cleanly(tmp_path, m
     engines.assert_nothing_was_lost(tmp_path, 2)
     engines.assert_gone([*pids, raylet.pid])
 
-    with ms.RayEnv(1, clock) as again:  # It needs the token that the first start made.
-        assert again.reset().batch_size == (1,)
+    # This needs the token that the first start made.
+    with ms.RayEnv(3, crowds.makers(InTurns), workers=1) as again:
+        crowds.assert_gives_the_raw_values(again, InTurns)
 
 
 @pytest.fixture(scope="class")

@@ -10,9 +10,10 @@ import pytest
 from gymnasium import spaces
 
 import marlspec as ms
-from tests.adapters.pettingzoo.toys import Together
+from marlspec.vector.serialization import SentBuffer, SentStep
+from tests.adapters.pettingzoo.toys import BOTH_FORMS, Together
 from tests.envs.toys import Clock, Counting, assert_same, clock
-from tests.vector import engines
+from tests.vector import crowds, engines
 from tests.vector.engines import MAKERS, talking_clock
 
 
@@ -21,6 +22,29 @@ def test_a_serial_env_does_what_all_engines_do(name):
     env = ms.SerialEnv(3, lambda: engines.rigged(MAKERS[name]))
     engines.assert_gives_serial_data(env, name)
     engines.assert_fails_cleanly(env, "raise")
+
+
+@pytest.mark.parametrize("form", BOTH_FORMS)
+def test_lists_and_texts_are_the_raw_envs(form):
+    with ms.SerialEnv(3, crowds.makers(form)) as env:
+        crowds.assert_gives_the_raw_values(env, form)
+
+
+def test_a_dynamic_column_is_sent_as_one_pool_however_many_envs_there_are():
+    def arrays_in(message):
+        found = []
+        pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=found.append)
+        return len(found)
+
+    counts = []
+    for n in 2, 5:
+        with ms.SerialEnv(n, partial(crowds.crowd, Together, 0)) as env:
+            batch = next(env.batches(n))
+            buffer = SentBuffer.of(env._buffer, env._served.at_step, is_shared=True)
+            step = SentStep.of(env._schema.form.with_batch_size((n, n)).split(batch))
+        counts.append((arrays_in(buffer), arrays_in(step)))
+    assert counts[0] == counts[1]
+    assert counts[0][0] == 4  # Values and lengths, for the scouts and for the tank
 
 
 def test_envs_whose_specs_differ_show_the_diff(tmp_path):

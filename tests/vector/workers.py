@@ -20,8 +20,7 @@ from hypothesis import strategies as st
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
 from tests.envs.test_paths import BUILT_IN, Untouched
-from tests.envs.toys import Scouts, assert_same, clock
-from tests.vector import engines
+from tests.envs.toys import assert_same, clock
 
 Floats = ms.UnboundedContinuousTensorSpec
 STATS = "agents", "observation", "kind_0"
@@ -187,17 +186,26 @@ def assert_all_that_leaves_it_open(engine, form):
         assert_statistics_are_pooled(env, makers)
         assert_a_step_in_between_is_noticed(env)
         assert_refusals_move_no_env(env)
+        assert_unlike_entries_from_two_workers_are_refused(env)
 
 
-def steady(env):
-    return lambda td: td.update(env.full_action_spec.one())
+def assert_unlike_entries_from_two_workers_are_refused(env):
+    """The first of the two has one env, and the second has two."""
+    ones = torch.ones(1), torch.ones(2)
+    for marks in [
+        (ones[0], torch.ones(2, 2)),
+        (ones[0], ones[1].double()),
+        ("text", ones[1]),
+        (ones[0], None),
+    ]:
 
+        def policy(td, marks=marks):
+            mark = marks[len(td) - 1]
+            return env.rand_action(td if mark is None else td.set("mark", mark))
 
-def assert_texts_and_dynamic_specs_travel(engine):
-    for make, contiguous in (engines.talking_clock, True), (partial(Scouts, dynamic=True), False):
-        with engine(3, make, workers=2) as env:
-            pair = (ms.TransformedEnv(own, ms.RewardSum()) for own in (ms.SerialEnv(3, make), env))
-            assert_batches_equal(*pair, steady, return_contiguous=contiguous, options={"a": 1})
+        batches = env.batches(1, policy, in_workers=True)
+        with pytest.raises(ms.SpecError, match="key 'mark': expected the same entry from each"):
+            next(batches)
 
 
 FAILURES = {
