@@ -14,9 +14,9 @@ from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv, StandIn
 from marlspec.envs.loop import Policy, StepPolicy, actor
 from marlspec.transforms import copies
-from marlspec.transforms.counters import StepCounter
 from marlspec.transforms.env import TransformedEnv
 from marlspec.transforms.statistics import WithStatistics
+from marlspec.transforms.step_counter import StepCounter
 
 
 def deploy(env: EnvBase, policy: Policy) -> "Deployed":
