@@ -136,29 +136,49 @@ class _Ahead(NamedTuple):
 
 
 class _Window(NamedTuple):
-    """For each valid move of one kind, some moves in a row that start with it."""
+    """For each step and agent of one kind, flattened: some moves in a row that start there.
+
+    One more window at the end is empty, and follows those that no move follows.
+    """
 
     moves: Tensor
     """How many."""
-    outcome: Tensor
-    """The step of the last one's outcome."""
-    chained: Tensor
-    """Whether a further valid move of the life comes in the step after that."""
+    steps: Tensor
+    """How many steps they span, up to the last one's outcome."""
     reward: Tensor
     """The discounted sum of their rewards."""
+    following: Tensor
+    """The position of the window that starts with the life's next valid move."""
+
+    @staticmethod
+    def of_one_move(valid: Tensor, steps: Tensor, reward: Tensor, chained: Tensor) -> "_Window":
+        """From tensors that start with `(*envs, time, agents)`."""
+        count, agents = valid.numel(), valid.shape[-1]
+        positions = torch.arange(count, device=valid.device).reshape(valid.shape)
+        following = positions.add(steps, alpha=agents).where(chained, count)
+
+        def with_empty(values: Tensor, last: int) -> Tensor:
+            flat = values.flatten(0, valid.ndim - 1)
+            return torch.cat([flat, flat.new_full((1, *flat.shape[1:]), last)])
+
+        return _Window(
+            with_empty(valid.int(), 0),
+            with_empty(steps.int(), 0),
+            with_empty(reward, 0),
+            with_empty(following, count),
+        )
 
     def then(self, other: "_Window", powers: Tensor) -> "_Window":
-        """Each window with that of `other` which follows it, if one does."""
-        start = self.outcome + self.chained
-        later = _Window(*(_at_times(values, start) for values in other))
-        weight = widened(powers.take(self.moves), self.reward)
-        # A weight of 0 would let a NaN through.
-        counts = widened(self.chained, weight) & (weight != 0)
+        """Each window with that of `other` which follows it."""
+        later = _Window(*(values.index_select(0, self.following) for values in other))
+        weight, reward = widened(powers.index_select(0, self.moves), self.reward), later.reward
+        if not powers[-1]:
+            reward = reward.where(weight != 0, 0)  # A product would let a NaN through.
         return _Window(
-            self.moves + later.moves * self.chained,
-            later.outcome.where(self.chained, self.outcome),
-            self.chained & later.chained,
-            self.reward + weight * later.reward.where(counts, 0),
+            self.moves + later.moves,
+            self.steps + later.steps,
+            self.reward + weight * reward,
+            later.following,
         )
 
     def repeated(self, n: int, powers: Tensor) -> "_Window":
@@ -172,22 +192,24 @@ class _Window(NamedTuple):
 
 def _look_ahead(timeline: Timeline, n: int, gamma: float) -> _Ahead:
     valid, bootstraps, chained = timeline.return_flags()
-    length = valid.shape[TIME]
-    n, outcome = min(n, length), timeline.outcomes.where(valid, timeline.times())
-    chained = valid & chained.gather(TIME, outcome)
+    length, times = valid.shape[TIME], timeline.times()
+    n, outcome = min(n, length), timeline.outcomes.where(valid, times)
+    steps, chained = outcome - times + 1, valid & chained.gather(TIME, outcome)
     kinds, payments = _rewards_or_zeros(timeline)
-    outcomes, discounts, rewards = [], [], []
+    spans, discounts, rewards = [], [], []
     for index, paid in zip(kinds.indices, payments):
         dtype = torch.promote_types(paid.dtype, torch.float32)
         powers = torch.tensor([gamma**k for k in range(n + 1)], dtype=dtype, device=paid.device)
-        of_moves = _rewards_of_moves(timeline, index, paid.to(dtype))
-        one = _Window(valid[..., index].long(), outcome[..., index], chained[..., index], of_moves)
+        is_valid, of_moves = valid[..., index], _rewards_of_moves(timeline, index, paid.to(dtype))
+        # Single values are picked several times as fast without a dim of their own.
+        of_moves = of_moves.reshape(*is_valid.shape, -1).squeeze(-1)
+        one = _Window.of_one_move(is_valid, steps[..., index], of_moves, chained[..., index])
         window = one.repeated(n, powers)
-        outcomes.append(window.outcome)
-        discounts.append(powers.take(window.moves))
-        reward = window.reward.where(widened(valid[..., index], paid), paid)
+        spans.append(window.steps[:-1].reshape(is_valid.shape))
+        discounts.append(powers.index_select(0, window.moves[:-1]).reshape(is_valid.shape))
+        reward = window.reward[:-1].reshape(paid.shape).where(widened(is_valid, paid), paid)
         rewards.append(reward.to(paid.dtype) if paid.is_floating_point() else reward)
-    outcome = timeline.join(outcomes, kinds)
+    outcome = times + (timeline.join(spans, kinds) - 1)
     discount = timeline.join(discounts, kinds).where(valid & bootstraps.gather(TIME, outcome), 0)
     envs = valid.shape[:TIME]
     first_steps = torch.arange(envs.numel(), device=valid.device).reshape(*envs, 1, 1) * length
@@ -210,10 +232,6 @@ def _rewards_of_moves(timeline: Timeline, agents: slice | Tensor, reward: Tensor
     in_move = widened(outcomes.gather(TIME, latest) == outcomes, reward)
     owners = widened(latest, reward).expand_as(reward)
     return torch.zeros_like(reward).scatter_add(timeline.axis - 1, owners, reward.where(in_move, 0))
-
-
-def _at_times(values: Tensor, times: Tensor) -> Tensor:
-    return values.gather(times.ndim + TIME, widened(times, values).expand_as(values))
 
 
 def _take_by_agent(node: Any, steps: Tensor) -> Any:

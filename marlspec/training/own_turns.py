@@ -299,13 +299,17 @@ def _close_moves(
     reward = by_track(own.reward)
     reward = reward.masked_fill(~widened(alive, reward), 0)
 
-    # `rows` has the kept moves first, and then the new ones.
-    rows = take_steps(own.before, positions[moves], ndim)
     never = moves.new_zeros(len(moves))
     if kept is None:
         kept = _OpenMoves(never, TensorDict(batch_size=[0]), torch.zeros_like(reward[:, 0]))
-    if len(kept.rows):
-        rows = torch.cat([kept.rows, rows]) if len(rows) else kept.rows
+
+    # The moves' entries are in `source`: the kept ones in its first rows, the others at `new_rows`.
+    source, new_rows = own.before, positions[moves]
+    kept_rows = torch.arange(len(kept.rows), device=moves.device)
+    if len(kept_rows):
+        new = take_steps(source, new_rows, ndim)
+        source = torch.cat([kept.rows, new]) if len(new) else kept.rows
+        new_rows = len(kept_rows) + torch.arange(len(new), device=moves.device)
 
     # What was kept becomes one more step, in front of the others.
     moves, born = _in_front(kept.is_open, moves), _in_front(never, born)
@@ -314,10 +318,9 @@ def _close_moves(
 
     # From here on there is a value for each move, ordered by track and then by time.
     track, time = moves.nonzero(as_tuple=True)
-    is_kept = time == 0
-    row_if_kept = is_kept.cumsum(0) - 1
-    row_if_new = len(kept.rows) + (~is_kept).cumsum(0) - 1
-    row = torch.where(is_kept, row_if_kept, row_if_new)
+    is_kept, row = time == 0, torch.empty_like(time)
+    row.masked_scatter_(is_kept, kept_rows)
+    row.masked_scatter_(~is_kept, new_rows)
     outcome, move_reward = next_true(stops, 1)[track, time] - 1, earned[track, time]
     is_closed = outcome < steps
 
@@ -328,7 +331,7 @@ def _close_moves(
         of_root = timeline.after.root.get(name, None)
         if name not in following.keys() and is_plain(of_root):
             following.set(name, take_steps(of_root, outcomes // agents, axis))
-    closed = take_steps(rows, row[is_closed], 1).set("next", following)
+    closed = take_steps(source, row[is_closed], source.ndim).set("next", following)
     counts = torch.bincount(outcomes % agents, minlength=agents).tolist()
 
     # A track without an open move keeps what a life has got before its first move.
@@ -338,7 +341,7 @@ def _close_moves(
     open_tracks = track[~is_closed]
     carried[open_tracks] = move_reward[~is_closed].detach()
     with torch.no_grad():
-        open_rows = take_steps(rows, row[~is_closed], 1)
+        open_rows = take_steps(source, row[~is_closed], source.ndim)
     still_open = _OpenMoves(never.index_fill(0, open_tracks, True), open_rows, carried)
     return list(_cut_rows(closed, counts)), still_open
 
