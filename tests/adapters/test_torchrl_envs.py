@@ -35,7 +35,7 @@ def counted(name):
 speaker = partial(ms.from_pettingzoo, SPEAKER)
 tictactoe = partial(ms.from_pettingzoo, "classic/tictactoe-v3")
 ENVS = {
-    "ragged": speaker,
+    "uneven": speaker,
     "by kind": partial(speaker, groups="kind", state=True),
     "continuous": partial(speaker, continuous_actions=True),
     "transformed": partial(counted, SPEAKER),
@@ -46,11 +46,12 @@ ENVS = {
     "half-bounded actions": partial(scripted, LIVES, action=spaces.Box(0, np.inf, (2,))),
     "text": partial(scripted, LIVES, spaces.Dict(x=BOX, say=spaces.Text(4))),
     "dynamic": partial(scripted, LIVES, spaces.Sequence(BOX, stack=True), groups="agent"),
+    "dynamic actions": partial(scripted, LIVES, action=spaces.Sequence(BOX, stack=True)),
     "text actions": partial(scripted, LIVES, action=spaces.Text(4)),
     "batched custom": partial(Custom, masked=True, batch_size=(2,)),
     "tictactoe": tictactoe,
     "batched masks": partial(ms.SerialEnv, 2, tictactoe),
-    "batched ragged": partial(ms.SerialEnv, 2, partial(counted, SPEAKER)),
+    "batched uneven": partial(ms.SerialEnv, 2, partial(counted, SPEAKER)),
     "batched by kind": partial(ms.SerialEnv, 3, partial(speaker, groups="kind")),
     "custom masks": partial(Custom, masked=True),
     "exclusive": partial(Custom, exclusive=True),
@@ -90,7 +91,7 @@ def test_a_death_is_in_the_data_but_ends_nothing():
     assert batch["agents", "done"][:, 0, 0].tolist() == [False, False, True, True, True] * 2
 
 
-@pytest.mark.parametrize("name", ["ragged", "by kind", "batched masks", "batched ragged"])
+@pytest.mark.parametrize("name", ["uneven", "by kind", "batched masks", "batched uneven"])
 def test_rollouts_equal_ours(name):
     ours, theirs = ENVS[name](), ms.to_torchrl(ENVS[name]())
     for env in ours, theirs:
@@ -175,22 +176,20 @@ def by_hand(env):
 
 
 LIMITS = {
-    "counter": lambda: limited(rl.StepCounter(3)).rollout(9),
-    "counter around a vector": lambda: in_a_vector(living, rl.StepCounter(3)).rollout(9),
+    "counter around a vector": lambda: restarting(in_a_vector(living, rl.StepCounter(3))),
     "a second counter": lambda: restarting(in_a_vector(counting, rl.StepCounter(3))),
-    "max_frames_per_traj": lambda: collected(living(), max_frames_per_traj=3),
-    "terminate": lambda: limited(stop_at_three()).rollout(9),
+    "counter by hand": lambda: by_hand(limited(rl.StepCounter(3))),
+    "counter without flags": lambda: limited(
+        rl.ExcludeTransform(("agents", "done")), rl.StepCounter(3)
+    ).rollout(9),
     "terminate by hand": lambda: by_hand(limited(stop_at_three())),
-    "terminate in a copy": lambda: collected(
-        limited(rl.ExcludeTransform(("agents", "mask")), stop_at_three())
-    ),
     "set_truncated": lambda: collected(living(), set_truncated=True),
     "add_truncated_keys": lambda: limited(rl.InitTracker()).add_truncated_keys(),
 }
 
 
 @pytest.mark.parametrize("name", LIMITS)
-def test_a_limit_on_torchrls_side_is_refused(name):
+def test_a_limit_that_would_miss_the_agents_is_refused(name):
     with pytest.raises(RuntimeError, match="agents' own done flags.*marlspec.StepCounter"):
         LIMITS[name]()
 
@@ -201,6 +200,7 @@ def test_a_limit_on_torchrls_side_is_refused(name):
         lambda: living().rollout(3, set_truncated=True),
         lambda: collected(limited(rl.InitTracker()), set_truncated=True),
         lambda: limited(rl.InitTracker()).rollout(3, set_truncated=True),
+        lambda: limited(rl.StepCounter()).rollout(3, set_truncated=True),
         lambda: rl.SerialEnv(2, living).rollout(3, set_truncated=True),
     ],
 )
@@ -213,11 +213,14 @@ def test_torchrl_itself_refuses_set_truncated(run):
     "run",
     [
         lambda: restarting(counting(3)),
+        lambda: collected(limited(rl.StepCounter(3))),
+        lambda: collected(living(), max_frames_per_traj=3),
+        lambda: limited(rl.StepCounter(3)).rollout(7, break_when_any_done=False)[:6],
         lambda: collected(rl.TransformedEnv(counting(3), rl.InitTracker())),
         lambda: restarting(in_a_vector(partial(counting, 3), rl.InitTracker()))[0],
     ],
 )
-def test_a_limit_inside_the_bridge_ends_the_agents_returns(run):
+def test_a_limit_ends_the_agents_returns(run):
     data = run()
     flags = data["next", "agents"]
     zero = torch.zeros(6, 2, 1)
@@ -228,6 +231,44 @@ def test_a_limit_inside_the_bridge_ends_the_agents_returns(run):
     assert torch.equal(flags["truncated"], flags["done"])
     assert data["next", "truncated"].flatten().tolist() == [False, False, True] * 2
     assert not data["truncated"].any()
+
+
+@pytest.mark.parametrize("sees", [BOX, spaces.Sequence(BOX, stack=True)], ids=["dense", "lists"])
+def test_a_limit_around_the_bridge_ends_only_those_who_still_play(sees):
+    lives = iter([{"a": (0, 1), "b": (0, 9)}, {"a": (0, 2), "b": (0, 2)}])
+    env = ms.to_torchrl(ms.SerialEnv(2, lambda: scripted(next(lives), sees)))
+    steps = collected(rl.TransformedEnv(env, rl.StepCounter(3)))
+    last = steps[:, 2]["next", "agents"]
+    assert last["done"].flatten().tolist() == [True, True, False, False]
+    assert last["truncated"].flatten().tolist() == [False, True, False, False]
+
+
+def test_a_transforms_termination_reaches_the_agents():
+    env = limited(rl.ExcludeTransform(("agents", "mask")), stop_at_three())
+    flags = env.rollout(9)["next", "agents"]
+    assert flags["terminated"][..., 0].T.tolist() == [[False, False, True]] * 2
+    assert torch.equal(flags["done"], flags["terminated"])
+    assert not flags["truncated"].any()
+
+
+@pytest.mark.parametrize("make", [living, lambda: rl.SerialEnv(1, living)])
+def test_a_counter_without_a_limit_just_counts(make):
+    data = restarting(rl.TransformedEnv(make(), rl.StepCounter()))
+    assert data["next", "step_count"].flatten().tolist() == [1, 2, 3, 4, 5, 6]
+
+
+def test_lists_go_to_torchrl_as_plain_tensors_and_come_back_ragged():
+    make = partial(ms.SerialEnv, 2, partial(scripted, LIVES, spaces.Sequence(BOX, stack=True)))
+    ours, theirs, back = make(), ms.to_torchrl(make()), ms.from_torchrl(ms.to_torchrl(make()))
+    for env in ours, theirs, back:
+        env.set_seed(0)
+    key = "next", "agents", "observation"
+    expected, found = (next(iter(env.batches(7)))[key] for env in (ours, back))
+    assert isinstance(found, ms.Ragged)
+    assert found.tolist() == expected.tolist()
+    seen = theirs.rollout(2)[1, 1]["next", "agents"][1]["observation"]
+    assert type(seen) is torch.Tensor
+    assert torch.equal(seen, expected[1, 1, 1])
 
 
 def test_an_env_with_only_root_flags_takes_torchrls_limits():

@@ -284,6 +284,21 @@ def test_a_fault_of_a_custom_env(batch_size, spoil, fault):
 
 
 @batches
+@pytest.mark.parametrize(
+    ("spoil", "fault"),
+    [
+        (see(lambda x: x[..., None]), r"expected shape \(-1,\), found \(.*1\)"),
+        (see(torch.Tensor.double), ".*dtype float32, found float64"),
+        (see(lambda x: torch.cat([x, x - 1], -1)), ".*found -1"),
+        (lambda data: tank(data).del_("sight"), ".*found it missing"),
+    ],
+)
+def test_a_fault_in_a_custom_envs_list(batch_size, spoil, fault):
+    lines = faults(Team(spoil, -1, batch_size), steps=4)
+    assert_lines(lines, f"step 2, agent 'tank', key 'sight': {fault}")
+
+
+@batches
 def test_a_value_in_a_dense_group_names_its_agent_and_env(batch_size):
     def spoil(data):
         data["agents", "sight"].view(-1)[-1] = 10

@@ -34,6 +34,14 @@ def test_an_env_that_ignores_its_seed_gets_a_warning(toy, sees):
         ms.check_env_specs(env, steps=4)
 
 
+def test_a_list_that_ignores_the_seed_is_named_with_its_env():
+    sees = spaces.Sequence(box(2), stack=True)
+    raws = iter([Together(Role(sees), Role(sees)), Together(Role(sees), Role(sees), see=noisy)])
+    env = ms.SerialEnv(2, lambda: ms.from_pettingzoo(next(raws)))
+    with pytest.warns(UserWarning, match="^step 3, agent 'a_1', key 'observation': .*seed.*env 1"):
+        ms.check_env_specs(env, steps=4)
+
+
 def test_the_time_in_infos_and_running_statistics_are_no_sign_of_that():
     raw = Together(tell=lambda *_: {"took": random.random()})
     env = ms.TransformedEnv(ms.from_pettingzoo(raw, info=True), ms.Normalize())

@@ -59,7 +59,7 @@ def env_specs(
         keys = dict.fromkeys(
             key for representative in representatives_of(team) for key in representative
         )
-        # Agents with dynamic specs can differ in any step, which no dense tensordict holds.
+        # A group with dynamic dims is lazy, however alike its agents are.
         if len(team.kinds) == 1 and not team.is_dynamic:
             team = team[0].expand(len(slots))
         for role, entries in roles.items():

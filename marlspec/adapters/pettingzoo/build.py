@@ -34,7 +34,7 @@ def from_pettingzoo(
       ids that are bare numbers are in `"agents"`.
     - **Observations.** A dict of just `observation` and `action_mask` is unwrapped if the action
       has options to mask, also under a space for the inner value alone. An unobserved agent holds
-      zeros, which needn't be in its spec, or `None` for non-tensor data.
+      zeros, which needn't be in its spec, empty lists, or `None` for non-tensor data.
     - **Vector rewards** have the shape of `reward_space(agent)`. A wrapper that weighs them into
       one number must define that method too, with shape `()` or `(1,)`.
     - **Turns.** A finished agent's flags are set at once. It leaves, with its last observation,

@@ -12,8 +12,10 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     """A real TorchRL env or spec, for one of ours. It needs the `torchrl` extra.
 
     The env's data has the same keys as ours. Only the root flags are in its done spec, and the
-    agents' own are observations, so that a death doesn't start a new trajectory. TorchRL's time
-    limits would miss those, and so are a `RuntimeError`: put our `StepCounter` inside the bridge.
+    agents' own are observations, so that a death doesn't start a new trajectory. Our
+    `StepCounter`, inside the bridge, always sets those too. A limit among TorchRL's transforms does
+    so in a collector or a rollout of this env; elsewhere its end is a `RuntimeError`, as is
+    `set_truncated`.
 
     Its `state_dict` has the states of our transforms inside, such as statistics, and like any
     TorchRL env's, no generators. TorchRL's `TransformedEnv` and its collectors leave out the

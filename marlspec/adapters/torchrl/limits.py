@@ -48,9 +48,7 @@ class LatestEnd:
         step = schema.form.split(result)
         flags = agent_flags(schema)
         if len(schema.values(step, flags)) < len(flags):
-            raise outside_limit(
-                "a limit on TorchRL's side, beside a transform that takes flags away,"
-            )
+            raise outside_limit("a limit beside a transform that takes flags away")
         truncated = added & self._by_env(result.get("truncated", torch.zeros_like(done)))
         terminated = added & ~truncated
         terminated |= added & self._by_env(result.get("terminated", torch.zeros_like(done)))

@@ -1,15 +1,12 @@
 """A VMAS env behind the `EnvBase` API."""
 
+import warnings
+from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torch import Tensor, nn
-
-_LEFT_ALONE = (type, ModuleType, FunctionType, nn.Module)
-import warnings
-from collections.abc import Mapping
-
 import torch
+from torch import Tensor, nn
 
 from marlspec.adapters.vmas import specs
 from marlspec.adapters.vmas.actions import Actions
@@ -23,6 +20,8 @@ from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import derived
 from marlspec.specs.composite import CompositeSpec
+
+_LEFT_ALONE = (type, ModuleType, FunctionType, nn.Module)
 
 
 class VmasEnv(StepEnv):
@@ -145,7 +144,7 @@ class VmasEnv(StepEnv):
         self._given = self._given.detached()
         if self._has_graph:
             self._has_graph = False
-            detach_state(self.unwrapped.scenario)
+            _detach_state(self.unwrapped.scenario)
 
     def _edits(self) -> tuple[Edits | None, Actions]:
         """How the specs differ from the scenario's, if they do, and the reader of actions."""
@@ -185,7 +184,7 @@ def _require_steppable(ended: Tensor, moving: Tensor | None) -> None:
     )
 
 
-def detach_state(scenario: object) -> None:
+def _detach_state(scenario: object) -> None:
     """Replaces each computed tensor that the scenario holds, at any depth, with a detached copy.
 
     VMAS's `zero_grad` covers only the bodies, and scenarios keep more, such as earlier distances.

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from marlspec.data.arrays import to_array
 from marlspec.data.errors import Index, Key
+from marlspec.data.ragged import Ragged
 from marlspec.data.values import is_lazy, is_node, is_plain, payload
 
 Stacks = tuple[tuple[int, int], ...]
-"""The dim and the position in each lazy stack on the way to an entry."""
+"""The dim and the position in each lazy stack or `Ragged` on the way to an entry."""
 Trace = dict[tuple[Key, Stacks], np.ndarray]
 
 
@@ -45,6 +46,9 @@ def _entries(
     if is_lazy(value):
         for i, member in enumerate(value.unbind(value.stack_dim)):
             yield from _entries(member, key, (*stacks, (value.stack_dim, i)))
+    elif isinstance(value, Ragged):
+        for i, lists in enumerate(value.unbind(0)):
+            yield from _entries(lists, key, (*stacks, (0, i)))
     elif is_node(value):
         for name in value.keys():
             if name != "info":

@@ -397,3 +397,12 @@ def test_an_env_of_the_old_api_is_refused():
 
     with pytest.raises(SpecError, match=r"step\(\) to return 5 dicts.*found a tuple of length 4"):
         from_pettingzoo(Old()).rollout(1)
+
+
+@pytest.mark.parametrize("stack", [True, False])
+def test_an_empty_array_is_a_list_of_no_items(stack):
+    sees = spaces.Sequence(box(2, 3), stack=stack)
+    raw = Together(Role(sees), Role(sees), see=lambda step, _, own: np.array([]) if step else own)
+    batch = next(iter(from_pettingzoo(raw).batches(2)))
+    assert batch["agents", "observation"].lengths().bool().tolist() == [[True] * 2, [False] * 2]
+    assert batch["next", "agents", "observation"].values().shape == (0, 2, 3)

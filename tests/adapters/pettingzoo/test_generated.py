@@ -10,10 +10,10 @@ from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from marlspec import SerialEnv, Slots, check_env_specs, from_gymnasium, from_pettingzoo
+from marlspec import Ragged, SerialEnv, Slots, check_env_specs, from_gymnasium, from_pettingzoo
 from tests.adapters import dict_teams
 from tests.adapters.pettingzoo import mistakes
-from tests.adapters.pettingzoo.oracle import play_beside
+from tests.adapters.pettingzoo.oracle import ParallelTwin, TurnTwin, play_beside, raw_action
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, box
 
 # The toys give a mask for whatever the action is, or part of one.
@@ -50,9 +50,9 @@ id_forms = st.sampled_from(["a_{}".format, int, lambda i: ("team", i), lambda i:
 
 
 @st.composite
-def casts(draw):
+def casts(draw, sees=any_space, does=indices | any_space):
     """Roles of a few kinds. The first is there from the start."""
-    kinds = draw(st.lists(st.tuples(any_space, indices | any_space), min_size=1, max_size=3))
+    kinds = draw(st.lists(st.tuples(sees, does), min_size=1, max_size=3))
     roles = []
     for i in range(draw(st.integers(1, 4))):
         joins = draw(st.integers(0, 3)) if i else 0
@@ -122,6 +122,68 @@ def test_a_vector_hands_any_env_the_actions_of_its_policy(toy):
             alone.reset()
     assert len(raws[1].received) == 8
     assert data_equivalence(raws[1].received, alone.unwrapped.received, exact=True)
+
+
+list_spaces = st.sampled_from(
+    [
+        spaces.Sequence(box(2), stack=True),
+        spaces.Sequence(box(2, 3)),
+        spaces.Sequence(spaces.Discrete(3, start=-1)),
+        spaces.Sequence(spaces.Dict(at=box(2), sort=spaces.Discrete(4))),
+        spaces.Dict(near=spaces.Sequence(box(1)), far=spaces.Sequence(box(3), stack=True)),
+        spaces.Graph(box(2), box(1)),
+    ]
+)
+
+
+def lists_in(space, value=None, key=("observation",)):
+    """The key and the items of each list in a value of the space. `None` has no items."""
+    match space:
+        case spaces.Dict():
+            for name, part in space.items():
+                yield from lists_in(part, value and value[name], (*key, name))
+        case spaces.Graph():
+            for name in "nodes", "edges", "edge_links":
+                items = getattr(value, name, None)
+                yield (*key, name), [] if items is None else items.tolist()
+        case spaces.Sequence(feature_space=spaces.Dict() as item):
+            for name in item:
+                yield (*key, name), [own[name].tolist() for own in value or ()]
+        case spaces.Sequence(feature_space=item):
+            items = () if value is None else value
+            yield key, [(own - getattr(item, "start", 0)).tolist() for own in items]
+
+
+def at_times_empty(step, _, value):
+    return value[: step % 4] if type(value) in (tuple, np.ndarray) else value
+
+
+@settings(phases=[Phase.generate], max_examples=settings.default.max_examples // 2)
+@given(st.sampled_from(BOTH_FORMS), st.data())
+def test_batches_hold_the_lists_of_any_env_and_none_for_the_unobserved(toy, data):
+    does = st.sampled_from([spaces.Discrete(3), spaces.Sequence(spaces.Discrete(3))])
+    roles = data.draw(casts(list_spaces, does))
+    make = partial(toy, *roles, length=4, see=at_times_empty, patient=data.draw(st.booleans()))
+    env, raw = from_pettingzoo(make()), make()
+    env.set_seed(data.draw(st.integers(0, 9)))
+    env.unwrapped.resets.clear()
+    batch = next(iter(env.batches(9)))
+    seeds, before, after = (seed for seed, _ in env.unwrapped.resets), [], []
+    for time in range(9):
+        if not time or not raw.agents:
+            twin = (TurnTwin if toy is InTurns else ParallelTwin)(raw, next(seeds), None)
+        before.append(twin.seen)
+        own = dict(zip(raw.roles, batch[time]["agents"].unbind(0)))
+        twin.step({a: raw_action(raw.action_space(a), own[a]["action"]) for a in twin.acting})
+        after.append(twin.seen)
+    assert raw.received == env.unwrapped.received[:9]
+    for side, seen in (batch, before), (batch["next"], after):
+        for (name, role), own in zip(raw.roles.items(), side["agents"].unbind(1)):
+            values = (now[name][0] if name in now else None for now in seen)
+            expected = [dict(lists_in(role.sees, value)) for value in values]
+            for key in expected[0]:
+                assert isinstance(own[key], Ragged)
+                assert own[key].tolist() == [lists[key] for lists in expected]
 
 
 @settings(phases=[Phase.generate], max_examples=settings.default.max_examples * 3 // 5)
