@@ -97,7 +97,8 @@ TRANSFORMS = {
     "made unlike": lambda: ms.TensorDictPrimer(agents=memories()),
     "consolidate": ms.Consolidate,
 }
-TRANSFORMS["all"] = lambda each=(*TRANSFORMS.values(), Looks): ms.Compose(*(x() for x in each))
+CHAIN = [*TRANSFORMS.values(), Looks]
+TRANSFORMS["all"] = lambda: ms.Compose(*(make() for make in CHAIN))
 
 
 def crowds(transform):
