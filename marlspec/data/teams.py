@@ -171,29 +171,36 @@ def _dense_parts(
 ) -> list[Any]:
     """`split_team`, with `None` in place of a list."""
     group = None
-    tables: list[Any] = [{} for _ in kinds.members]
+    tables: list[Entries] = [{} for _ in kinds.members]
+    unlike = set()
     if type(data) is GroupStack and data.stack_dim == axis:
         group = data.group
         data = group.shared
         for i, rest in enumerate(group.regrouped(kinds)):
-            tables[i] = None if rest is None else {n: _moved(x, axis, to) for n, x in rest.items()}
+            if rest is None:
+                unlike.add(i)
+            elif rest:
+                tables[i] = {name: _moved(entry, axis, to) for name, entry in rest.items()}
     elif type(data) is not TensorDict:
         return [None] * len(tables)
     for name, entry in table_of(data).items():
         if names is None or name in names:
-            for i, share in enumerate(_shares(entry, kinds, axis, to)):
-                if share is None:
-                    tables[i] = None
-                elif tables[i] is not None:
-                    tables[i][name] = share
+            if type(entry) is Tensor and not entry.is_nested:
+                shares: Sequence[Any] = kinds.split(entry, axis, to)
+            else:
+                shares = _shares(entry, kinds, axis, to)
+                unlike.update([i for i, share in enumerate(shares) if share is None])
+            for table, share in zip(tables, shares):
+                table[name] = share
     shape, device = spliced(data.batch_size, axis, axis + 1), data.device
+    before, after = shape[:to], shape[to:]
     dim_names = _moved_names(names_of(data), axis, to)
     parts: list[Any] = []
-    for table, members in zip(tables, kinds.members):
-        if table is not None and group is not None:
+    for i, (table, members) in enumerate(zip(tables, kinds.members)):
+        if group is not None:
             table = group.in_order(table, group.kinds.numbers[members[0]])
-        own = (*shape[:to], len(members), *shape[to:])
-        parts.append(None if table is None else tensordict_of(table, own, device, dim_names))
+        own = (*before, len(members), *after)
+        parts.append(None if i in unlike else tensordict_of(table, own, device, dim_names))
     return parts
 
 
