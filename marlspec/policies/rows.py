@@ -106,7 +106,7 @@ class RowReader:
         """A copy of the rows of those whom `acting` has found."""
         index, ndim = self._index, len(form.batch_size)
         entries: dict[Key, Any] = {}
-        nested = {}
+        nested: dict[Key, Any] = {}
         for key, column in columns.items():
             kept = self._flags.get(key)
             if kept is not None and kept[0] is column:

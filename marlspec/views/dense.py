@@ -121,11 +121,9 @@ class DenseForm(Positions):
     def of_part(self, part: Values, lead: Leading) -> TensorDict:
         """The checked tensordict of what `split_team` gives for these members."""
         if isinstance(part, list):
-            members = [densified(member) for member in part]
-            entries = self._side_by_side(members, (), lead)
-        else:
-            entries = table_of(cast(TensorDict, part))
-        return self._checked(entries, self._root, lead, None)
+            entries = self._side_by_side([densified(member) for member in part], (), lead)
+            return self._checked(entries, self._root, lead, None)
+        return self._checked(part, self._root, lead, None)
 
     def _side_by_side(self, members: Values, above: Key, lead: Leading) -> Entries:
         """The entries of the members' own tensordicts."""
@@ -175,7 +173,7 @@ class DenseForm(Positions):
 
     def read(self, dense: Dense, lead: Leading, above: Key = ()) -> TensorDict:
         """The checked tensordict of a `nested` form, which lies under the key `above`."""
-        return self._checked(entries_of(dense) or {}, self._root, lead, above)
+        return self._checked(dense, self._root, lead, above)
 
     def leads(self, dense: Dense) -> list[Shape]:
         """What the dims of `dense` in front of the spec's may be, shortest first.
@@ -186,13 +184,13 @@ class DenseForm(Positions):
         batch = tuple(getattr(dense, "batch_size", ()))
         shapes = []
         for key, tensor in _tensors(dense, ()):
-            shapes.append(tuple(tensor.shape))
             leaf = self.leaves.get(key)
             if leaf is not None and leaf.dtype is not None:
                 shape = whole_shape(tensor)
                 lead = leading(shape, leaf.ndim)
                 if not batch or fits(shape[len(lead) :], leaf.shape):
                     return [lead]
+            shapes.append(tuple(tensor.shape))
         own = tuple(self.spec.shape)
         if batch:
             lead = leading(batch, len(own))
@@ -204,23 +202,37 @@ class DenseForm(Positions):
 
     # From either
 
-    def _checked(
-        self, given: Mapping[str, Any], record: Record, lead: Leading, above: Key | None
-    ) -> TensorDict:
-        """A tensordict of these entries. `above` is `None` if they come from a team's data."""
-        entries, front, nodes = dict(given), lead.shape, record.entries
-        for name, value in given.items():
-            shape = self._shapes.get(nodes.get(name))
-            if type(value) is not Tensor or shape is None or value.shape != front + shape:
-                entries[name] = value = self._fitted(value, record, name, lead, above)
-            if above is not None and lead.device is not None:
-                entries[name] = value.to(lead.device)
-        return lead.tensordict(entries, record.fixed_shape)
+    def _checked(self, given: Any, record: Record, lead: Leading, above: Key | None) -> TensorDict:
+        """A tensordict or a dict as a tensordict that fits `record`, which may be the same one.
+
+        `above` is the key that it lies under, or `None` if it comes from a team's data.
+        """
+        front, nodes, shapes = lead.shape, record.entries, self._shapes
+        is_tensordict = type(given) is TensorDict
+        entries = table_of(given) if is_tensordict else entries_of(given) or {}
+        changed: Entries = {}
+        for name, value in entries.items():
+            node = nodes.get(name)
+            if type(value) is Tensor and node in shapes and value.shape == front + shapes[node]:
+                continue
+            if type(value) is TensorDict and type(node) is Record:
+                fitted = self._checked(value, node, lead, above)
+            else:
+                fitted = self._fitted(value, record, name, lead, above)
+            if fitted is not value:
+                changed[name] = fitted
+        is_whole = is_tensordict and not changed and given.device == lead.device
+        if is_whole and given.batch_size == (*front, *record.fixed_shape):
+            return cast(TensorDict, given)
+        changed = {**entries, **changed}
+        if lead.device is not None:
+            changed = {name: value.to(lead.device) for name, value in changed.items()}
+        return lead.tensordict(changed, record.fixed_shape)
 
     def _fitted(
         self, value: Any, record: Record, name: str, lead: Leading, above: Key | None
     ) -> Any:
-        """Any entry but a plain tensor that has its spec's shape."""
+        """An entry that isn't yet known to fit, in a form that does."""
         key, node = (*record.at.key, name), record.entries.get(name)
         batch, shape = (*lead.shape, *record.fixed_shape), self._shapes.get(node)
         if shape is not None:
@@ -236,7 +248,7 @@ class DenseForm(Positions):
                 shape = getattr(value, "batch_size", ())
                 own = shape[len(lead.shape) :] if shape[: len(batch)] == batch else None
                 node = Record({}, record.at.child(name), own or record.fixed_shape, None)
-            return self._checked(entries_of(value) or {}, node, lead, above)
+            return self._checked(value, node, lead, above)
         elif isinstance(node, Record):
             problem = f"expected a tensordict or a dict, found {describe(value)}", Code.TYPE
         else:

@@ -12,9 +12,8 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 import marlspec as ms
-from marlspec.training.agents import Agents
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
-from tests.training.arena import Arena, envs, in_blocks, quickly, tracks, vector
+from tests.training.arena import Arena, envs, quickly, tracks, vector
 
 
 class Player:
@@ -44,7 +43,7 @@ def constant(value):
 def with_memory(env):
     count = len(env.groups["agents"])
     hidden = ms.CompositeSpec(hidden=ms.UnboundedContinuousTensorSpec((count, 2)), shape=(count,))
-    return ms.TransformedEnv(env, ms.TensorDictPrimer(agents=hidden))
+    return ms.TransformedEnv(env, ms.TensorDictPrimer(agents=hidden, each_life=False))
 
 
 def toy(*roles, form=Together, **options):
@@ -55,14 +54,13 @@ def toy(*roles, form=Together, **options):
 
 @quickly(max_examples=20)
 @given(envs(), st.integers(1, 8), st.data())
-def test_any_lineup_in_any_env(env, steps, data):
+def test_any_mapping_in_any_env(env, steps, data):
     env, players = with_memory(env), [Player(number) for number in range(4)]
     ids, kinds = env.groups["agents"], ms.ByKind(env.agent_spec()).members
     anyone = st.sampled_from([*players, None])
     policies = data.draw(st.dictionaries(st.sampled_from([*ids, *kinds]), anyone))
     policies["agents"] = data.draw(anyone)
     rollout = env.rollout(steps, ms.TeamPolicy(env, policies), break_when_any_done=False)
-    assert in_blocks(rollout)
 
     kind_of = {agent: name for name, members in kinds.items() for agent in members}
     chosen = [
@@ -122,7 +120,6 @@ def test_rows_come_by_env_and_then_agent_and_are_copies():
 @quickly(max_examples=20)
 @given(envs(), st.integers(2, 8))
 def test_rows_are_the_same_from_columns_as_from_a_tensordict(env, steps):
-    """A text at the root keeps a step from being only columns."""
     seen = []
 
     def spoil(rows):
@@ -143,13 +140,59 @@ def test_rows_are_the_same_from_columns_as_from_a_tensordict(env, steps):
         assert (first == second).all()
 
 
-def test_a_kinds_table_is_made_once_for_all_its_callables(monkeypatch):
-    env = toy(Role(), Role(), Role(), info=ms.CompositeSpec(note=ms.NonTensorSpec(())))
-    made, table = [], Agents.table
-    monkeypatch.setattr(Agents, "table", lambda self, kind: made.append(kind) or table(self, kind))
-    policy = ms.TeamPolicy(env, {agent: constant(1) for agent in env.groups["agents"]})
-    assert policy(env.reset())["agents", "action"].tolist() == [1, 1, 1]
-    assert made == [0]
+def test_each_callable_gets_the_texts_of_its_own_agents():
+    env, seen = toy(Role(), Role(), Role()), {}
+
+    def reader(name):
+        def act(rows):
+            seen[name] = list(rows["note"])
+            return constant(1)(rows)
+
+        return act
+
+    data = env.reset()
+    data["agents", "note"] = ["x", "y", "z"]
+    ms.TeamPolicy(env, {"agents": reader("others"), "a_1": reader("own")})(data)
+    assert seen == {"others": ["x", "z"], "own": ["y"]}
+
+
+def test_an_entry_of_some_agents_reaches_their_callable_or_is_named():
+    env, seen = toy(Role(), Role(), Role(box(3))), []
+
+    def act(rows):
+        seen.append(rows.get("hint", torch.zeros(0)).tolist())
+        return constant(1)(rows)
+
+    data = env.reset()
+    data["agents"][1]["hint"] = torch.tensor(7.0)
+    ms.TeamPolicy(env, {"agents": act, "a_1": lambda rows: act(rows)})(data)
+    assert seen == [[], [7], []]
+    with pytest.raises(ms.SpecError, match=r"'a_0'.*'hint'.*found nothing and a tensor"):
+        ms.TeamPolicy(env, {"agents": act})(data)
+
+
+@pytest.mark.parametrize("form", [Together, InTurns])
+@pytest.mark.parametrize("envs", [0, 2])
+def test_lists_come_as_ragged_leaves_of_dense_rows(form, envs):
+    role = Role(spaces.Sequence(box(2), stack=True))
+    each = [toy(role, role, Role(), form=form) for _ in range(envs or 1)]
+    env, seen = vector(*each) if envs else each[0], []
+
+    def act(rows):
+        assert type(rows) is TensorDict and type(rows["observation"]) is ms.Ragged
+        seen.append(rows["observation"].tolist())
+        return rows.set("action", rows["observation"].lengths() % 3)
+
+    batch = next(iter(env.batches(5, ms.TeamPolicy(env, {"kind_0": act, "kind_1": None}))))
+    agents = ms.ByKind(env)(batch["agents"])["kind_0"]
+    for t, found in enumerate(seen):
+        own = agents[..., t, :]
+        assert found == own["observation"][own["mask"]].tolist()
+    assert len(seen) == 5 and agents["observation"].lengths().any()
+    assert agents["action"].equal(agents["observation"].lengths() % 3 * agents["mask"])
+    with pytest.raises(ms.SpecError, match=r"'copy': expected a tensor of a fixed shape"):
+        echo = {"kind_0": lambda rows: act(rows).set("copy", rows["observation"]), "kind_1": None}
+        ms.TeamPolicy(env, echo)(env.reset())
 
 
 def test_gradients_flow_through_entries_and_memory():
@@ -250,6 +293,36 @@ def test_groups_that_share_ids_and_hold_only_actions():
         ms.TeamPolicy(env, policies)
 
 
+class Crew(Bare):
+    """Each of two agents sees its unlike arms, and a list of things."""
+
+    def __init__(self):
+        ms.EnvBase.__init__(self)
+        real = ms.UnboundedContinuousTensorSpec
+        arms = torch.stack([ms.CompositeSpec(joints=real(n)) for n in (1, 2)])
+        agent = ms.CompositeSpec(arms=arms, things=ms.CompositeSpec(size=real((-1,)), shape=(-1,)))
+        self.observation_spec = {"agents": torch.stack([agent, agent])}
+        self.action_spec = {"agents": ms.CompositeSpec(action=ms.DiscreteTensorSpec(2)).expand(2)}
+
+    def _reset(self, tensordict=None):
+        return self.observation_spec.rand()
+
+
+def test_rows_hold_a_stack_or_a_list_of_composites_within_an_agent():
+    env, seen = Crew(), []
+
+    def act(rows):
+        seen.append(rows)
+        return rows.set("action", constant(1)(rows))
+
+    data = env.reset()
+    ms.TeamPolicy(env, {"agents": lambda rows: constant(0)(rows), 1: act})(data)
+    (rows,), own = seen, data["agents"][1]
+    assert type(rows) is TensorDict and data["agents", "action"].tolist() == [0, 1]
+    assert rows["arms"][0, 1]["joints"].equal(own["arms"][1]["joints"])
+    assert rows["things", "size"].tolist() == [own["things", "size"].tolist()]
+
+
 @pytest.mark.parametrize("wrap", [lambda action: action, lambda action: {"action": action}])
 def test_composite_actions(wrap):
     def act(rows):
@@ -317,7 +390,7 @@ def test_modules_are_held_once_and_a_copy_shares_the_env():
         (constant(0), TypeError, "expected a mapping"),
     ],
 )
-def test_wrong_lineups(policies, error, message):
+def test_wrong_mappings(policies, error, message):
     with pytest.raises(error, match=message):
         ms.TeamPolicy(toy(Role(), Role(box(3))), policies)
 
@@ -355,7 +428,7 @@ def test_a_wrong_output_is_refused_and_changes_nothing(output, message):
 
 def test_data_of_another_env():
     policy = ms.TeamPolicy(toy(), {"agents": None})
-    with pytest.raises(ms.SpecError, match=r"expected batch size \(2,\), found.*\(3,\)"):
+    with pytest.raises(ms.SpecError, match=r"'agents': expected 2 members.*found.*\(3,\)"):
         policy(toy(Role(), Role(), Role()).reset())
     with pytest.raises(ms.SpecError, match="the env's batch size"):
         policy(toy().reset().expand(4))

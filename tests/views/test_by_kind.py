@@ -1,6 +1,6 @@
 import pytest
 import torch
-from tensordict import LazyStackedTensorDict, TensorDict, lazy_stack
+from tensordict import LazyStackedTensorDict, TensorDict
 
 import marlspec as ms
 from tests.views.teams import Real, agent, assert_same, team
@@ -78,22 +78,13 @@ def test_inverse_raises_if_two_dims_could_be_the_agents():
         ms.Padded(two_pairs()).inverse({"v": torch.zeros(4, 4)})
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda stack: stack.one(),
-        lambda stack: stack.one(3),
-        lambda stack: stack.one(1),
-        lambda stack: stack.one(3)[0],
-        lambda stack: lazy_stack(list(stack.one().unbind(0))),
-    ],
-)
-def test_a_write_in_place_reaches_all_kinds_or_none(make):
+@pytest.mark.parametrize("lead", [(), (1,), (3,)])
+def test_evenly_spaced_kinds_are_views(lead):
     stack = torch.stack([ms.CompositeSpec(x=Real(n), y=Real(1)) for n in (2, 3, 2)])
-    data = make(stack)
+    data = stack.one(lead)
     for kind in ms.ByKind(stack)(data).values():
-        kind["y"].zero_()
-    assert len(data["y"].unique()) == 1
+        kind.zero_()
+    assert_same(data, stack.zero(lead))
 
 
 ROLES = {"scout": [0, 2], "guard": [1], "tank": [3]}

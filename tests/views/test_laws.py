@@ -78,18 +78,26 @@ def test_any_subset_of_the_keys(make):
     assert_same(view.inverse(view(data.empty())), team().empty().rand((2,)))
 
 
-def test_keys_that_the_spec_lacks_travel_unless_they_disagree(make):
+def test_keys_that_the_spec_lacks_travel(make):
     view, data = make(team()), team().rand((2,))
     for i, member in enumerate(data.unbind(1)):
         member["next", "value"] = torch.randn(2, 1)
         member["note"] = NonTensorStack(*[NonTensorData(f"{i} {t}") for t in range(2)])
-    expected = data.clone()
+    assert_same(view.inverse(view(data)), data)
+
+
+@pytest.mark.parametrize("key", ["extra", ("stats", "extra")])
+@pytest.mark.parametrize(
+    ("value", "found"),
+    [(None, "no entry"), (torch.zeros(2, 3), r"shape \(2, 3\)"), (torch.zeros(2).long(), "int64")],
+)
+def test_a_key_in_which_a_kind_disagrees_is_named(make, key, value, found):
+    data = team().rand((2,))
     for i, member in enumerate(data.unbind(1)):
-        member["ragged"] = torch.zeros(2, i)
-        member["mixed"] = torch.zeros(2, dtype=torch.int64 if i < 3 else torch.float32)
-    back = view.inverse(view(data))
-    assert_same(back.exclude("ragged", "mixed"), expected)
-    assert set(back[:, 0].keys()) == set(expected[:, 0].keys())
+        if i != 3 or value is not None:
+            member[key] = value if i == 3 else torch.zeros(2)
+    with pytest.raises(ms.SpecError, match=f"member 3, key .*'extra'.*found .*{found}.*exclude"):
+        make(team())(data)
 
 
 def test_gradients_pass_both_ways(make):
@@ -151,7 +159,6 @@ def test_data_of_another_team_is_refused(make, data):
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        (torch.stack([agent(2, 3), agent((-1, 2), 3)]), "key 'observation'.*dynamic.*exclude"),
         (torch.stack([agent(2, 3, squad=team()), agent(2, 3)]), "key 'squad'.*inner stack"),
         (agent(2, 3), "a dim of agents"),
         (team()["observation"], "stack.select"),

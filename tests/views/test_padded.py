@@ -113,6 +113,20 @@ def test_a_key_that_a_whole_kind_lacks_is_not_passed_off_as_padding():
         ms.Padded(stack)(data)
 
 
+@pytest.mark.parametrize("key", ["extra", ("radio", "level")])
+def test_an_entry_of_one_kind_that_its_spec_lacks_is_named(key):
+    data = team().rand()
+    data[4][key] = torch.zeros(3)
+    with pytest.raises(ms.SpecError, match=r"key .*'(extra|level)'.*use ByKind"):
+        ms.Padded(team())(data)
+    assert ms.ByKind(team())(data)["kind_2"][key].shape == (1, 3)
+
+
+def test_a_dynamic_dim_is_refused():
+    with pytest.raises(ms.SpecError, match=r"key 'observation'.*dynamic.*ByKind.*exclude"):
+        ms.Padded(torch.stack([agent(2, 3), agent((-1, 2), 3)]))
+
+
 def test_inverse_refuses_a_wrong_width():
     view = ms.Padded(team())
     dense = view.spec.zero((2,)).select().set("observation", torch.zeros(2, 6, 5))
