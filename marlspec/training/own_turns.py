@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 from torch.nn.functional import pad
 
+from marlspec.data.arrays import take_rows
 from marlspec.data.errors import Key, SpecError, show_dtype
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.kinds import Kinds, crossed, one_kind, sorted_by
@@ -168,8 +169,8 @@ class _OpenMoves(NamedTuple):
 
     is_open: Tensor
     """For each track, whether it has a move without an outcome yet."""
-    rows: TensorDictBase
-    """The agent's entries at each of those moves."""
+    rows: TensorDictBase | None
+    """The agent's entries at each of those moves; `None` if there are none."""
     reward: Tensor
     """For each track, what that move has got so far, or what came before the first move."""
 
@@ -301,14 +302,14 @@ def _close_moves(
 
     never = moves.new_zeros(len(moves))
     if kept is None:
-        kept = _OpenMoves(never, TensorDict(batch_size=[0]), torch.zeros_like(reward[:, 0]))
+        kept = _OpenMoves(never, None, torch.zeros_like(reward[:, 0]))
 
     # The moves' entries are in `source`: the kept ones in its first rows, the others at `new_rows`.
     source, new_rows = own.before, positions[moves]
-    kept_rows = torch.arange(len(kept.rows), device=moves.device)
-    if len(kept_rows):
+    kept_rows = torch.arange(int(kept.is_open.sum()), device=moves.device)
+    if kept.rows is not None:
         new = take_steps(source, new_rows, ndim)
-        source = torch.cat([kept.rows, new]) if len(new) else kept.rows
+        source = TensorDict.cat([kept.rows, new]) if len(new) else kept.rows
         new_rows = len(kept_rows) + torch.arange(len(new), device=moves.device)
 
     # What was kept becomes one more step, in front of the others.
@@ -322,28 +323,30 @@ def _close_moves(
     row.masked_scatter_(is_kept, kept_rows)
     row.masked_scatter_(~is_kept, new_rows)
     outcome, move_reward = next_true(stops, 1)[track, time] - 1, earned[track, time]
-    is_closed = outcome < steps
+    closed, unclosed = (outcome < steps).nonzero()[:, 0], (outcome == steps).nonzero()[:, 0]
 
-    outcomes = positions[track[is_closed], outcome[is_closed]]
+    outcomes = positions.take(take_rows(track * steps + outcome, closed))
     following = take_steps(own.after, outcomes, ndim)
-    following.set("reward", move_reward[is_closed])
+    following.set("reward", take_rows(move_reward, closed))
     for name in FLAGS:
         of_root = timeline.after.root.get(name, None)
         if name not in following.keys() and is_plain(of_root):
             following.set(name, take_steps(of_root, outcomes // agents, axis))
-    closed = take_steps(source, row[is_closed], source.ndim).set("next", following)
-    counts = torch.bincount(outcomes % agents, minlength=agents).tolist()
+    rows = take_steps(source, take_rows(row, closed), source.ndim).set("next", following)
+    counts = torch.bincount(take_rows(track, closed), minlength=len(moves))
 
     # A track without an open move keeps what a life has got before its first move.
     before_first_move = earned[:, steps + 1].detach()
     stays = alive[:, -1] & ~ends[:, -1]
     carried = before_first_move.masked_fill(~widened(stays, before_first_move), 0)
-    open_tracks = track[~is_closed]
-    carried[open_tracks] = move_reward[~is_closed].detach()
-    with torch.no_grad():
-        open_rows = take_steps(source, row[~is_closed], source.ndim)
+    open_tracks = track[unclosed]
+    carried[open_tracks] = move_reward[unclosed].detach()
+    open_rows = None
+    if len(open_tracks):
+        with torch.no_grad():
+            open_rows = take_steps(source, row[unclosed], source.ndim)
     still_open = _OpenMoves(never.index_fill(0, open_tracks, True), open_rows, carried)
-    return list(_cut_rows(closed, counts)), still_open
+    return list(_cut_rows(rows, counts.reshape(agents, -1).sum(1).tolist())), still_open
 
 
 def _in_front(first: Tensor, steps: Tensor) -> Tensor:

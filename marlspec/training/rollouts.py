@@ -118,7 +118,7 @@ def any_flag(root: TensorDictBase, key: Key) -> Tensor:
     if not flags:
         return everywhere(root, False)
     whole = flags[0] if len(flags) == 1 else torch.cat(flags, -1)
-    return whole[..., 0] if whole.shape[-1] == 1 else whole.any(-1)  # type: ignore[no-any-return]
+    return whole[..., 0] if whole.shape[-1] == 1 else whole.any(-1)
 
 
 def _tensors_under(entry: Any, key: Key) -> Iterator[Tensor]:
