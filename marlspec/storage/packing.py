@@ -308,8 +308,8 @@ class _Unpacker:
         name = _dim_name(node["name"])
         with node.blamed():
             if len({tuple(part.names) for part in parts}) > 1:  # A group has one list of names.
-                members = kinds.by_member(part.unbind(dim) for part in parts)
-                return LazyStackedTensorDict(*members, stack_dim=dim, stack_dim_name=name)
+                agents = kinds.by_member(part.unbind(dim) for part in parts)
+                return LazyStackedTensorDict(*agents, stack_dim=dim, stack_dim_name=name)
             stack = group_of(parts, kinds, dim)
             stack._td_dim_name = name
             return stack

@@ -35,9 +35,9 @@ def as_group(stack: LazyStackedTensorDict) -> LazyStackedTensorDict:
         return stack
     members, dim = stack.tensordicts, stack.stack_dim
     outlines = [_outline(member, 0) for member in members]
-    if None in outlines or not _are_like_nodes(members):
-        return stack
     kinds = sorted_by(outlines)
+    if None in outlines or not _are_like_nodes([members[own[0]] for own in kinds.members]):
+        return stack
     group = group_of([stacked_along(own, dim) for own in kinds.by_kind(members)], kinds, dim)
     group._td_dim_name = stack._td_dim_name
     return group
@@ -72,14 +72,15 @@ def _are_like_nodes(nodes: Sequence[TensorDictBase], dim: int | None = None) -> 
 
 def _outline(entry: object, depth: int) -> Hashable:
     """All that a save keeps of an entry but its values; `None` if it can't be stacked as it is."""
-    if isinstance(entry, Tensor):
-        is_usual = type(entry) is Ragged or (type(entry) is Tensor and is_plain(entry))
-        return form_of(entry) if is_usual and entry.ndim < limits.DIMS else None
+    if type(entry) is Tensor and is_plain(entry) and entry.ndim < limits.DIMS:
+        return entry.shape, entry.dtype, entry.device
     if type(entry) is not TensorDict:
-        return form_of(entry) if is_non_tensor(entry) else None
+        return form_of(entry) if type(entry) is Ragged or is_non_tensor(entry) else None
     if depth > limits.DEPTH:
         return None
-    inner = [_outline(value, depth + 1) for value in table_of(entry).values()]
-    if None in inner:
-        return None
-    return entry.batch_size, entry.device, tuple(entry.names), *zip(table_of(entry), inner)
+    inner = []
+    for name, value in table_of(entry).items():
+        if (outline := _outline(value, depth + 1)) is None:
+            return None
+        inner.append((name, outline))
+    return entry.batch_size, entry.device, tuple(names_of(entry) or ()), tuple(inner)

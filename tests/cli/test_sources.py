@@ -3,11 +3,11 @@
 import sys
 
 import pytest
-from tensordict import assert_close
 
 import marlspec as ms
 from tests.cli import toy_envs
 from tests.cli.running import returns, rows, run
+from tests.storage.equality import contents
 
 SOURCES = {
     "vmas": ["simple_speaker_listener", "--from", "vmas", "--arg", "num_envs=3"],
@@ -48,7 +48,7 @@ def test_every_command_takes_it(source, tmp_path):
     expected = env.rollout(6, return_contiguous=not env.specs.is_dynamic)
     data, spec = ms.load(tmp_path / "save")
     for found, step in zip(data.unbind(-1), expected.unbind(-1), strict=True):
-        assert_close(found, step)
+        assert contents(found) == contents(step)
     spec.assert_is_in(data)
     earners = env.by_agent(expected["next"]) if env.groups else {"(shared)": expected["next"]}
     means = {name: float(own["reward"].sum(-2).mean()) for name, own in earners.items()}
