@@ -782,7 +782,7 @@ class GroupStack(Plain):  # type: ignore[misc]
         )
         if not inplace:
             return GroupStack.of(Group(group.kinds, group.dim, shared, parts, group.orders))
-        self._show(*self._key_list())
+        self._members = None  # Those of before don't see the files.
         return self
 
     @classmethod

@@ -1,7 +1,7 @@
-"""Teams in blocks, their twins of tensordict's plain class, and ways to look at both."""
+"""Groups, their twins of tensordict's plain class, and ways to look at both."""
 
 import torch
-from marlspec.data.block_stack import BlockStack, members_of
+from marlspec.data.group_stack import GroupStack
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_non_tensor
 
 import marlspec as ms
@@ -27,7 +27,7 @@ def agent(kind, shape=(), device=None):
 def team(order=(0, 1, 0, 2, 1), lead=(), shape=(), dim=0, device=None):
     spec = ms.LazyStackedCompositeSpec(*(agent(kind, shape, device) for kind in order), dim=dim)
     data = spec.rand(lead)
-    assert in_blocks(data)
+    assert is_group(data)
     return data
 
 
@@ -36,24 +36,26 @@ def parent_of(stack, device=None):
     return TensorDict(agents=stack, clock=torch.rand(lead), batch_size=lead, device=device)
 
 
-def in_blocks(data):
-    """Whether `data` is a stack in blocks, or has one under "agents"."""
-    stack = data.get("agents") if type(data) is TensorDict else data
-    return type(stack) is BlockStack and stack.blocks is not None
+def is_group(data):
+    """Whether `data` is a group's stack, or has one under "agents"."""
+    return type(data.get("agents") if type(data) is TensorDict else data) is GroupStack
 
 
-def peek(stack):
-    """The members of any lazy stack, without making them."""
-    blocks = getattr(stack, "_blocks", None)
-    return stack.tensordicts if blocks is None else stack.kinds.by_member(map(members_of, blocks))
+def with_lists(stack):
+    """The stack, with lists of pairs for all members."""
+    lengths = torch.randint(3, stack.shape)
+    stack["units"] = ms.Ragged(torch.rand(int(lengths.sum()), 2), lengths)
+    return stack
 
 
 def rebuilt(data, leaf=torch.clone, stack=lambda plain: plain):
     """`data` in new nodes of the plain classes, with each leaf and lazy stack passed on."""
+    if isinstance(data, ms.Ragged):
+        return data.with_values(leaf(data.values()))
     if isinstance(data, torch.Tensor):
         return leaf(data)
     if isinstance(data, LazyStackedTensorDict):
-        members = [rebuilt(member, leaf) for member in peek(data)]
+        members = [rebuilt(member, leaf) for member in data.tensordicts]
         name = data._td_dim_name
         return stack(LazyStackedTensorDict(*members, stack_dim=data.stack_dim, stack_dim_name=name))
     entries = {name: rebuilt(value, leaf, stack) for name, value in data.items()}
@@ -61,7 +63,7 @@ def rebuilt(data, leaf=torch.clone, stack=lambda plain: plain):
 
 
 def contents(data):
-    """All that a user can see of a value, as plain values. It makes no members."""
+    """All that a user can see of a value, as plain values."""
     if isinstance(data, torch.Tensor):
         return data.dtype, data.shape, (data.unbind() if data.is_nested else data).tolist()
     if isinstance(data, list | tuple):
@@ -72,24 +74,25 @@ def contents(data):
         return data
     form = {"class": type(data).__name__, "size": data.batch_size}
     if isinstance(data, LazyStackedTensorDict):
-        members = dict(enumerate(map(contents, peek(data))))
+        members = dict(enumerate(map(contents, data.tensordicts)))
         return form | {"dim": data.stack_dim, "name": data._td_dim_name} | members
     form |= {"device": data.device, "names": data.names, "locked": data.is_locked}
-    return form | {"order": list(data.keys())} | {(n,): contents(v) for n, v in data.items()}
+    return form | {(n,): contents(v) for n, v in data.items()}
 
 
-def differences(ours, plain, at=()):
+def differences(ours, plain, ignored, at=()):
     """Where two `contents` differ, since pytest's own account of that is slow and long."""
     if type(ours) is type(plain) is list and len(ours) == len(plain):
         ours, plain = dict(enumerate(ours)), dict(enumerate(plain))
     if type(ours) is type(plain) is dict:
         keys = [key for key in ours | plain if ours.get(key) != plain.get(key)]
-        return [d for key in keys for d in differences(ours.get(key), plain.get(key), (*at, key))]
+        keys = [key for key in keys if key not in ignored]
+        return [d for key in keys for d in differences(ours.get(key), plain.get(key), ignored, (*at, key))]
     return [] if ours == plain else [f"{at}: ours {ours!s:.150}, plain {plain!s:.150}"]
 
 
-def assert_same(ours, plain):
-    if found := differences(contents(ours), contents(plain)):
+def assert_same(ours, plain, ignored=()):
+    if found := differences(contents(ours), contents(plain), ignored):
         raise AssertionError("\n".join(found[:3]))
 
 

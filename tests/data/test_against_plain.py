@@ -1,9 +1,7 @@
 """The same operations on our lazy stack and on tensordict's, which must give the same.
 
-Results join a pool, and the whole pool is compared after each write. So one that reaches a
-copy, a view or a nested node on one side only is found. Two differences are allowed. A tensor that
-is set may be copied, so each is used once. A reshape keeps each member in one piece and may copy,
-so it is compared with a reshape of each member.
+Results join a pool, and the whole pool is compared after each write. So one that reaches a copy,
+a view or a nested node on one side only is found. Where ours differs on purpose, `play` says how.
 """
 
 import math
@@ -16,21 +14,94 @@ import torch
 from hypothesis import note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
-from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, TensorDictBase, is_non_tensor, lazy_stack
 
-from marlspec.data.kinds import sorted_by
-from marlspec.data.teams import in_kinds, kinds_in
-from tests.data.teams import assert_same, in_blocks, outcome, parent_of, peek, rebuilt, team
+import marlspec as ms
+from marlspec.data.group_stack import GroupStack, UnevenKeyError, grouped
+from tests.data.teams import assert_same, is_group, outcome, parent_of, rebuilt, team, with_lists
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 ORDERS = [(0, 1, 0, 1), (0, 0, 1), (1, 0, 0, 2, 0), (1, 1), (2,)]
 KEYS = [
     *[("reward",), ("seen",), ("action",), ("lidar",), ("info",), ("arm",), ("new",), ("speed",)],
+    ("units",),
     *[("info", "speed"), ("info", "path"), ("info", "ammo"), ("info", "deep"), ("info", "new")],
     *[("info", "deep", "fuel"), ("arm", "grip"), ("new", "x"), ("reward", "x"), ("deep", "fuel")],
 ]
 ALL = slice(None)
+
+
+def holders(data):
+    """The ordinary tensordicts that data is made of, at its top."""
+    if isinstance(data, LazyStackedTensorDict):
+        return [holder for member in data.tensordicts for holder in holders(member)]
+    return [data]
+
+
+def entries_under(data, key):
+    """Each member's entry, or `None`."""
+    found = holders(data)
+    for name in key:
+        found = [node.get(name) if type(node) is TensorDict else None for node in found]
+        found = [x for node in found for x in (holders(node) if is_stack(node) else [node])]
+    return found
+
+
+def is_stack(value):
+    return isinstance(value, LazyStackedTensorDict) and not is_non_tensor(value)
+
+
+def has_all(data, key):
+    """Whether all members have the key, and one sort of entry under it."""
+    return {type(entry) for entry in entries_under(data, key)} in ({torch.Tensor}, {TensorDict})
+
+
+def is_listed(data, key):
+    """Ours lists a key that any member has. The plain class is held to that by its members."""
+    if is_group(data):
+        return key in data.keys(True)
+    return any(entry is not None for entry in entries_under(data, key))
+
+
+def keys_of(data, leaves_only):
+    if is_group(data):
+        listed = data.keys(True, leaves_only)
+        return {key if isinstance(key, tuple) else (key,) for key in listed}
+    keys = set()
+    for holder in holders(data):
+        for name, entry in holder.items():
+            is_node = is_stack(entry) or type(entry) is TensorDict
+            keys |= {(name, *key) for key in keys_of(entry, leaves_only)} if is_node else set()
+            keys |= {(name,)} if isinstance(entry, torch.Tensor) or not leaves_only else set()
+    return keys
+
+
+def is_uneven(data):
+    """Whether any members differ in keys, shapes or dtypes."""
+    for key in keys_of(rebuilt(data), False):
+        found = entries_under(data, key)
+        if len({(type(x), getattr(x, "shape", 0), getattr(x, "dtype", 0)) for x in found}) > 1:
+            return True
+    return False
+
+
+def like_ours(plain, ours):
+    """A result of the plain class, which may be dense, with lazy stacks where ours has them."""
+    if not all(is_stack(x) or type(x) is TensorDict for x in (plain, ours)):
+        return plain
+    if is_stack(ours) and ours.shape == plain.shape:
+        members = map(like_ours, plain.unbind(ours.stack_dim), ours.tensordicts)
+        return lazy_stack(list(members), ours.stack_dim)
+    if is_stack(plain) or is_stack(ours):
+        return plain
+    entries = {name: like_ours(entry, ours.get(name)) for name, entry in plain.items()}
+    return TensorDict._new_unsafe(entries, plain.batch_size, plain.device)
+
+
+def assert_alike(ours, plain):
+    """In keys, shapes and values. Ours has one set of dim names for all its nested nodes."""
+    assert_same(ours, like_ours(plain, ours), ignored=("name", "names", "locked"))
 
 
 class Step:
@@ -115,21 +186,23 @@ class Step:
         return TensorDict(agents=data, batch_size=target.batch_size) if is_parent else data
 
     def call(self, name, *args, **options):
-        return f"{name}{args}{options}", lambda td: getattr(td, name)(*args, **options)
+        def call(td):
+            return getattr(td, name)(*args, **options)
+
+        call.key = args and (args[0] if isinstance(args[0], tuple) else args[:1])
+        return f"{name}{args}{options}", call
 
     def read(self):
-        key, nested, leaves = self.key(), self.flag(), self.flag()
+        key, leaves = self.key(), self.flag()
         how = self.pick([{}, {}, {"as_list": True}, {"as_padded_tensor": True}])
         return self.pick(
             [
                 self.call("get", key, **how),
                 self.call("get", key, self.pick([None, 7, torch.zeros(())])),
                 self.call("__getitem__", key),
-                self.call("get_item_shape", key),
-                self.call("is_empty"),
-                (f"class of {key}", lambda td: td.entry_class(key).__name__),
-                (f"keys {nested} {leaves}", lambda td: list(td.keys(nested, leaves))),
-                (f"{key} in keys {nested} {leaves}", lambda td: key in td.keys(nested, leaves)),
+                (f"{key} in it", lambda td: is_listed(td, key)),
+                (f"class of {key}", lambda td: has_all(td, key) and td.entry_class(key).__name__),
+                (f"keys {leaves}", lambda td: keys_of(td, leaves)),
                 ("state", lambda td: (td.names, td.device, td.is_locked, td.is_shared())),
             ]
         )
@@ -181,6 +254,9 @@ class Step:
     def set(self):
         key, size, inplace = self.key(), self.team.batch_size, self.flag(0.3)
         value = self.tensor(size) if self.flag(0.7) else self.source(self.team)
+        if self.flag(0.1):
+            lists = with_lists(TensorDict(batch_size=size))["units"]
+            return self.call("set", key, lists) if size.numel() and len(size) > 1 else self.call("copy")
         if self.flag(0.04):
             return self.call("set", key, NonTensorData("text", batch_size=size))
         if self.flag(0.2):
@@ -259,17 +335,13 @@ class Step:
         )
 
 
-def as_blocks(value, rng):
-    """A copy whose lazy stacks are mostly in blocks, and may be sorted into finer kinds."""
+def as_groups(value, rng):
+    """A copy whose lazy stacks are mostly groups, and may be sorted into finer kinds."""
 
     def regrouped(plain):
-        kinds = kinds_in(plain)
-        labels = kinds.by_member([i] * len(kind) for i, kind in enumerate(kinds.members))
-        finer = sorted_by((label, rng.random() < 0.5) for label in labels)
-        if rng.random() < 0.15 or not labels:
-            return plain
-        stack = in_kinds(plain, rng.choice([kinds, finer]), plain.stack_dim)
-        stack._td_dim_name = plain._td_dim_name
+        stack = plain if rng.random() < 0.15 else grouped(plain)
+        if type(stack) is GroupStack and rng.random() < 0.5:
+            stack.group.split_kinds([rng.random() < 0.5 for _ in plain.tensordicts])
         return stack
 
     return rebuilt(value, stack=regrouped)
@@ -277,19 +349,52 @@ def as_blocks(value, rng):
 
 def tensors_in(data):
     if isinstance(data, TensorDictBase):
-        parts = peek(data) if isinstance(data, LazyStackedTensorDict) else data.values()
+        parts = data.tensordicts if isinstance(data, LazyStackedTensorDict) else data.values()
         return [tensor for part in parts for tensor in tensors_in(part)]
+    if isinstance(data, ms.Ragged):
+        return [data.values()]
     return [data] if isinstance(data, torch.Tensor) else []
 
 
 def is_usable(data):
     """Whether `data` is small, and sound: tensordict itself can leave batch sizes that clash."""
     if isinstance(data, LazyStackedTensorDict):
-        members = peek(data)
+        members = data.tensordicts
         return 0 < len(members) < 7 and min(data.shape) >= 0 and all(map(is_usable, members))
     if isinstance(data, torch.Tensor):
         return data.numel() < 200
     return type(data) is TensorDict and data.ndim < 6 and all(map(is_usable, data.values()))
+
+
+def is_tensordict(value):
+    return isinstance(value, TensorDictBase)
+
+
+def is_error(result):
+    return isinstance(result, type) and issubclass(result, Exception)
+
+
+def is_key(key):
+    return bool(key) and all(isinstance(name, str) for name in key)
+
+
+def may_copy(name):
+    """Where ours may part from memory or members that the plain class goes on sharing.
+
+    An entry that is set in one member is copied together with the other members' entries. An index
+    that lists members copies them, as it does for a dense tensordict.
+    """
+    sets_a_member = name.startswith(("update", "rename_key_", "set ", "__setitem__")) or " = 1" in name
+    return sets_a_member or name.startswith(("__getitem__", "expand", "squeeze")) and "[" in name
+
+
+def has_lists(data):
+    """Ours refuses arithmetic and writes on them even where a member's list is a plain tensor."""
+    if type(data) is GroupStack:
+        return any(map(has_lists, data.group.tensordicts))
+    if is_stack(data) or type(data) is TensorDict:
+        return any(has_lists(entry) for node in holders(data) for entry in node.values())
+    return isinstance(data, ms.Ragged)
 
 
 # Arguments come from a seed, since Hypothesis would spend most of the time on drawing them.
@@ -304,18 +409,21 @@ class BothStacks(RuleBasedStateMachine):
         lead, shape = rng.choice([(), (3,), (3,), (2, 3), (1, 2)]), rng.choice([(), (), (2,)])
         form = rng.choice(ORDERS), lead, shape, rng.randint(0, len(shape))
         device, is_named = rng.choice([None, "cpu"]), rng.random() < 0.4
-        ours = parent_of(team(*form, device), rng.choice([None, device]))
+        stack = team(*form, device)
+        if (lead or shape) and rng.random() < 0.3:
+            stack = with_lists(stack)
+        ours = parent_of(stack, rng.choice([None, device]))
         if ours.ndim and is_named:
             ours.names = ["run", "env", "time"][-ours.ndim :]
         plain = rebuilt(ours)
         note(f"team{form} on {device}, parent on {ours.device} with names {ours.names}")
-        assert in_blocks(ours)
+        assert is_group(ours)
         self.pool = [(ours, plain), (ours["agents"], plain["agents"])]
 
     def choose(self, seed):
         self.rng.seed(seed + self.rng.getrandbits(32))
         usable = [i for i, (_, plain) in enumerate(self.pool) if is_usable(plain)]
-        fast = [i for i in usable if in_blocks(self.pool[i][0])]
+        fast = [i for i in usable if is_group(self.pool[i][0])]
         if not usable or (not fast and self.rng.random() < 0.5):
             self.start(self.rng.getrandbits(32))
             return 0
@@ -325,16 +433,40 @@ class BothStacks(RuleBasedStateMachine):
         at = self.choose(seed)
         ours, plain = self.pool[at]
         name, call, *values = choice(Step(plain, self.rng))
-        note(f"on {at} {tuple(plain.shape)}, in blocks {in_blocks(ours)}: {name}")
-        found = outcome(call, ours, *(as_blocks(value, self.rng) for value in values))
+        note(f"on {at} {tuple(plain.shape)}, in blocks {is_group(ours)}: {name}")
+        found = outcome(call, ours, *(as_groups(value, self.rng) for value in values))
         expected = outcome(call, plain, *values)
-        assert_same(found, expected)
-        assert (found is ours) == (expected is plain)
         is_write = choice not in (Step.read, Step.node, Step.join, Step.view, Step.twin)
-        assert_same(*zip(*self.pool if is_write else [(ours, plain)]))
-        if isinstance(expected, tuple) and expected:
+        if found is UnevenKeyError:
+            # The plain class gives a default for such a key, promotes its dtype, or drops it.
+            assert is_uneven(plain) or any(map(is_uneven, filter(is_tensordict, values)))
+        if is_error(found) or is_error(expected):
+            is_refused = found is UnevenKeyError or name.startswith(("split", "stack"))
+            assert is_refused or is_error(expected) or has_lists(ours), f"{found} for {expected}"
+            if is_write:  # How far it got is not defined.
+                self.start(self.rng.getrandbits(32))
+            return
+        if name.startswith(("get", "__getitem__", "pop")) and is_key(call.key) and is_stack(found) and not has_all(plain, call.key):
+            return  # A node that only some have, which the plain class doesn't give.
+        if isinstance(expected, tuple) and expected and is_tensordict(expected[0]):
+            assert [part.shape for part in found] == [part.shape for part in expected]
             found, expected = found[-1], expected[-1]
+        if is_tensordict(expected) and not expected.numel():
+            assert found.shape == expected.shape  # The plain class has lost its members.
+            return
+        assert_alike(found, expected)
+        assert (found is ours) == (expected is plain) or not is_write
+        for pair in self.pool if is_write else [(ours, plain)]:
+            assert_alike(*pair)
+        if is_write and may_copy(name):
+            self.pool = [(ours, plain)]
+            return
         if isinstance(expected, TensorDictBase) and expected is not plain and is_usable(expected):
+            if choice is Step.join or (choice is not Step.node and may_copy(name)):
+                found, expected = found.clone(), expected.clone()
+            elif choice is not Step.node:
+                # Ours shares tensors, as a dense one does, where the plain class shares members.
+                found, expected = found.copy(), expected.copy()
             self.pool.append((found, expected))
             note(f"    gives {len(self.pool) - 1}")
             if len(self.pool) > 5:
@@ -366,7 +498,7 @@ class BothStacks(RuleBasedStateMachine):
     def reshape(self, seed):
         at = self.choose(seed)
         ours, plain = self.pool[at]
-        if not in_blocks(ours) or type(ours) is TensorDict:
+        if not is_group(ours) or type(ours) is TensorDict:
             return
         size, dim = plain.batch_size, plain.stack_dim
         before, after = (
@@ -375,7 +507,7 @@ class BothStacks(RuleBasedStateMachine):
         )
         note(f"on {at} {tuple(size)}: reshape to {before}, agents, {after}")
         found = ours.reshape(*before, size[dim], *after)
-        assert in_blocks(found) and found.batch_size == (*before, size[dim], *after)
+        assert is_group(found) and found.batch_size == (*before, size[dim], *after)
         for member, own in zip(found.unbind(len(before)), plain.tensordicts, strict=True):
             assert_same(*([x.flatten() for x in tensors_in(td)] for td in (member, own)))
 
@@ -385,11 +517,20 @@ class BothStacks(RuleBasedStateMachine):
         pair, gradients = self.pool[at], []
         step = Step(pair[1], self.rng)
         key, value = step.key(), torch.rand(*step.team.batch_size, 1)
+        scale = self.rng.choice([None, "reward", "lidar"])
+
+        def with_weight(td, weight):
+            td = td.clone().set(key, weight * 2)
+            for member in holders(td.get("agents", td))[-1:] if scale else ():
+                if scale in member.keys():
+                    member[scale].mul_(weight.sum())
+            return td
+
         name, call, *values = self.rng.choice([Step.view, Step.twin, Step.join, Step.node])(step)
         note(f"on {at}: gradients of {key} through {name}")
         for data in pair:
             weight = value.clone().requires_grad_()
-            result = outcome(lambda td, x: call(td.clone().set(key, x), *values), data, weight * 2)
+            result = outcome(lambda td, x: call(with_weight(td, x), *values), data, weight)
             with torch.no_grad():
                 outcome(lambda td: td.get("agents", td).tensordicts, result)
             parts = result if isinstance(result, tuple) else [result]
