@@ -17,6 +17,7 @@ from supersuit import (
     pad_observations_v0,
     pettingzoo_env_to_vec_env_v1,
 )
+from tensordict import TensorDict
 
 import marlspec as ms
 
@@ -444,3 +445,30 @@ def test_refusals():
     inner.full_action_spec["lever"] = ms.DiscreteTensorSpec(2)
     with pytest.raises(ms.SpecError, match=r"'lever'.*outside the groups"):
         ms.to_pettingzoo(inner)
+
+
+def test_an_own_envs_lists_go_out_and_come_in():
+    class Echo(ms.EnvBase):
+        def __init__(self):
+            super().__init__()
+            lists = ms.BoundedTensorSpec(0, 9, (2, -1, 1))
+            self.observation_spec = {"team": ms.CompositeSpec(observation=lists, shape=(2,))}
+            self.action_spec = {"team": ms.CompositeSpec(action=lists, shape=(2,))}
+
+        def _reset(self, tensordict=None):
+            return self.observation_spec.zero()
+
+        def _step(self, tensordict):
+            data = self.full_reward_spec.zero()
+            return data.set(
+                "team", TensorDict(observation=tensordict["team", "action"], batch_size=2)
+            )
+
+        def _set_seed(self, seed):
+            pass
+
+    env = ms.to_pettingzoo(Echo())
+    env.reset()
+    seen, *_ = env.step({0: np.float32([[1], [2]]), 1: np.array([])})
+    assert seen[0].tolist() == [[1], [2]]
+    assert seen[1].shape == (0, 1)

@@ -13,6 +13,7 @@ from vmas.simulator.core import Agent, World
 from vmas.simulator.scenario import BaseScenario
 
 import marlspec as ms
+from marlspec.data.group_stack import GroupStack
 
 SCENARIOS = [*vmas.scenarios, *vmas.mpe_scenarios, *vmas.debug_scenarios]
 # At their default sizes these three take as long as all the others together, several times over.
@@ -121,11 +122,11 @@ def test_each_form_of_groups_through_a_restart(groups, arguments):
     assert data["next", "truncated"].flatten().tolist() == [False, True, False] * 2
 
 
-def test_the_layout_is_pettingzoos_and_lazy_groups_are_in_blocks():
+def test_the_layout_is_pettingzoos_and_lazy_groups_are_held_by_kind():
     env = ms.from_vmas(SPEAKER, 3, max_steps=2, **DISCRETE)
     ours, theirs = env.rollout(2), ms.from_pettingzoo(f"mpe2.{SPEAKER}_v4").rollout(2)
-    assert ours["agents"].blocks is not None
-    assert env.rand_step(env.reset())["next", "agents"].blocks is not None
+    assert type(ours["agents"]) is GroupStack
+    assert type(env.rand_step(env.reset())["next", "agents"]) is GroupStack
     assert set(ours.keys(True, True)) == set(theirs.keys(True, True))
     assert ours["agents"].batch_size == (3, 2, 2)
     ms.check_env_specs(env, steps=3)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from gymnasium import Space
 from pettingzoo import ParallelEnv
 from tensordict import TensorDict
@@ -16,8 +15,7 @@ from marlspec.data.overlay import merge
 from marlspec.data.values import MISSING, describe, lazy_stack
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
-from marlspec.envs.interface import finished, pin_specs
-from marlspec.specs.consolidation import contains_lazy_spec
+from marlspec.envs.interface import finished, pin_specs, schema_of
 from marlspec.specs.interface import keys_of
 from marlspec.transforms.env import TransformedEnv
 
@@ -207,9 +205,6 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
             groups[bridged.group][bridged.position] = bridged.encode(
                 actions.get(agent, MISSING), agent
             )
-        result = TensorDict(device=self._env.device)
-        for name, spec in self._env.full_action_spec.items():
-            is_dense = not contains_lazy_spec(spec)
-            stack = torch.stack(groups[name]) if is_dense else lazy_stack(groups[name], 0).clone()
-            result.set(name, stack)
-        return result
+        stacks = {name: lazy_stack(groups[name], 0) for name in self._env.full_action_spec.keys()}
+        # A copy in the env's own form: dense where its specs are, and with lists as a `Ragged`.
+        return schema_of(self._env).form.split(TensorDict(stacks)).tensordict(copy=False)
