@@ -88,7 +88,8 @@ class Group:
 
     def in_order(self, entries: Entries, kind: int) -> Entries:
         """Some entries of a kind, in the order in which it lists them."""
-        return {name: entries[name] for name in self.orders[kind] if name in entries} | entries
+        ordered = {name: entries[name] for name in self.orders[kind] if name in entries}
+        return ordered if len(ordered) == len(entries) else ordered | entries
 
     def all_names(self) -> list[str]:
         """The keys that any agent has."""

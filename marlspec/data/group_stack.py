@@ -8,7 +8,7 @@ import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
@@ -38,7 +38,6 @@ from marlspec.data.errors import SpecError, plural, show_dtype, show_some
 from marlspec.data.group import Entries, Group, are_alike, form_of, joined
 from marlspec.data.kinds import Kinds, along, crossed, kinds_of, one_kind, sorted_by
 from marlspec.data.members import Members, are_like_nodes, is_parameter
-from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape, spliced
 from marlspec.data.values import MISSING, named, names_of, table_of, tensordict_of, whole_shape
 
@@ -396,7 +395,7 @@ class GroupStack(Plain):  # type: ignore[misc]
         group = self.group
         if self.device is not None and other.shared.device != self.device:
             other = other.map(lambda tensordict: tensordict.to(self.device))
-        for name in other.all_names():
+        for name in dict.fromkeys(chain.from_iterable(map(table_of, other.tensordicts))):
             old, new = table_of(group.shared).get(name), table_of(other.shared).get(name)
             if new is None:
                 self._merge_parts(name, other)
@@ -501,9 +500,9 @@ class GroupStack(Plain):  # type: ignore[misc]
         return self
 
     def _detach_(self) -> None:
-        self._replace(self.group.map(TensorDict.detach))
+        self._take_entries(self.group.map(TensorDict.detach))
 
-    def _replace(self, other: Group) -> Self:
+    def _take_entries(self, other: Group) -> Self:
         """Takes the entries of a group of the same kinds in place of its own."""
         names = self._key_list()
         for mine, theirs in zip(self._group.tensordicts, other.tensordicts):

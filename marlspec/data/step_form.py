@@ -1,5 +1,6 @@
 """Between the columns of a step and its tensordict."""
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,25 +12,30 @@ from torch import Tensor
 
 from marlspec.data import layout
 from marlspec.data.errors import Code, Index, Key, Place, SpecError
-from marlspec.data.kinds import Kinds
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.kinds import Kinds, one_kind
 from marlspec.data.over_time import densified
 from marlspec.data.ragged import Ragged, as_lists, dynamic_dims, stack_lists
 from marlspec.data.shapes import Shape, concrete, fits
 from marlspec.data.stacks import StackForm
-from marlspec.data.steps import Address, Column, Columns, Step, copies, copy_of
+from marlspec.data.steps import Address, Column, Columns, Step, copy_of
 from marlspec.data.teams import (
+    TeamJoiner,
     Values,
     by_name,
     from_names,
     join_team,
+    members_first,
     members_of,
     one_of,
+    split_entry,
     split_team,
     stacked,
     with_agent_dim,
 )
-from marlspec.data.values import describe, is_lazy, is_node, tensordict_of, whole_shape
+from marlspec.data.values import describe, is_lazy, is_node, table_of, tensordict_of, whole_shape
 
+_FLAG_BYTES = 2**20
 Table = dict[str, Any]
 """Columns by name, in nested dicts."""
 
@@ -63,6 +69,39 @@ class Stack(NamedTuple):
     numbers: tuple[int, ...]
 
 
+_ROOT = Stack(one_kind(1), 0, False, (0,))
+"""The root, as a group of one."""
+
+
+class _Flag(NamedTuple):
+    """A bool leaf of all agents of a group, and the same as each kind's column."""
+
+    whole: Tensor
+    columns: Sequence[Tensor]
+
+
+@dataclass
+class _GroupJoiner(TeamJoiner):
+    """Most of a group's leaves are flags that seldom change, so the latest of each is kept."""
+
+    flags: dict[Key, _Flag]
+
+    def shared_leaf(self, entries: Sequence[Any], key: Key) -> Any:
+        flag = self.flags.get(key)
+        if flag is not None and all(map(operator.is_, entries, flag.columns)):
+            return flag.whole.clone()
+        leaf = super().shared_leaf(entries, key)
+        if _is_flag(leaf):
+            self.flags[key] = _Flag(leaf.clone(), entries)
+        return leaf
+
+
+def _is_flag(leaf: Any) -> bool:
+    """Whether it is worth keeping. A tensor of inference mode would break a later `backward`."""
+    is_small = type(leaf) is Tensor and leaf.dtype is torch.bool and leaf.nbytes <= _FLAG_BYTES
+    return is_small and leaf.is_cpu and not torch.is_inference_mode_enabled()
+
+
 @dataclass(eq=False)
 class StepForm:
     """How columns lie in a tensordict. It takes entries that no spec has too, such as a policy's.
@@ -86,6 +125,8 @@ class StepForm:
     def __post_init__(self) -> None:
         self.is_lazy = ((), 0) in self.stacks
         """Whether the root itself is a stack, of unlike envs."""
+        self._flags: dict[Key, _Flag] = {}
+        self._depths = [len(holder.path) for holder in self.holders]
         self._envs = [
             tuple(size for dim, size in enumerate(self.batch_size) if dim not in holder.env_dims)
             for holder in self.holders
@@ -139,28 +180,28 @@ class StepForm:
 
     # From a tensordict
 
-    def split(
-        self, data: TensorDictBase, before: Step | None = None, names: Collection[str] | None = None
-    ) -> Step:
-        """A copy of a tensordict as a step.
+    def split(self, data: TensorDictBase, names: Collection[str] | None = None) -> Step:
+        """A copy of a tensordict as a step. A flag that is as it last was stays the same tensor.
 
         Args:
             data: It may be dense where the specs are lazy, or lazy where they aren't.
-            before: Flags that are as in this step stay its tensors.
             names: If given, a group's entries with other names may be left out.
 
         Raises:
             SpecError: If it has another batch size, or a group has another number of agents.
         """
         data = self._fitted(data)
-        following = data.get("next", None)
         columns: Columns = {}
-        if following is None:
-            self._collect_node((), 0, [data], columns, names)
+        if self.is_lazy:
+            self._collect((), 0, [data.exclude("next")], columns)
         else:
-            self._collect_node((), 0, [data.exclude("next")], columns, names)
-        written = None if following is None else self.split(following)
-        return Step(copies(columns, before), self, written)
+            for name, values in self._by_name([data], Place()).items():
+                if name != "next":
+                    self._collect((name,), 0, values, columns, names)
+        following = (
+            table_of(data).get("next") if type(data) is TensorDict else data.get("next", None)
+        )
+        return Step(columns, self, None if following is None else self.split(following))
 
     def _fitted(self, data: TensorDictBase) -> TensorDictBase:
         if not is_node(data):
@@ -183,7 +224,7 @@ class StepForm:
                 return Place((name,)).error(0, problem, Code.SHAPE)
         return SpecError(f"expected data with the env's batch size {batch}, found {describe(data)}")
 
-    def _collect_node(
+    def _collect(
         self,
         key: Key,
         number: int,
@@ -191,45 +232,104 @@ class StepForm:
         columns: Columns,
         names: Collection[str] | None = None,
     ) -> None:
-        """Adds the columns of the tensordicts that a kind has under a key."""
+        """Adds copies of the columns that a kind has under a key."""
+        address = key, number
+        if address in self.stacks:
+            self._collect_stacks(key, number, values, columns, names)
+        elif address in self.leaves:
+            columns[address] = self._leaf(address, values)
+        elif address in self.nodes or self._is_plain_node(address, values):
+            self._collect_entries(key, number, values, columns)
+        else:
+            columns[address] = copy_of(column_of(values))
+
+    def _collect_entries(self, key: Key, number: int, values: Values, columns: Columns) -> None:
         at = Place(key, (), self.holders[number].members)
-        stack = self.stacks.get((key, number))
-        if stack is not None:
-            for kind, part in zip(stack.numbers, self._by_kind(stack, values, at, number, names)):
-                self._collect_node(key, kind, part, columns)
-            return
+        for name, inner in self._by_name(values, at).items():
+            self._collect((*key, name), number, inner, columns)
+
+    def _by_name(self, values: Values, at: Place) -> dict[str, Values]:
         if type(values) is list and not self._has_unlike_envs:
             values = [densified(value) if is_lazy(value) else value for value in values]
-        for name, inner in by_name(values, at).items():
-            address = (*key, name), number
-            if type(inner) is Tensor and -1 not in self.leaves.get(address, ()):
-                columns[address] = inner
-            elif address in self.leaves:
-                columns[address] = self._leaf(address, inner)
-            elif (
-                address in self.nodes
-                or address in self.stacks
-                or self._is_plain_node(address, inner)
-            ):
-                self._collect_node(*address, inner, columns, names)
-            else:
-                columns[address] = column_of(inner)
+        return by_name(values, at)
 
-    def _by_kind(
-        self, stack: Stack, values: Values, at: Place, number: int, names: Collection[str] | None
-    ) -> Sequence[Values]:
-        """Each kind's part of the stacks that some members hold."""
+    def _collect_stacks(
+        self, key: Key, number: int, values: Values, columns: Columns, names: Collection[str] | None
+    ) -> None:
+        """`_collect` for the stack that each member of a kind holds."""
+        stack = self.stacks[key, number]
         kinds, dim = stack.kinds, stack.dim
         nodes = list(members_of(values))
         for i, node in enumerate(nodes):
             if is_lazy(node) and node.stack_dim < dim and not self._has_unlike_envs:
                 node = densified(node, dim)
             nodes[i] = with_agent_dim(node, dim, kinds.count)
-        first = nodes[0]
-        if len(nodes) == 1 and is_node(first) and first.batch_size[dim : dim + 1] == (kinds.count,):
-            return split_team(first, kinds, dim, names)
+        if not number and is_node(nodes[0]) and nodes[0].shape[dim : dim + 1] == (kinds.count,):
+            self._collect_group(key, stack, nodes[0], columns, names)
+            return
         held = {name for node in nodes if is_node(node) for name in node.keys()}
-        return StackForm(kinds, dim, "tensordicts", held).split_each(nodes, at, 0)
+        at = Place(key, (), self.holders[number].members)
+        parts = StackForm(kinds, dim, "tensordicts", held).split_each(nodes, at, 0)
+        for kind, part in zip(stack.numbers, parts):
+            self._collect(key, kind, part, columns)
+
+    def _collect_group(
+        self,
+        key: Key,
+        stack: Stack,
+        node: Any,
+        columns: Columns,
+        names: Collection[str] | None = None,
+    ) -> None:
+        """`_collect` for a tensordict with all agents of a group.
+
+        A tensor that they share is copied once for all kinds. The rest goes kind by kind.
+        """
+        kinds, dim = stack.kinds, stack.dim
+        if type(node) is GroupStack and node.stack_dim == dim and node.group.kinds is kinds:
+            shared, parts = node.group.shared, node.group.parts
+        elif type(node) is TensorDict:
+            shared, parts = node, []
+        else:
+            for kind, part in zip(stack.numbers, split_team(node, kinds, dim, names)):
+                self._collect(key, kind, part, columns)
+            return
+        for name, entry in table_of(shared).items():
+            if names is not None and name not in names:
+                continue
+            inner = (*key, name)
+            if type(entry) is Tensor and inner not in self._not_tensors and not entry.is_nested:
+                for kind, column in zip(stack.numbers, self._shared_columns(inner, entry, stack)):
+                    columns[inner, kind] = column
+            elif is_node(entry) and entry.ndim == node.ndim and inner not in self._not_nodes:
+                self._collect_group(inner, stack, entry, columns)
+            else:
+                for kind, share in zip(stack.numbers, split_entry(entry, kinds, dim)):
+                    self._collect(inner, kind, share, columns)
+        for kind, part in zip(stack.numbers, parts):
+            for name, entry in table_of(part).items():
+                if names is None or name in names:
+                    self._collect((*key, name), kind, members_first(entry, dim), columns)
+
+    def _shared_columns(self, key: Key, leaf: Tensor, stack: Stack) -> Sequence[Tensor]:
+        flag = self._flags.get(key)
+        if flag is not None and _is_flag(leaf) and torch.equal(leaf, flag.whole):
+            return flag.columns
+        whole = leaf.clone()
+        columns = stack.kinds.split(whole, stack.dim)
+        if _is_flag(whole):
+            self._flags[key] = _Flag(whole, columns)
+        return columns
+
+    @cached_property
+    def _not_tensors(self) -> frozenset[Key]:
+        """The keys under which the specs have something else than a plain tensor for any kind."""
+        lists = (address for address, shape in self.leaves.items() if -1 in shape)
+        return frozenset(key for key, _ in (*lists, *self.nodes, *self.stacks))
+
+    @cached_property
+    def _not_nodes(self) -> frozenset[Key]:
+        return frozenset(key for key, _ in (*self.leaves, *self.stacks))
 
     def _is_plain_node(self, address: Address, values: Values) -> bool:
         """Whether these are tensordicts with no more batch dims than the one that holds them."""
@@ -239,11 +339,14 @@ class StepForm:
         return type(values) is TensorDict and values.ndim <= ndim + 1
 
     def _leaf(self, address: Address, values: Values) -> Column:
-        """The column of a leaf of the specs. One with a dynamic dim is a `Ragged`, if it fits."""
+        """A copy of the column of a leaf of the specs. With a dynamic dim it is a `Ragged`."""
+        key, number = address
         shape = self.leaves[address]
-        if -1 not in shape:
-            return column_of(values)
-        return lists_of(values, len(self._batch_at((address[0][:-1], address[1]))), shape)
+        if -1 in shape:
+            return copy_of(lists_of(values, len(self._batch_at((key[:-1], number))), shape))
+        if not number and type(values[0]) is Tensor and not values[0].is_nested:
+            return self._shared_columns(key, values[0][None], _ROOT)[0]
+        return copy_of(values if type(values) is Tensor else column_of(values))
 
     @cached_property
     def _has_unlike_envs(self) -> bool:
@@ -261,7 +364,9 @@ class StepForm:
     def join(self, columns: Mapping[Address, Column], *, copy: bool = False) -> TensorDictBase:
         """A tensordict of these columns. Unless it is a `copy`, it may share their memory."""
         tables: dict[int, Table] = {0: {}}
+        has_objects = False
         for (key, number), column in columns.items():
+            has_objects = has_objects or type(column) is list
             # A stack copies its tensors as it puts them in place.
             needs_copy = copy and (not number or type(column) is list)
             self._put(tables, key, number, copy_of(column) if needs_copy else column)
@@ -270,8 +375,17 @@ class StepForm:
                 self._put(tables, key, number, None)
         for (key, number), stack in reversed(self.stacks.items()):
             if not key or any([kind in tables for kind in stack.numbers]):  # noqa: C419
-                parts = [self._node(tables.get(kind, {}), key, kind) for kind in stack.numbers]
-                stacks = self._stacks(stack, parts, number, copy)
+                own = [tables.get(kind, {}) for kind in stack.numbers]
+                if self._has_only_plain_groups and not has_objects:
+                    joiner = _GroupJoiner(
+                        stack.kinds, stack.dim, 0, stack.is_lazy, copy, self._flags
+                    )
+                    stacks = [joiner.of_tables(own, key, self.batch_size, self.device)]
+                else:
+                    parts = [
+                        self._node(table, key, kind) for table, kind in zip(own, stack.numbers)
+                    ]
+                    stacks = self._stacks(stack, parts, number, copy)
                 if not key:
                     return stacks[0]
                 self._put(tables, key, number, stacks)
@@ -280,9 +394,10 @@ class StepForm:
 
     def _put(self, tables: dict[int, Table], key: Key, number: int, values: Values | None) -> None:
         """Puts values under a key; with `None`, only makes sure that a node is there."""
-        table = tables.setdefault(number, {})
-        start = len(self.holders[number].path)
-        for name in key[start:] if values is None else key[start:-1]:
+        table = tables.get(number)
+        if table is None:
+            table = tables[number] = {}
+        for name in key[self._depths[number] : None if values is None else -1]:
             if type(table.get(name)) is not dict:
                 table[name] = {}
             table = table[name]
@@ -306,6 +421,12 @@ class StepForm:
         return [
             join_team(own, stack.kinds, stack.dim, lazy=stack.is_lazy, copy=copy) for own in each
         ]
+
+    @cached_property
+    def _has_only_plain_groups(self) -> bool:
+        """Whether no tensordict in a stack has batch dims beyond the envs' and the agents'."""
+        has_further_dims = any(number and shape for (_, number), shape in self.nodes.items())
+        return len(self.stacks) == len(self.groups) and not has_further_dims
 
     @cached_property
     def _empty_nodes(self) -> list[Address]:

@@ -1,10 +1,8 @@
 """The data of a step as columns, which is how the parts of this package hand it to each other."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
@@ -125,39 +123,3 @@ def copy_of(column: Column) -> Column:
     if isinstance(column, Tensor):
         return column.clone()
     return [entry if entry is MISSING else entry.clone() for entry in column]
-
-
-def copies(columns: Columns, before: Step | None = None) -> Columns:
-    """`copy_of` each. Most columns are flags, so one kernel copies all of one shape.
-
-    If all flags of a shape are as in `before`, that step's tensors serve as their copies.
-    """
-    result = dict(columns)
-    flags: dict[torch.Size, dict[Address, Tensor]] = {}
-    for address, column in columns.items():
-        if type(column) is Tensor and column.dtype is torch.bool and column.is_cpu:
-            flags.setdefault(column.shape, {})[address] = column
-        else:
-            result[address] = copy_of(column)
-    for shape, own in flags.items():
-        whole = torch.cat(list(own.values())).contiguous()
-        parts = None if before is None else _equal_flags(before, list(own), shape, whole)
-        if parts is None:
-            parts = whole.unsafe_split_with_sizes([shape[0]] * len(own))
-        result.update(zip(own, parts))
-    return result
-
-
-def _equal_flags(
-    step: Step, addresses: list[Address], shape: torch.Size, whole: Tensor
-) -> Sequence[Tensor] | None:
-    """The step's flags at these addresses, if each has this shape and joined they equal `whole`."""
-    flags = []
-    for address in addresses:
-        flag = step.columns.get(address)
-        if type(flag) is not Tensor or flag.dtype is not torch.bool:
-            return None
-        if flag.shape != shape or not flag.is_cpu:
-            return None
-        flags.append(flag)
-    return flags if torch.equal(torch.cat(flags), whole) else None

@@ -1,13 +1,15 @@
 """Between any data of a team, dense or lazy, and its values for each kind."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeAlias
 
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 
-from marlspec.data.errors import Place
+from marlspec.data.errors import Key, Place
 from marlspec.data.group import Entries, Group, are_alike, form_of, joined, stacked_along
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.kinds import Kinds
@@ -102,12 +104,7 @@ def by_name(values: Values, at: Place, names: Collection[str] | None = None) -> 
     Entries other than `names`, if given, may be left out.
     """
     if type(values) is TensorDict:
-        return {
-            name: entry
-            if isinstance(entry, Tensor) or type(entry) is TensorDict
-            else list(entry.unbind(0))
-            for name, entry in table_of(values).items()
-        }
+        return {name: members_first(entry, 0) for name, entry in table_of(values).items()}
     if type(values) is list and len(values) == 1 and type(values[0]) is TensorDict:
         return {name: [entry] for name, entry in table_of(values[0]).items()}
     tables = []
@@ -204,6 +201,23 @@ def _dense_parts(
     return parts
 
 
+def split_entry(entry: Any, kinds: Kinds, axis: int) -> list[Values]:
+    """Each kind's values of an entry that has all members along `axis`."""
+    if is_node(entry):
+        return split_team(entry, kinds, axis)
+    if isinstance(entry, Tensor) and not entry.is_nested:
+        return list(kinds.split(entry, axis))
+    return list(kinds.by_kind(entry.unbind(axis)))
+
+
+def members_first(entry: Any, axis: int) -> Values:
+    """The values of an entry that has its members along `axis`."""
+    if isinstance(entry, Tensor) or type(entry) is TensorDict:
+        values: Values = _moved(entry, axis, 0)
+        return values
+    return list(entry.unbind(axis))
+
+
 def _shares(entry: Any, kinds: Kinds, axis: int, to: int) -> Sequence[Any]:
     if isinstance(entry, Tensor):
         return [None] * len(kinds.members) if entry.is_nested else kinds.split(entry, axis, to)
@@ -227,7 +241,7 @@ def join_team(
     it needn't be `lazy`, it is a dense tensordict wherever all members are alike.
     """
     if _are_like_blocks(parts, source):
-        return _team_of(parts, kinds, axis, source, lazy, copy)
+        return TeamJoiner(kinds, axis, source, lazy, copy).of_blocks(parts)
     members = kinds.by_member(p if isinstance(p, list) else p.unbind(source) for p in parts)
     stack: TensorDictBase = GroupStack(*members, stack_dim=axis)
     return stack.clone() if copy else stack
@@ -247,55 +261,92 @@ def _are_like_blocks(parts: Sequence[Any], source: int) -> bool:
     return True
 
 
-def _team_of(
-    blocks: Sequence[Any], kinds: Kinds, axis: int, source: int, lazy: bool, copy: bool
-) -> TensorDictBase:
-    tables = [table_of(block) for block in blocks]
-    shared: Entries = {}
-    rest: list[Entries] = [{} for _ in tables]
-    for name in dict.fromkeys([name for table in tables for name in table]):
-        entries = [table.get(name, MISSING) for table in tables]
-        if are_alike(entries, source):
-            is_alone = len(entries) == 1
-            shared[name] = (
-                _placed(entries[0], source, axis, copy)
-                if is_alone
-                else joined(entries, kinds, axis, source)
-            )
-        elif _are_like_blocks(entries, source):
-            shared[name] = _team_of(entries, kinds, axis, source, lazy, copy)
-        else:
-            for own, entry in zip(rest, entries):
-                if entry is not MISSING:
-                    own[name] = _placed(entry, source, axis, copy)
-    first = blocks[0]
-    shape = spliced(spliced(first.batch_size, source, source + 1), axis, axis, (kinds.count,))
-    dense = tensordict_of(shared, shape, first.device, _moved_names(names_of(first), source, axis))
-    if not lazy:
-        if not any(rest) and GroupStack not in map(type, shared.values()):
-            return dense
-        dense = GroupStack.of_dense(dense, kinds, axis).group.shared
-    return GroupStack.of(Group.of(kinds, axis, dense, rest, [tuple(table) for table in tables]))
+@dataclass
+class TeamJoiner:
+    """Puts the entries of a team's kinds together. The attributes are as for `join_team`."""
+
+    kinds: Kinds
+    axis: int
+    source: int
+    lazy: bool
+    copy: bool
+
+    def of_blocks(self, blocks: Sequence[Any], key: Key = ()) -> TensorDictBase:
+        first, source = blocks[0], self.source
+        shape = spliced(first.batch_size, source, source + 1)
+        names = _moved_names(names_of(first), source, self.axis)
+        return self.of_tables(
+            [table_of(block) for block in blocks], key, shape, first.device, names
+        )
+
+    def of_tables(
+        self,
+        tables: Sequence[Entries],
+        key: Key,
+        shape: Shape,
+        device: torch.device | None,
+        names: Names = None,
+    ) -> TensorDictBase:
+        """`shape` is one member's batch size. A nested dict stands for a block of that size."""
+        kinds, axis = self.kinds, self.axis
+        shared: Entries = {}
+        rest: list[Entries] = [{} for _ in tables]
+        for name in dict.fromkeys(chain.from_iterable(tables)):
+            entries = [table.get(name, MISSING) for table in tables]
+            if type(entries[0]) is dict and set(map(type, entries)) == {dict}:
+                shared[name] = self.of_tables(entries, (*key, name), shape, device, names)
+            elif (leaf := self.shared_leaf(entries, (*key, name))) is not None:
+                shared[name] = leaf
+            elif _are_like_blocks(entries, self.source):
+                shared[name] = self.of_blocks(entries, (*key, name))
+            else:
+                for own, entry, members in zip(rest, entries, kinds.members):
+                    if type(entry) is dict:
+                        entry = _block_of(entry, (len(members), *shape), device)
+                    if entry is not MISSING:
+                        own[name] = _placed(entry, self.source, axis, self.copy)
+        dense = tensordict_of(shared, (*shape[:axis], kinds.count, *shape[axis:]), device, names)
+        if not self.lazy:
+            if not any(rest) and GroupStack not in map(type, shared.values()):
+                return dense
+            dense = GroupStack.of_dense(dense, kinds, axis).group.shared
+        return GroupStack.of(Group.of(kinds, axis, dense, rest, list(map(tuple, tables))))
+
+    def shared_leaf(self, entries: Sequence[Any], key: Key) -> Any:
+        """The kinds' entries under a key as one leaf; `None` unless they are like leaves."""
+        if not are_alike(entries, self.source):
+            return None
+        if len(entries) == 1:
+            return _placed(entries[0], self.source, self.axis, self.copy)
+        return joined(entries, self.kinds, self.axis, self.source)
+
+
+def _block_of(table: Entries, shape: Shape, device: torch.device | None) -> TensorDict:
+    entries = {n: _block_of(x, shape, device) if type(x) is dict else x for n, x in table.items()}
+    return tensordict_of(entries, shape, device)
 
 
 def _placed(entry: Any, source: int, axis: int, copy: bool) -> Any:
     """An entry with its members along `axis`, and contiguous."""
+    if type(entry) is Tensor:
+        moved = entry if source == axis else entry.movedim(source, axis)
+        if not moved.is_contiguous():
+            return moved.contiguous()
+        return moved.clone() if copy else moved
     if type(entry) is TensorDict:
         entries = {name: _placed(x, source, axis, copy) for name, x in table_of(entry).items()}
         return _with_moved_dim(entry, entries, source, axis)
     entry = _moved(entry, source, axis)
-    if type(entry) is Tensor and not entry.is_contiguous():
-        return entry.contiguous()
     return entry.clone() if copy else entry
 
 
 def _moved(entry: Any, source: int, axis: int) -> Any:
     """A view of an entry, with its members along `axis`."""
+    if source == axis:
+        return entry
     if type(entry) is TensorDict:
         entries = {name: _moved(inner, source, axis) for name, inner in table_of(entry).items()}
         return _with_moved_dim(entry, entries, source, axis)
-    if source == axis:
-        return entry
     if is_non_tensor(entry):
         return stacked_along(entry.unbind(source), axis)
     return entry.movedim(source, axis)

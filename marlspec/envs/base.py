@@ -312,7 +312,7 @@ class EnvBase(ABC):
             raise TypeError(f"expected a tensordict with the actions, found {describe(tensordict)}")
         form = self._schema.form
         if stepping.is_built_in(self, "_step"):
-            now = form.split(tensordict, self._latest_data, self._names_read())
+            now = form.split(tensordict, self._names_read())
             after = stepping.plain_advance(self, now)
         else:
             result = stepping.result_of(self, "_step", tensordict)

@@ -218,7 +218,7 @@ def _through_user_code(policy: Policy, now: Step) -> Step:
     given = now.tensordict()
     result = policy(given)
     if result is given:
-        return now.form.split(given, now)
+        return now.form.split(given)
     if not is_node(result):
         raise TypeError(f"expected the policy to return a tensordict, found {describe(result)}")
-    return now.form.split(merge(given, result.copy()), now)
+    return now.form.split(merge(given, result.copy()))

@@ -54,7 +54,7 @@ def advance(env: "EnvBase", now: Step) -> Step:
     """What `env.step` puts under `"next"`."""
     if is_built_in(env, "step"):
         return plain_advance(env, now)
-    return env._schema.form.split(env.step(now.tensordict()).get("next"), now)
+    return env._schema.form.split(env.step(now.tensordict()).get("next"))
 
 
 def carry(env: "EnvBase", now: Step, after: Step) -> Step:
@@ -62,14 +62,14 @@ def carry(env: "EnvBase", now: Step, after: Step) -> Step:
     if is_built_in(env, "step_mdp"):
         return plain_carry(env, now, after)
     following = env.step_mdp(now.tensordict().set("next", after.tensordict()))
-    return env._schema.form.split(following, after)
+    return env._schema.form.split(following)
 
 
 def draw(env: "EnvBase", now: Step) -> Step:
     """What `env.rand_action` writes."""
     if is_built_in(env, "rand_action"):
         return random_actions(env._schema, now, env._samplers, env.generator)
-    return env._schema.form.split(env.rand_action(now.tensordict()), now)
+    return env._schema.form.split(env.rand_action(now.tensordict()))
 
 
 # The same as `EnvBase` does them
@@ -148,4 +148,4 @@ def completed(env: "EnvBase", result: Any, method: str) -> Step:
     if not is_node(result):
         raise TypeError(f"expected {method} to return a tensordict, found {describe(result)}")
     schema = env._schema
-    return schema.with_all_flags(schema.form.split(result, env._latest_data))
+    return schema.with_all_flags(schema.form.split(result))
