@@ -47,12 +47,10 @@ class Group:
         orders: Sequence[Sequence[str]] | None = None,
     ) -> "Group":
         """A group in which each kind has these further entries, or none."""
-        shape, device, names = shared.batch_size, shared.device, names_of(shared)
-        before, after = shape[:dim], shape[dim + 1 :]
-        parts = [
-            tensordict_of(rest[i] if rest else {}, (*before, len(members), *after), device, names)
-            for i, members in enumerate(kinds.members)
-        ]
+        device, names = shared.device, names_of(shared)
+        sizes = _part_sizes(kinds, dim, shared.batch_size)
+        tables = rest or [{}] * len(sizes)
+        parts = [tensordict_of(table, size, device, names) for table, size in zip(tables, sizes)]
         return Group(kinds, dim, shared, parts, orders or [()] * len(parts))
 
     @property
@@ -79,6 +77,16 @@ class Group:
             return False
         pairs = zip(self.tensordicts, other.tensordicts)
         return all(table_of(mine).keys() == table_of(theirs).keys() for mine, theirs in pairs)
+
+    def can_stand_over(self, other: "Group") -> bool:
+        """Whether both have the same kinds, and no key is shared in one but not in the other."""
+        if self.kinds is not other.kinds or self.dim != other.dim:
+            return False
+        for one, another in (self, other), (other, self):
+            shared = table_of(one.shared).keys()
+            if not all(map(shared.isdisjoint, map(table_of, another.parts))):
+                return False
+        return True
 
     # Reading
 
@@ -180,6 +188,13 @@ class Group:
                 tables.append(table_of(part if is_whole else part[along(self.dim, where)]))
             results.append(_joined_tables(tables, interleaving, self.dim))
         return results
+
+
+def _part_sizes(kinds: Kinds, dim: int, size: torch.Size) -> list[torch.Size]:
+    if not dim and len(size) == 1:
+        return kinds.sizes
+    before, after = size[:dim], size[dim + 1 :]
+    return [before + own + after for own in kinds.sizes]
 
 
 def form_of(entry: Any, dim: int | None = None) -> Hashable:

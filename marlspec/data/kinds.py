@@ -41,6 +41,7 @@ class Kinds:
     def __init__(self, members: Partition) -> None:
         self.members = members
         self.count = sum(map(len, members))
+        self.sizes = [torch.Size([len(kind)]) for kind in members]
         self.as_one: Kinds = self if len(members) == 1 else one_kind(self.count)
         """The same members as a single kind, which is what a dense group is."""
 
@@ -101,9 +102,7 @@ class Kinds:
             whole = whole.movedim(axis, to)
         if len(self.members) == 1:
             return [whole]
-        if to:
-            return [whole[along(to, index)] for index in _indices(self)]
-        return [whole[index] for index in _indices(self)]
+        return [whole[index] for index in _indices(self, to)]
 
     def join(self, blocks: Sequence[Tensor], axis: int, source: int = 0) -> Tensor:
         """The inverse of `split`, as a new contiguous tensor."""
@@ -125,8 +124,9 @@ def _member_order(kinds: Kinds) -> Tensor | None:
 
 
 @constant
-def _indices(kinds: Kinds) -> list[slice | Tensor]:
-    return kinds.indices
+@lru_cache(maxsize=1024)
+def _indices(kinds: Kinds, dim: int) -> list[Any]:
+    return [along(dim, index) for index in kinds.indices] if dim else kinds.indices
 
 
 @lru_cache(maxsize=1024)

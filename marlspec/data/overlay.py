@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 from tensordict import TensorDict
 from torch import Tensor
 
 from marlspec.data.errors import Key
-from marlspec.data.group import Entries
+from marlspec.data.group import Entries, Group
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.teams import with_agent_dim
 from marlspec.data.values import is_lazy, is_node, lazy_stack, table_of, tensordict_of
@@ -17,9 +18,17 @@ KeyTree = dict[str, Any]
 """A set of keys as nested dicts, with `True` at the leaves."""
 
 
+def overlay(old: Any, new: Any, not_old: frozenset[Key], not_new: frozenset[Key]) -> Any:
+    """New tensordicts with the leaves of `new` over those of `old`, each less some keys.
+
+    A node that held nothing but such keys is left out too.
+    """
+    return _overlay(old, new, _key_tree(not_old), _key_tree(not_new))
+
+
 def without(data: Any, keys: frozenset[Key]) -> Any:
-    """New tensordicts of the same leaves, less these keys and the nodes that held nothing else."""
-    return _without(data, _key_tree(keys))
+    """`overlay` with nothing new."""
+    return _overlay(data, None, _key_tree(keys), {})
 
 
 @lru_cache(maxsize=256)
@@ -36,26 +45,48 @@ def _key_tree(keys: Iterable[Key]) -> KeyTree:
     return tree
 
 
-def _without(node: Any, keys: KeyTree) -> Any:
-    def kept(entries: Entries) -> Entries:
-        result = {}
-        for name, entry in entries.items():
-            inner = keys.get(name, {})
-            if inner is True:
-                continue
-            if type(entry) is not Tensor and is_node(entry):
-                entry = _without(entry, inner)
-                if inner and _is_empty(entry):
-                    continue
-            result[name] = entry
-        return result
+def _overlay(old: Any, new: Any, not_old: KeyTree, not_new: KeyTree) -> Any:
+    """Either may be `None`."""
+    first, last = new if old is None else old, old if new is None else new
+    if type(first) is type(last) is TensorDict and first.batch_size == last.batch_size:
+        tables = ({} if node is None else table_of(node) for node in (old, new))
+        return tensordict_of(_entries(*tables, not_old, not_new), last.batch_size, last.device)
+    if type(first) is type(last) is GroupStack and first.batch_size == last.batch_size:
+        group = last.group
+        if group.can_stand_over(first.group):
+            olds, news = (
+                repeat({}) if x is None else map(table_of, x.group.tensordicts) for x in (old, new)
+            )
+            shared, *rest = (_entries(a, b, not_old, not_new) for a, b in zip(olds, news))
+            dense = tensordict_of(shared, last.batch_size, last.device)
+            return GroupStack.of(Group.of(group.kinds, group.dim, dense, rest, group.orders))
+    if old is not None and new is not None:
+        return merge(_overlay(old, None, not_old, {}), _overlay(None, new, {}, not_new))
+    keys = not_old if new is None else not_new
+    if is_lazy(last):
+        return lazy_stack([_overlay(td, None, keys, {}) for td in last.tensordicts], last.stack_dim)
+    return _overlay(last.to_tensordict(), None, keys, {})
 
-    if type(node) is GroupStack:
-        return GroupStack.of(node.group.map_entries(kept))
-    if is_lazy(node):
-        return lazy_stack([_without(member, keys) for member in node.tensordicts], node.stack_dim)
-    entries = table_of(node) if type(node) is TensorDict else dict(node.items())
-    return tensordict_of(kept(entries), node.batch_size, node.device)
+
+def _entries(old: Entries, new: Entries, not_old: KeyTree, not_new: KeyTree) -> Entries:
+    old, new = _without(old, not_old), _without(new, not_new)
+    entries = old | new
+    for name, entry in list(entries.items()):
+        if type(entry) is not Tensor and is_node(entry):
+            below = old.get(name)
+            keys = not_old.get(name, {}), not_new.get(name, {})
+            # A key that is left out whole on one side is no key tree for the other's node.
+            keys = tuple({} if tree is True else tree for tree in keys)
+            entries[name] = node = _overlay(below if is_node(below) else None, new.get(name), *keys)
+            if any(keys) and _is_empty(node):
+                del entries[name]
+    return entries
+
+
+def _without(entries: Entries, keys: KeyTree) -> Entries:
+    if keys and not keys.keys().isdisjoint(entries):
+        return {name: entry for name, entry in entries.items() if keys.get(name) is not True}
+    return entries
 
 
 def _is_empty(node: Any) -> bool:

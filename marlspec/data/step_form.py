@@ -185,7 +185,7 @@ class StepForm:
 
         Args:
             data: It may be dense where the specs are lazy, or lazy where they aren't.
-            names: If given, a group's entries with other names may be left out.
+            names: If given, entries of the root and of a group that have others may be left out.
 
         Raises:
             SpecError: If it has another batch size, or a group has another number of agents.
@@ -196,7 +196,7 @@ class StepForm:
             self._collect((), 0, [data.exclude("next")], columns)
         else:
             for name, values in self._by_name([data], Place()).items():
-                if name != "next":
+                if name != "next" and (names is None or name in names):
                     self._collect((name,), 0, values, columns, names)
         following = (
             table_of(data).get("next") if type(data) is TensorDict else data.get("next", None)

@@ -108,7 +108,7 @@ def table_of(node: TensorDict) -> dict[str, Any]:
 
 def names_of(node: TensorDictBase) -> Names:
     """A tensordict's dim names, without the cost of a list if it has none."""
-    names: Names = node._maybe_names()
+    names: Names = node._td_dim_names if type(node) is TensorDict else node._maybe_names()
     return names
 
 

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 
 from marlspec.data.errors import show_some
-from marlspec.data.overlay import merge, without
+from marlspec.data.overlay import merge, overlay
 from marlspec.data.shapes import ShapeLike, as_shape
 from marlspec.data.steps import Step
 from marlspec.data.values import describe, is_node
@@ -330,8 +330,7 @@ class EnvBase(ABC):
         if following is None:
             raise KeyError("expected a tensordict with the key 'next': call step first")
         schema = self._schema
-        kept, new = without(tensordict, schema.spent), without(following, schema.rewards)
-        now: TensorDictBase = merge(kept, new)
+        now: TensorDictBase = overlay(tensordict, following, schema.spent, schema.rewards)
         return now
 
     @built_in
@@ -346,9 +345,7 @@ class EnvBase(ABC):
         """
         schema, masks = self._schema, self._latest_data
         if tensordict is not None and schema.mask_of:
-            masks = schema.form.split(
-                tensordict, names=schema.names_in_groups(schema.mask_of.values())
-            )
+            masks = schema.form.split(tensordict, names=schema.names_of(schema.mask_of.values()))
         actions = random_actions(schema, masks, self._samplers, self.generator).tensordict()
         return actions if tensordict is None else merge(tensordict, actions)
 
@@ -572,7 +569,7 @@ class EnvBase(ABC):
         return self
 
     def _names_read(self) -> Collection[str] | None:
-        """The entries of a group that `_on_step` reads; `None` for all."""
+        """The entries of the root and of its groups that `_on_step` reads; `None` for all."""
         return None
 
     def _agent_at(self, group: str, position: int, env: tuple[int, ...]) -> Any:

@@ -62,7 +62,7 @@ class BufferEnv(StepEnv):
         self._served, self._buffer = served, buffer
         self._batched = served.batched(buffer.lead)
         self._ends = [buffer.arrays[i] for i in served.ends]
-        self._action_names = served.names_in_groups(served.actions)
+        self._action_names = served.names_of(served.actions) | {"_step"}
         self._action_reader: ActionReader | None = None
         self._edits_seen: tuple[Schema | None, Edits | None] = None, None
 

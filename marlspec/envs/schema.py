@@ -114,8 +114,8 @@ class Schema:
         """The columns of these roles."""
         return self.layout.under([key for role in roles for key in self.keys[role]])
 
-    def names_in_groups(self, columns: Iterable[int]) -> frozenset[str]:
-        """The entries of their groups under which these columns lie."""
+    def names_of(self, columns: Iterable[int]) -> frozenset[str]:
+        """The entries of the root and of its groups under which these columns lie."""
         return frozenset(name for i in columns for name in self.columns[i].key[:2])
 
     def beside(self, column: int, name: str) -> int | None:
