@@ -49,6 +49,7 @@ def test_no_layer_uses_the_private_members_of_another():
             elif isinstance(node, ast.Attribute) and not re.match(OWN, ast.unparse(node)):
                 used.add((layer, node.attr, path.name))
     ours = {name for names in own.values() for name in names if re.match("_[a-z]", name)}
+    ours.remove("_tensordict")  # That one is tensordict's.
     assert not {use for use in used if use[1] in ours - own[use[0]]}
 
 

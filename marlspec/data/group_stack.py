@@ -3,17 +3,11 @@
 A parent calls private hooks on its children, so overriding public methods would not be enough.
 """
 
-import json
-import math
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate, chain
-from operator import itemgetter
-from pathlib import Path
+from itertools import chain
 from typing import Any, Self
 
-import numpy as np
 import torch
 from tensordict import (
     LazyStackedTensorDict,
@@ -23,7 +17,6 @@ from tensordict import (
     is_tensor_collection,
 )
 from tensordict._pytree import _register_lazy_td_node
-from tensordict._reductions import _reduce_td
 from tensordict.base import (
     _NESTED_TENSORS_AS_LISTS,
     _NESTED_TENSORS_AS_LISTS_NONTENSOR,
@@ -36,7 +29,9 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, plural, show_dtype, show_some
 from marlspec.data.group import Entries, Group, are_alike, form_of, joined
-from marlspec.data.kinds import Kinds, along, crossed, kinds_of, one_kind, sorted_by
+from marlspec.data.group_dims import DimOperations
+from marlspec.data.group_files import FileOperations
+from marlspec.data.kinds import Kinds, crossed, one_kind, sorted_by
 from marlspec.data.members import Members, are_like_nodes, is_parameter
 from marlspec.data.shapes import Shape, spliced
 from marlspec.data.values import MISSING, named, names_of, table_of, tensordict_of, whole_shape
@@ -54,7 +49,7 @@ class UnevenKeyError(SpecError, KeyError):
     __str__ = SpecError.__str__
 
 
-class GroupStack(Plain):  # type: ignore[misc]
+class GroupStack(DimOperations, FileOperations):
     """A `LazyStackedTensorDict` whose data is a `Group`.
 
     An operation on keys or on other dims than the agents' is that operation on each of the group's
@@ -90,6 +85,10 @@ class GroupStack(Plain):  # type: ignore[misc]
         entries = {name: _as_shared(entry, kinds, dim) for name, entry in table_of(dense).items()}
         shared = tensordict_of(entries, dense.batch_size, dense.device, names_of(dense))
         return GroupStack.of(Group.of(kinds, dim, shared))
+
+    @staticmethod
+    def _grouped(data: Any) -> Any:
+        return grouped(data)
 
     @property
     def group(self) -> Group:
@@ -146,7 +145,7 @@ class GroupStack(Plain):  # type: ignore[misc]
         plain.insert(index, tensordict)
         if not are_like_nodes(plain.tensordicts):
             raise SpecError("expected an ordinary tensordict with the other members' batch size")
-        self.tensordicts, self._td_dim_name = plain.tensordicts, plain._td_dim_name  # type: ignore[assignment]
+        self.tensordicts, self._td_dim_name = plain.tensordicts, plain._td_dim_name
 
     def extend(self, tensordicts: Any) -> None:
         is_stack = isinstance(tensordicts, TensorDictBase)
@@ -174,7 +173,7 @@ class GroupStack(Plain):  # type: ignore[misc]
         return list(self._group.shared.names)
 
     def _has_names(self) -> bool:
-        return self._group.shared._has_names()
+        return names_of(self._group.shared) is not None
 
     def _set_names(self, names: Any) -> None:
         for tensordict in self.group.tensordicts:
@@ -370,10 +369,10 @@ class GroupStack(Plain):  # type: ignore[misc]
             return self._set_str(
                 key[0], nested._set_tuple(key[1:], value, **how), inplace=False, validated=True
             )
-        nested = table_of(self._group.shared).get(key[0])
-        if type(nested) is not GroupStack or nested.batch_size != self.batch_size:
+        held = table_of(self._group.shared).get(key[0])
+        if type(held) is not GroupStack or held.batch_size != self.batch_size:
             return super()._set_tuple(key, value, **how)
-        nested._set_tuple(key[1:], value, **how)
+        held._set_tuple(key[1:], value, **how)
         return self
 
     def _update_entries(self, source: Any, **how: Any) -> Any:
@@ -461,14 +460,6 @@ class GroupStack(Plain):  # type: ignore[misc]
         if how["keys_to_update"] is None and not has_gap and self._assign_at(index, source):
             return self
         return super()._update_at_(source, index, **how)
-
-    def _assign_at(self, index: Any, value: Any) -> bool:
-        items = self._spelled_out(index)
-        if items is None or not _is_everything(items[self._item_of_agents(items)]):
-            return False
-        shape, dim = self._indexed(items)
-        other = self._group_of(value, shape, dim)
-        return other is not None and self._assign(items, other)
 
     def _assign(self, index: Any, other: Group) -> bool:
         """Copies a group into this one's memory, if that has its keys in the same tensordicts."""
@@ -577,221 +568,6 @@ class GroupStack(Plain):  # type: ignore[misc]
     def _compare(self, *args: Any, **how: Any) -> Any:
         return grouped(super()._compare(*args, **how))
 
-    # Operations on dims
-
-    def _each(self, change: Callable[[Any], Any], dim: int | None = None) -> "GroupStack":
-        return GroupStack.of(self.group.map(change, dim))
-
-    def _spelled_out(self, index: Any) -> tuple[Any, ...] | None:
-        """An index that covers all batch dims without an ellipsis; `None` if it can't be one."""
-        items = list(index) if isinstance(index, tuple) else [index]
-        items = [
-            torch.as_tensor(x) if isinstance(x, list | range | np.ndarray) and len(x) else x
-            for x in items
-        ]
-        gaps = [i for i, item in enumerate(items) if item is Ellipsis] or [len(items)]
-        spare = self.ndim - sum(map(_dims_used, items))
-        if spare < 0 or len(gaps) > 1:
-            return None
-        items[gaps[0] : gaps[0] + 1] = [slice(None)] * spare
-        return tuple(items)
-
-    def _item_of_agents(self, items: Sequence[Any]) -> int:
-        """Which item of an index covers the agents' dim."""
-        ends = accumulate(map(_dims_used, items))
-        return next(i for i, end in enumerate(ends) if end > self.stack_dim)
-
-    def _indexed(self, items: tuple[Any, ...]) -> tuple[Shape, int]:
-        """The batch size after an index that takes all agents, and where they are in it."""
-        # A probe without agents has no elements to copy. Any other empty dim is ruled out first.
-        dim, shape = self.stack_dim, self.batch_size
-        device = next((item.device for item in items if isinstance(item, Tensor)), "cpu")
-        found = torch.empty(spliced(shape, dim, dim + 1, (0,)), device=device)[items].shape
-        if found.count(0) == 1:
-            dim = found.index(0)
-        else:
-            other = torch.empty(spliced(shape, dim, dim + 1, (1,)), device=device)[items].shape
-            dim = next(i for i, size in enumerate(found) if size != other[i])
-        return spliced(found, dim, dim + 1, (shape[self.stack_dim],)), dim
-
-    def __getitem__(self, index: Any) -> Any:
-        if type(index) is int and self.stack_dim == 0:
-            return self._views().get(range(self.batch_size[0])[index])
-        is_key = isinstance(index, str | tuple) and _unravel_key_to_tuple(index)
-        items = None if is_key else self._spelled_out(index)
-        if items is None:
-            return super().__getitem__(index)
-        at = self._item_of_agents(items)
-        chosen, rest = items[at], items[:at] + items[at + 1 :]
-        positions = range(self.batch_size[self.stack_dim])
-        if all(map(_is_everything, items)):
-            return self
-        if _is_everything(chosen):
-            return self._each(itemgetter(_trimmed(items)), self._indexed(items)[1])
-        if type(chosen) is int and all(map(_is_everything, rest)):
-            return self._views().get(positions[chosen])
-        if type(chosen) is slice and (chosen.step or 1) > 0 and positions[chosen]:
-            part = GroupStack.of(self.group.sliced(chosen))
-            if not all(map(_is_everything, rest)):
-                return part[(*items[:at], slice(None), *items[at + 1 :])]
-            for i, position in enumerate(positions[chosen]):
-                part._views().adopt(i, self._views().get(position))
-            return part
-        result = super().__getitem__(index)
-        return result if type(chosen) is int else grouped(result)
-
-    __getitems__ = __getitem__
-
-    def _unbind(self, dim: int) -> tuple[Any, ...]:
-        if dim == self.stack_dim:
-            return tuple(self.tensordicts)
-        return tuple(self[along(dim, i)] for i in range(self.batch_size[dim]))
-
-    def _split(self, sizes: list[int], dim: int) -> Any:
-        spans = torch.arange(self.batch_size[dim]).split(sizes)  # For torch's errors.
-        ends = accumulate(map(len, spans))
-        return tuple(self.narrow(dim, end - len(span), len(span)) for span, end in zip(spans, ends))
-
-    def narrow(self, dim: int, start: int, length: int) -> Any:
-        torch.empty(self.batch_size, device="meta").narrow(
-            dim, start, length
-        )  # For torch's errors.
-        start += self.batch_size[dim] if start < 0 else 0
-        return self[along(dim % self.ndim, slice(start, start + length))]
-
-    def _with_agents(self, method: str, shape: Shape, dim: int) -> "GroupStack":
-        """`reshape`, `view` or `expand` to a shape in which the agents are at `dim`."""
-
-        def change(tensordict: TensorDict) -> Any:
-            own = spliced(shape, dim, dim + 1, (tensordict.batch_size[self.stack_dim],))
-            return (
-                tensordict.copy()
-                if own == tensordict.batch_size
-                else getattr(tensordict, method)(own)
-            )
-
-        return self._each(change, dim)
-
-    def _reshape(self, shape: Shape, names: Any, leaf_fn: Any = None) -> Any:
-        dim = _dim_after_reshape(self.batch_size, self.stack_dim, shape)
-        if dim is None:
-            return grouped(super()._reshape(shape, names, leaf_fn))
-        result = self._with_agents("reshape", shape, dim)
-        if names is not None:
-            result.names = names
-        return result
-
-    def _view(self, shape: Shape) -> Any:
-        shape = torch.empty(self.batch_size, device="meta").view(shape).shape
-        dim = _dim_after_reshape(self.batch_size, self.stack_dim, shape)
-        return super()._view(shape) if dim is None else self._with_agents("view", shape, dim)
-
-    def _expand(self, shape: Shape, names: Any) -> Any:
-        dim = self.stack_dim + len(shape) - self.ndim
-        if shape[dim] != self.batch_size[self.stack_dim]:
-            return grouped(super()._expand(shape, names))
-        return self._with_agents("expand", shape, dim)
-
-    def _permute(self, dims: Sequence[int]) -> Any:
-        dims = [*dims, *range(len(dims), self.ndim)]
-        return self._each(lambda td: td.permute(dims), dims.index(self.stack_dim))
-
-    def _transpose(self, dim0: int, dim1: int) -> Any:
-        dims = list(range(self.ndim))
-        dims[dim0], dims[dim1] = dim1, dim0
-        return self._permute(dims)
-
-    def _unsqueeze(self, dim: int) -> Any:
-        return self._each(lambda td: td.unsqueeze(dim), self.stack_dim + (dim <= self.stack_dim))
-
-    def _squeeze(self, dim: int | None = None) -> Any:
-        if dim is not None:
-            return self[along(dim, 0)]
-        if 1 not in self.batch_size:
-            return self
-        return self[tuple(0 if size == 1 else slice(None) for size in self.batch_size)]
-
-    def flip(self, dims: Any) -> Any:
-        return self._reordered(dims, lambda x, own: x.flip(own))
-
-    def roll(self, shifts: Any, dims: Any = None, *, inplace: bool = False) -> Any:
-        if dims is None and self.ndim > 1:
-            return super().roll(shifts, inplace=inplace)
-        dims = 0 if dims is None else dims
-        torch.empty([1] * self.ndim).roll(shifts, dims)  # For torch's errors.
-        result = self
-        for shift, dim in zip(np.atleast_1d(shifts).tolist(), np.atleast_1d(dims).tolist()):
-            result = result._reordered(dim, lambda x, own, by=shift: x.roll(by, own))
-        if inplace:
-            self.tensordicts = result.tensordicts
-        return self if inplace else result
-
-    def _reordered(self, dims: Any, move: Callable[..., Any]) -> Any:
-        """A copy in which `move(tensor or tensordict, dim)` has changed the order along dims."""
-        dims = np.atleast_1d(dims).tolist()
-        torch.empty([0] * self.ndim).flip(dims)  # For torch's errors.
-        result = self if dims else self.clone()
-        for dim in (dim % self.ndim for dim in dims):
-            if dim == self.stack_dim:
-                result = result[along(dim, move(torch.arange(self.batch_size[dim]), 0))].clone()
-            else:
-                result = result._each(partial(lambda td, own: move(td, own), own=dim))
-        return result
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = _FUNCTIONS.get(func)
-        result = None if own is None else own(*args, **(kwargs or {}))
-        if result is not None:
-            return result
-        result = Plain.__torch_function__(func, types, args, kwargs)
-        return grouped(result) if own and (kwargs or {}).get("out") is None else result
-
-    def _add_batch_dim(self, **how: Any) -> Any:
-        return self.as_plain()._add_batch_dim(**how)
-
-    # Pickles and files
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickles as the plain class. A view would take its whole kind along, so it is copied."""
-        plain = self.as_plain()
-        if not (self._is_shared or self._is_memmap):
-            plain = plain._fast_apply(_compact, propagate_lock=True, filter_empty=False)
-        return _reduce_td(plain)
-
-    def _share_memory_(self) -> None:
-        for tensordict in self._all_tensordicts():
-            tensordict.share_memory_()
-        self.lock_()
-
-    def _memmap_(
-        self, *, prefix: Any = None, inplace: bool = True, like: bool = False, **how: Any
-    ) -> Any:
-        """A copy on disk names the plain class, so that it loads without marlspec."""
-        if prefix is not None and not (inplace or like):
-            return self.as_plain()._memmap_(prefix=prefix, inplace=False, like=False, **how)
-        group = self.group
-        if prefix is not None:
-            Path(prefix).mkdir(parents=True, exist_ok=True)
-            about = {"_type": str(GroupStack), "kinds": group.kinds.members, "dim": group.dim}
-            Path(prefix, "meta.json").write_text(json.dumps(about))
-        shared, *parts = (
-            td._memmap_(prefix=prefix and Path(prefix, str(i)), inplace=inplace, like=like, **how)
-            for i, td in enumerate(group.tensordicts)
-        )
-        if not inplace:
-            return GroupStack.of(Group(group.kinds, group.dim, shared, parts, group.orders))
-        self._members = None  # Those of before don't see the files.
-        return self
-
-    @classmethod
-    def _load_memmap(cls, prefix: Any, metadata: Any, *, out: Any = None, **how: Any) -> Any:
-        kinds = kinds_of(tuple(map(tuple, metadata["kinds"])))
-        paths = (prefix / str(i) for i in range(len(kinds.members) + 1))
-        shared, *parts = (TensorDict.load_memmap(path, **how) for path in paths)
-        stack = GroupStack.of(Group(kinds, metadata["dim"], shared, parts, [()] * len(parts)))
-        return stack if out is None else out.update(stack)
-
 
 def grouped(data: Any) -> Any:
     """A copy of a plain lazy stack as a group, if its members fit one. All else stays as it is."""
@@ -876,83 +652,6 @@ def _show_form(entry: Any, ndim: int) -> str:
         return "non-tensor data" if is_non_tensor(entry) else "a tensordict"
     return f"{show_dtype(entry.dtype)} of shape {tuple(whole_shape(entry)[ndim:])}"
 
-
-def _is_everything(item: Any) -> bool:
-    return type(item) is slice and item == slice(None)
-
-
-def _dims_used(item: Any) -> int:
-    if item is None or item is Ellipsis or type(item) is bool:
-        return 0
-    return item.ndim if isinstance(item, Tensor) and item.dtype is torch.bool else 1
-
-
-def _trimmed(items: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An index without the full slices at its end, which would only cost time."""
-    while _is_everything(items[-1]):
-        items = items[:-1]
-    return items
-
-
-def _dim_after_reshape(old: Shape, dim: int, new: Shape) -> int | None:
-    """Where a reshape puts a dim; `None` if it mixes it with another."""
-
-    def around(shape: Shape, dim: int) -> tuple[int, int, int]:
-        return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-
-    fitting = [i for i in range(len(new)) if around(new, i) == around(old, dim)]
-    # Among dims of size 1, it keeps its distance from the end if it can.
-    return min(fitting, key=lambda i: abs(len(new) - i - len(old) + dim), default=None)
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
-        return tensor
-    if tensor.untyped_storage().nbytes() <= tensor.nbytes:
-        return tensor
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-def _cat(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> GroupStack | None:
-    if out is not None or any(type(stack) is not GroupStack for stack in tensors):
-        return None
-    first, *others = groups = [stack.group for stack in tensors]
-    ndim = first.shared.ndim
-    if not -ndim <= dim < ndim or dim % ndim == first.dim:
-        return None
-    if not all(map(first.is_laid_out_like, others)):
-        return None
-    shared, *parts = (torch.cat(own, dim) for own in zip(*(group.tensordicts for group in groups)))
-    return GroupStack.of(Group(first.kinds, first.dim, shared, parts, first.orders))  # type: ignore[arg-type]
-
-
-def _stack(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> GroupStack | None:
-    if any(type(stack) is not GroupStack for stack in tensors):
-        return None
-    ndim = tensors[0].ndim + 1
-    if len({stack.batch_size for stack in tensors}) > 1 or not -ndim <= dim < ndim:
-        return None
-    return _cat([stack.unsqueeze(dim) for stack in tensors], dim, out)
-
-
-def _gather(input: Any, dim: int, index: Tensor, **how: Any) -> GroupStack | None:
-    if type(input) is not GroupStack or not -input.ndim <= dim < input.ndim:
-        return None
-    group, dim = input.group, dim % input.ndim
-    if dim < index.ndim < input.ndim:
-        # With a short index, the agents' dim would become one of the entries'.
-        rest = input.batch_size[index.ndim :]
-        index = index.reshape(*index.shape, *[1] * len(rest)).expand(*index.shape, *rest)
-    is_usual = how.get("out") is None and not how.get("sparse_grad") and index.ndim == input.ndim
-    if not is_usual or dim == group.dim or index.shape[group.dim] != group.kinds.count:
-        return None
-    indices = group.kinds.split(index, group.dim, group.dim)
-    parts = [part.gather(dim, own) for part, own in zip(group.parts, indices)]
-    shared = group.shared.gather(dim, index)
-    return GroupStack.of(Group(group.kinds, group.dim, shared, parts, group.orders))
-
-
-_FUNCTIONS: dict[Any, Any] = {torch.cat: _cat, torch.stack: _stack, torch.gather: _gather}
 
 # tensordict prints this name.
 GroupStack.__name__ = Plain.__name__

@@ -210,7 +210,8 @@ class Layout(Generic[L]):
     @cached_property
     def batch_ndims(self) -> dict[int, int]:
         """For each column in a tensordict, how many of its leaf's dims are that one's batch."""
-        nodes, found = [self.root], {}
+        nodes = [self.root]
+        found: dict[int, int] = {}
         for node in nodes:
             if isinstance(node, Record):
                 nodes.extend(node.entries.values())

@@ -56,8 +56,8 @@ class Members:
     def take_in(self, nest: Nest) -> None:
         """Brings the group up to date with the members, and forgets those that nobody holds."""
         changed: dict[str, None] = {}
-        for position, member in self.held.items():
-            changed.update(dict.fromkeys(_changes(table_of(member), self._records[position])))
+        for position, record in self._records.items():
+            changed.update(dict.fromkeys(_changes(table_of(self.held[position]), record)))
         if changed:
             with _lasting_views():
                 self._store(list(changed), nest)
@@ -123,7 +123,7 @@ class Members:
         return record
 
     def _is_nested_group(self, name: str) -> bool:
-        entry = table_of(self._group.shared).get(name)
+        entry: Any = table_of(self._group.shared).get(name)
         return is_lazy(entry) and entry.stack_dim == self._group.dim
 
     def _store(self, names: list[str], nest: Nest) -> None:

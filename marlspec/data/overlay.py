@@ -49,8 +49,8 @@ def _overlay(old: Any, new: Any, not_old: KeyTree, not_new: KeyTree) -> Any:
     """Either may be `None`."""
     first, last = new if old is None else old, old if new is None else new
     if type(first) is type(last) is TensorDict and first.batch_size == last.batch_size:
-        tables = ({} if node is None else table_of(node) for node in (old, new))
-        return tensordict_of(_entries(*tables, not_old, not_new), last.batch_size, last.device)
+        below, above = ({} if node is None else table_of(node) for node in (old, new))
+        return tensordict_of(_entries(below, above, not_old, not_new), last.batch_size, last.device)
     if type(first) is type(last) is GroupStack and first.batch_size == last.batch_size:
         group = last.group
         if group.can_stand_over(first.group):
@@ -74,13 +74,16 @@ def _entries(old: Entries, new: Entries, not_old: KeyTree, not_new: KeyTree) -> 
     for name, entry in list(entries.items()):
         if type(entry) is not Tensor and is_node(entry):
             below = old.get(name)
-            keys = not_old.get(name, {}), not_new.get(name, {})
-            # A key that is left out whole on one side is no key tree for the other's node.
-            keys = tuple({} if tree is True else tree for tree in keys)
+            keys = _inside(not_old, name), _inside(not_new, name)
             entries[name] = node = _overlay(below if is_node(below) else None, new.get(name), *keys)
             if any(keys) and _is_empty(node):
                 del entries[name]
     return entries
+
+
+def _inside(keys: KeyTree, name: str) -> KeyTree:
+    inner = keys.get(name)
+    return inner if isinstance(inner, dict) else {}
 
 
 def _without(entries: Entries, keys: KeyTree) -> Entries:

@@ -55,7 +55,7 @@ def take_steps(entry: Any, index: Tensor, ndim: int, keep: Tensor | None = None)
             objects[blank.tolist()] = None
             return wrap_objects(objects.reshape(shape))
         if isinstance(leaf, Ragged):
-            lists = leaf.flatten(0, ndim - 1)[index.to(leaf.device)]
+            lists: Any = leaf.flatten(0, ndim - 1)[index.to(leaf.device)]
             return (lists if keep is None else emptied(lists, widened(~keep, lists))).clone()
         # Single values are picked several times as fast without a dim of their own.
         flat = leaf.reshape(leaf.shape[:ndim].numel(), leaf.shape[ndim:].numel()).squeeze(1)

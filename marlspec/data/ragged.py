@@ -155,7 +155,7 @@ class Ragged(Tensor):
     def tolist(self) -> list[Any]:
         return [element.tolist() for element in self] if self.ndim else _element(self).tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         spans = [f"{int(n.min())}..{int(n.max())}" if n.numel() else "none" for n in self._sizes]
         fields = [f"shape={tuple(self.shape)}", f"lengths={' x '.join(spans)}"]
         fields += [f"item={tuple(self._pool.shape[1:])}", f"dtype={show_dtype(self.dtype)}"]
@@ -167,7 +167,7 @@ class Ragged(Tensor):
         return format(repr(self), format_spec)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        own = self.detach().clone()
+        own: Any = self.detach().clone()
         return packed, (own._pool, own._sizes, own._dims)
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -195,7 +195,7 @@ class Ragged(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         _refuse(func.overloadpacket.__name__)
 
     def __setitem__(self, index: Any, value: Any) -> None:
@@ -383,7 +383,7 @@ def _moved(lists: Ragged, move: Callable[[Tensor], Any], keeps_order: bool = Fal
 
     def at(starts: Tensor, *sizes: Tensor) -> Tensor:
         result = _made(lists._pool, starts, sizes, lists._dims, keeps_order and lists._is_packed)
-        return result if starts.ndim else _element(result)  # type: ignore[no-any-return]
+        return result if starts.ndim else _element(result)
 
     results = [move(tensor) for tensor in (lists._starts, *lists._sizes)]
     return at(*results) if isinstance(results[0], Tensor) else tuple(map(at, *results))

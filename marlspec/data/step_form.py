@@ -389,7 +389,7 @@ class StepForm:
                 if not key:
                     return stacks[0]
                 self._put(tables, key, number, stacks)
-        data: TensorDictBase = self._node(tables[0], (), 0)[0]
+        data: TensorDictBase = members_of(self._node(tables[0], (), 0))[0]
         return data
 
     def _put(self, tables: dict[int, Table], key: Key, number: int, values: Values | None) -> None:

@@ -242,7 +242,9 @@ def join_team(
     """
     if _are_like_blocks(parts, source):
         return TeamJoiner(kinds, axis, source, lazy, copy).of_blocks(parts)
-    members = kinds.by_member(p if isinstance(p, list) else p.unbind(source) for p in parts)
+    members: list[Any] = kinds.by_member(
+        p if isinstance(p, list) else p.unbind(source) for p in parts
+    )
     stack: TensorDictBase = GroupStack(*members, stack_dim=axis)
     return stack.clone() if copy else stack
 

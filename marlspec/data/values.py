@@ -95,10 +95,10 @@ def tensordict_of(
     if is_compiling():
         return TensorDict._new_unsafe(entries, size, device, names and list(names), nested=False)
     # All that `_new_unsafe` does, in a third of its time. A step makes dozens of these.
-    node = object.__new__(TensorDict)
+    node: Any = object.__new__(TensorDict)
     node._tensordict, node._batch_size = dict(entries), size
     node._device, node._td_dim_names = device, names and list(names)
-    return node
+    return node  # type: ignore[no-any-return]
 
 
 def table_of(node: TensorDict) -> dict[str, Any]:
@@ -108,8 +108,8 @@ def table_of(node: TensorDict) -> dict[str, Any]:
 
 def names_of(node: TensorDictBase) -> Names:
     """A tensordict's dim names, without the cost of a list if it has none."""
-    names: Names = node._td_dim_names if type(node) is TensorDict else node._maybe_names()
-    return names
+    names = node._td_dim_names if type(node) is TensorDict else node._maybe_names()
+    return None if names is None else list(names)
 
 
 def named(names: Sequence[str | None]) -> Names:

@@ -1,10 +1,10 @@
 """Groups, their twins of tensordict's plain class, and ways to look at both."""
 
 import torch
-from marlspec.data.group_stack import GroupStack
 from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase, is_non_tensor
 
 import marlspec as ms
+from marlspec.data.group_stack import GroupStack
 
 
 def agent(kind, shape=(), device=None):
@@ -87,7 +87,11 @@ def differences(ours, plain, ignored, at=()):
     if type(ours) is type(plain) is dict:
         keys = [key for key in ours | plain if ours.get(key) != plain.get(key)]
         keys = [key for key in keys if key not in ignored]
-        return [d for key in keys for d in differences(ours.get(key), plain.get(key), ignored, (*at, key))]
+        return [
+            d
+            for key in keys
+            for d in differences(ours.get(key), plain.get(key), ignored, (*at, key))
+        ]
     return [] if ours == plain else [f"{at}: ours {ours!s:.150}, plain {plain!s:.150}"]
 
 

@@ -14,7 +14,14 @@ import torch
 from hypothesis import note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
-from tensordict import LazyStackedTensorDict, NonTensorData, TensorDict, TensorDictBase, is_non_tensor, lazy_stack
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    TensorDict,
+    TensorDictBase,
+    is_non_tensor,
+    lazy_stack,
+)
 
 import marlspec as ms
 from marlspec.data.group_stack import GroupStack, UnevenKeyError, grouped
@@ -256,7 +263,11 @@ class Step:
         value = self.tensor(size) if self.flag(0.7) else self.source(self.team)
         if self.flag(0.1):
             lists = with_lists(TensorDict(batch_size=size))["units"]
-            return self.call("set", key, lists) if size.numel() and len(size) > 1 else self.call("copy")
+            return (
+                self.call("set", key, lists)
+                if size.numel() and len(size) > 1
+                else self.call("copy")
+            )
         if self.flag(0.04):
             return self.call("set", key, NonTensorData("text", batch_size=size))
         if self.flag(0.2):
@@ -384,8 +395,10 @@ def may_copy(name):
     An entry that is set in one member is copied together with the other members' entries. An index
     that lists members copies them, as it does for a dense tensordict.
     """
-    sets_a_member = name.startswith(("update", "rename_key_", "set ", "__setitem__")) or " = 1" in name
-    return sets_a_member or name.startswith(("__getitem__", "expand", "squeeze")) and "[" in name
+    sets_a_member = (
+        name.startswith(("update", "rename_key_", "set ", "__setitem__")) or " = 1" in name
+    )
+    return sets_a_member or (name.startswith(("__getitem__", "expand", "squeeze")) and "[" in name)
 
 
 def has_lists(data):
@@ -446,7 +459,12 @@ class BothStacks(RuleBasedStateMachine):
             if is_write:  # How far it got is not defined.
                 self.start(self.rng.getrandbits(32))
             return
-        if name.startswith(("get", "__getitem__", "pop")) and is_key(call.key) and is_stack(found) and not has_all(plain, call.key):
+        if (
+            name.startswith(("get", "__getitem__", "pop"))
+            and is_key(call.key)
+            and is_stack(found)
+            and not has_all(plain, call.key)
+        ):
             return  # A node that only some have, which the plain class doesn't give.
         if isinstance(expected, tuple) and expected and is_tensordict(expected[0]):
             assert [part.shape for part in found] == [part.shape for part in expected]
@@ -534,7 +552,7 @@ class BothStacks(RuleBasedStateMachine):
             with torch.no_grad():
                 outcome(lambda td: td.get("agents", td).tensordicts, result)
             parts = result if isinstance(result, tuple) else [result]
-            leaves = [x for part in parts for x in tensors_in(part) if x.requires_grad]
+            leaves = [x for part in parts for x in tensors_in(part)]
             loss = sum((i + 1) * x.square().sum() for i, x in enumerate(leaves)) + 0 * weight.sum()
             gradients.append(torch.autograd.grad(loss, weight))
         if name != "pickled":

@@ -182,6 +182,6 @@ def test_a_write_in_place_has_its_gradient():
 
 def test_a_rollout_that_is_lazy_in_time_prints_and_drops_nothing():
     steps = lazy_stack([parent_of(team()) for _ in range(3)])
-    assert "lidar" in repr(steps)
+    assert "clock" in repr(steps)
     with pytest.raises(RuntimeError):
         steps.contiguous()

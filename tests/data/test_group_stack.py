@@ -346,5 +346,3 @@ def test_a_parent_prints_too(data, compact):
         text = str(data)
     assert is_group(data)
     assert "lidar" in text and "reward" in text
-
-

@@ -88,7 +88,9 @@ def test_without_a_root_done_any_nested_one_ends_the_episode():
 
 def test_dynamic_specs_need_a_lazy_rollout():
     env = Scouts(dynamic=True)
-    message = "^The environment specs are dynamic. Call rollout with return_contiguous=False. .*batches"
+    message = (
+        "^The environment specs are dynamic. Call rollout with return_contig.*=False. .*batches"
+    )
     with pytest.raises(RuntimeError, match=message):
         env.rollout(3)
     assert not hasattr(env, "t")

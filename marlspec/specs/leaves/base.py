@@ -354,7 +354,7 @@ class Leaf(TensorSpec):
 
     def _audit(self, values: Values, at: Place, audit: Audit) -> None:
         shape, alone = self._value_shape(at), type(values) is list and len(values) == 1
-        block: Any = values[0] if alone else stacked(values)  # type: ignore[index]
+        block: Any = values[0] if alone else stacked(values)
         is_tensor = is_plain(block) or isinstance(block, Ragged)
         fits = is_tensor and shapes.fits(whole_shape(block)[0 if alone else 1 :], shape)
         if fits and block.dtype is self._dtype:
