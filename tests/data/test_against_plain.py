@@ -549,6 +549,8 @@ class BothStacks(RuleBasedStateMachine):
         for data in pair:
             weight = value.clone().requires_grad_()
             result = outcome(lambda td, x: call(with_weight(td, x), *values), data, weight)
+            if is_error(result):  # The plain class's members take no write in place with gradients.
+                return
             with torch.no_grad():
                 outcome(lambda td: td.get("agents", td).tensordicts, result)
             parts = result if isinstance(result, tuple) else [result]
