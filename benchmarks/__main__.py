@@ -9,6 +9,7 @@ from benchmarks import (
     batches,
     collection,
     envs,
+    lists,
     mapped,
     policies,
     rows,
@@ -54,6 +55,6 @@ if __name__ == "__main__":
     workers.main()
     policy_rows = policies.main()
     draw(specs.main(), policy_rows)
-    tables = (batches, training, rows, transforms, vmas, views, mapped, envs, scaling)
+    tables = (batches, lists, training, rows, transforms, vmas, views, mapped, envs, scaling)
     for module in tables:
         module.main()

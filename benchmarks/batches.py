@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 def measure(agents: int = 256, envs: int = 8, steps: int = 32, crowd: int = 10_000) -> list[Row]:
     """The seconds that each piece of work takes on the same data in both forms."""
-    batches = [_rollout(agents, envs, steps, groups) for groups in ("all", "kind")]
+    batches = [idle_rollout(agents, envs, steps, groups) for groups in ("all", "kind")]
     rows = torch.randperm(envs * steps)[: envs * steps // 4]
     team = our_team(crowd)
     lazy = team.rand()
@@ -42,7 +42,7 @@ def measure(agents: int = 256, envs: int = 8, steps: int = 32, crowd: int = 10_0
         return Row(name, *alternate(*(partial(work, data) for data in forms)))
 
     with TemporaryDirectory() as folder:
-        stored = partial(_saved_and_loaded, Path(folder))
+        stored = partial(saved_and_loaded, Path(folder))
         return [
             timed("reshape(-1)[rows]", lambda data: data.reshape(-1)[rows], batches),
             timed("torch.cat", lambda data: torch.cat([data, data]), batches),
@@ -52,13 +52,13 @@ def measure(agents: int = 256, envs: int = 8, steps: int = 32, crowd: int = 10_0
         ]
 
 
-def _rollout(agents: int, envs: int, steps: int, groups: str) -> TensorDictBase:
+def idle_rollout(agents: int, envs: int, steps: int, groups: str) -> TensorDictBase:
     # Laid out as a vector's rollout is, without the time that building each env takes.
     with ms.from_pettingzoo(IdleEnv(agents), groups=groups) as env:
         return torch.cat([env.rollout(steps).unsqueeze(0)] * envs)
 
 
-def _saved_and_loaded(folder: Path, data: TensorDictBase) -> object:
+def saved_and_loaded(folder: Path, data: TensorDictBase) -> object:
     ms.save(folder, data)
     return ms.load(folder)
 

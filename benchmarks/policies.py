@@ -18,6 +18,7 @@ from benchmarks.timing import alternate, show_seconds
 
 STEPS = {4: 100, 64: 40, 1024: 20}
 NETWORK, BY_HAND = "a network per kind", "the same networks in a NumPy loop by hand"
+LOOP = "the same networks in a loop over env.step, which keeps nothing"
 RANDOM = "random actions, against our own networks"
 
 
@@ -98,6 +99,17 @@ def by_hand(count: int, nets: nn.ModuleList, steps: int) -> Callable[[], Any]:
     return run
 
 
+def step_loop(env: Any, policy: Callable[[Any], Any], steps: int) -> Callable[[], None]:
+    """A user's own loop, on our env or on TorchRL's."""
+
+    def run() -> None:
+        data = env.reset()
+        for _ in range(steps):
+            data = env.step_mdp(env.step(policy(data)))
+
+    return run
+
+
 def measure() -> Iterator[Row]:
     from torchrl import envs as rl
 
@@ -121,10 +133,14 @@ def measure() -> Iterator[Row]:
             (ours, None),
         ]
         calls = [lambda env=env, act=act, n=steps: env.rollout(n, act) for env, act in runs]
-        seconds = alternate(*calls, by_hand(count, nets, steps), rounds=5 if count > 64 else 15)
+        loops = [step_loop(env, act, steps) for env, act in runs[:2]]
+        seconds = alternate(
+            *calls, by_hand(count, nets, steps), *loops, rounds=5 if count > 64 else 15
+        )
         each = [total / steps for total in seconds]
         yield Row(NETWORK, count, *each[0:2])
         yield Row("the same under StepCounter and RewardSum", count, *each[2:4])
+        yield Row(LOOP, count, *each[6:8])
         yield Row(BY_HAND, count, each[5], each[1])
         yield Row(RANDOM, count, each[4], each[0])
 

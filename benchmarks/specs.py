@@ -35,7 +35,7 @@ def measure(sizes: Sequence[int] = teams.SIZES) -> list[Row]:
     for agents in sizes:
         team = teams.our_team(agents)
         made = team.rand()
-        # TorchRL reads members, which would take the blocks from data that both sides share.
+        # TorchRL gets tensordict's own lazy stack, as its specs would make it.
         plain = lazy_stack([member.clone() for member in made.clone().unbind(0)])
         ours = _calls(team, made, plain, ms.consolidate_spec)
         theirs = _calls(teams.torchrl_team(agents), plain, plain, consolidate_spec)

@@ -26,7 +26,7 @@ PARTS = {
     "ActionReader.read": "checking the actions",
     "Batch.actions": "to and from the envs' dicts",
     "Batch._record": "to and from the envs' dicts",
-    "Buffer.tensors": "making the columns",
+    "Buffer.columns": "making the columns",
     "Recording.add": "recording",
     "Recording.finish": "recording",
 }

@@ -10,7 +10,7 @@ from rich.table import Table
 import marlspec as ms
 from benchmarks.idle import IdleEnv
 from benchmarks.timing import alternate, show_seconds
-from marlspec.data.steps import Step
+from marlspec.envs.interface import schema_of
 
 AGENTS = 64
 FRAMES = 4
@@ -30,7 +30,8 @@ def transform_alone(env: Any) -> Callable[[], object]:
     result = env.base_env.step(env.base_env.rand_action(env.base_env.reset()))["next"]
     if not isinstance(env, ms.TransformedEnv):
         return lambda: env.transform._step(current, result.copy())
-    return lambda: env.transform._on_step(Step.of(current), Step.of(result.copy())).tensordict()
+    outer, inner = schema_of(env).form, schema_of(env.base_env).form
+    return lambda: env.transform._on_step(outer.split(current), inner.split(result)).tensordict()
 
 
 def whole_step(env: Any) -> Callable[[], object]:

@@ -26,7 +26,7 @@ def measure(agents: int = 64, steps: int = 100) -> list[Row]:
     """The seconds that each view takes on a rollout, beside code that knows the team by heart."""
     team = our_team(agents)
     rollout, kinds = team.rand((steps,)), team.kinds
-    # The code by hand reads members, which would take the blocks from data that both share.
+    # The code by hand gets members of its own, so that the views' data has none to keep up.
     members = rollout.clone().unbind(1)
     by_kind, padded, flat = ms.ByKind(team), ms.Padded(team), ms.Flat(team)
     widest = padded.spec.zero((steps,))[:, 0]

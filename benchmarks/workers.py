@@ -25,9 +25,9 @@ from benchmarks import collection
 from benchmarks.collection import STEPS, Collector, Maker, adapted
 from benchmarks.timing import alternate, show_seconds
 from marlspec.data.recording import stacked_steps
-from marlspec.data.steps import Step
 from marlspec.envs.interface import schema_of
-from marlspec.vector import serialization
+from marlspec.vector.collecting import joined
+from marlspec.vector.serialization import SentStep, pickled, unpickled
 
 ENVS, WORKERS, ROUNDS = 32, 2, 5
 PUFFER_SPINS = 0.6
@@ -98,18 +98,19 @@ def costs() -> Iterator[tuple[str, float]]:
         policy, collect = collection.team_policy(env), collection.ours(env)
         form = schema_of(env).form.with_batch_size((ENVS // WORKERS, STEPS))
         batch: Any = collect()
-        reply = pickle.dumps(serialization.Arrays.of(form.read(Step.of(batch))), pickle.HIGHEST_PROTOCOL)
-        parcel = serialization.packed(policy, [env], "the policy")
+        step = form.split(batch.exclude("next"))._replace(next=form.split(batch["next"]))
+        reply = pickle.dumps(SentStep.of(step), pickle.HIGHEST_PROTOCOL)
+        parcel = pickled(policy, [env], "the policy")
 
         def join() -> object:
-            return stacked_steps([serialization.joined([pickle.loads(reply)], form)], True)
+            return stacked_steps([joined([pickle.loads(reply)], form)], True)
 
         parts: dict[str, Callable[[], object]] = {
             "a worker collects": collect,
             f"the learner packs the policy, once for all ({len(parcel) / 1e3:.0f} kB)": partial(
-                serialization.packed, policy, [env], "the policy"
+                pickled, policy, [env], "the policy"
             ),
-            "a worker unpacks it": partial(serialization.unpacked, parcel, [env]),
+            "a worker unpacks it": partial(unpickled, parcel, [env]),
             f"the learner reads and joins a worker's batch ({len(reply) / 1e3:.0f} kB)": join,
         }
         yield from zip(parts, alternate(*parts.values(), rounds=ROUNDS))
