@@ -17,6 +17,7 @@ SECTIONS = {
         BoundedTensorSpec DiscreteTensorSpec OneHotDiscreteTensorSpec MultiDiscreteTensorSpec
         MultiOneHotDiscreteTensorSpec BinaryDiscreteTensorSpec NonTensorSpec CompositeSpec
         LazyStackedTensorSpec LazyStackedCompositeSpec SpecError Violation""",
+    "Data": "Ragged",
     "Consolidation": "consolidate_spec consolidate_data check_no_exclusive_keys contains_lazy_spec",
     "Environments": "EnvBase check_env_specs SerialEnv ParallelEnv RayEnv",
     "Adapters": """from_pettingzoo Slots from_gymnasium from_vmas spec_from_space space_from_spec

@@ -50,8 +50,8 @@ class Survey(ms.EnvBase):
 env = Survey()
 ms.check_env_specs(env)
 env.set_seed(0)
-episode = env.rollout(100, return_contiguous=False)
-print("Spots on the map:", [len(step["next", "agents"][1]["map"]) for step in episode])
+episode = env.episodes(1, max_steps=100)[0]
+print("Spots on the map:", episode["next", "agents"][:, 1]["map"].lengths().tolist())
 
 rover = ms.TransformedEnv(Survey(), ms.Consolidate()).reset()["agents"][0]
 print("The rover's placeholder for a map:", tuple(rover["map"].shape))
