@@ -54,7 +54,7 @@ class TensorSpec(ABC):
     @property
     @abstractmethod
     def is_dynamic(self) -> bool:
-        """Whether any dim inside may have any size. A stack that is only ragged is not dynamic."""
+        """Whether any dim inside may have any size. A stack that is only uneven is not dynamic."""
 
     @property
     def ndim(self) -> int:
@@ -139,7 +139,7 @@ class TensorSpec(ABC):
         return members_of(self._encode([raw], Place()))[0]
 
     def to_numpy(self, x: Any) -> Any:
-        """The inverse of `encode`. A ragged stack gives a list with one item per member."""
+        """The inverse of `encode`. An uneven stack gives a list with one item per member."""
         return self._to_numpy([x], Place(lead=self._lead(x) or ()))[0]
 
     def to_json(self) -> str:
@@ -327,7 +327,7 @@ class TensorSpec(ABC):
         return self.ndim
 
     @property
-    def _ragged_dim(self) -> int | None:
+    def _uneven_dim(self) -> int | None:
         """`stack_dim` if values are lists of tensors."""
         return None
 

@@ -290,7 +290,7 @@ class CompositeSpec(SpecMapping):
         return records.lead(self, x)
 
     def _node(self, at: Place, columns: Columns) -> Node:
-        if (stack := records.ragged_form(self)) is not None:
+        if (stack := records.uneven_form(self)) is not None:
             return stack._node(at, columns)
         entries = {name: e._node(at.child(name), columns) for name, e in self._entries.items()}
         return Record(entries, at, self._shape, self._device)

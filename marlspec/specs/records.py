@@ -86,7 +86,7 @@ def _batch_fits(spec: "CompositeSpec", value: Any, at: Place) -> bool:
 
 
 def project(spec: "CompositeSpec", values: Values, at: Place) -> Values:
-    if (stack := ragged_form(spec)) is not None:
+    if (stack := uneven_form(spec)) is not None:
         return stack._project(values, at)
     if isinstance(values, list) and any(map(is_lazy, values)):
         return [_project_lazy(spec, value, at.only([i])) for i, value in enumerate(values)]
@@ -122,7 +122,7 @@ def _project_lazy(spec: "CompositeSpec", value: Any, at: Place) -> Any:
 
 
 def encode(spec: "CompositeSpec", values: Values, at: Place) -> Values:
-    if (stack := ragged_form(spec)) is not None:
+    if (stack := uneven_form(spec)) is not None:
         return stack._encode(values, at)
     given = by_name(values, at)
     for name in given:
@@ -148,7 +148,7 @@ def encode(spec: "CompositeSpec", values: Values, at: Place) -> Values:
 
 
 def to_numpy(spec: "CompositeSpec", values: Values, at: Place) -> list[Any]:
-    if (stack := ragged_form(spec)) is not None:
+    if (stack := uneven_form(spec)) is not None:
         return stack._to_numpy(values, at)
     if spec.is_dynamic and isinstance(values, list) and any(map(is_lazy, values)):
         return [_lazy_to_numpy(spec, value, at.only([i])) for i, value in enumerate(values)]
@@ -169,12 +169,12 @@ def _lazy_to_numpy(spec: "CompositeSpec", value: Any, at: Place) -> Any:
     return to_numpy(spec, list(value.tensordicts), _inside(at, value))
 
 
-def ragged_form(spec: "CompositeSpec") -> TensorSpec | None:
-    """The composite as a stack, if it has a ragged leaf that no dense tensordict could hold."""
+def uneven_form(spec: "CompositeSpec") -> TensorSpec | None:
+    """The composite as a stack, if it has an uneven leaf that no dense tensordict could hold."""
     if not spec._shape:
         return None
     for entry in spec._entries.values():
-        dim = entry._ragged_dim
+        dim = entry._uneven_dim
         if dim is not None and dim < len(spec._shape):
             stack: TensorSpec = spec._as_stack(dim)
             return stack

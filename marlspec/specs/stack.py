@@ -319,13 +319,13 @@ class LazyStackedTensorSpec(TensorSpec):
     # Values, taken apart into those of the members and put together again
 
     @property
-    def _ragged_dim(self) -> int | None:
+    def _uneven_dim(self) -> int | None:
         if not self._leaves_only:
             return None
         representatives = self._representatives()
-        ragged = len({representative.shape for representative in representatives}) > 1
-        nested = any(representative._ragged_dim is not None for representative in representatives)
-        return self._dim if ragged or nested else None
+        uneven = len({representative.shape for representative in representatives}) > 1
+        nested = any(representative._uneven_dim is not None for representative in representatives)
+        return self._dim if uneven or nested else None
 
     def _form(self) -> StackForm:
         plan = self._plan()
@@ -336,7 +336,7 @@ class LazyStackedTensorSpec(TensorSpec):
         kinds = self._plan().kinds
         if self.dtype is None:
             return StackForm(kinds, self._dim, "objects")
-        return StackForm(kinds, self._dim, "tensors" if self._ragged_dim is None else "uneven")
+        return StackForm(kinds, self._dim, "tensors" if self._uneven_dim is None else "uneven")
 
     def _split_raw(self, raw: Any) -> Sequence[Values]:
         form = self._form()
@@ -351,7 +351,7 @@ class LazyStackedTensorSpec(TensorSpec):
 
     def _join_raw(self, members: list[Any], lead_ndim: int) -> Any:
         forms = {part.shape if isinstance(part, np.ndarray) else None for part in members}
-        dense = self._ragged_dim is None and len(forms) == 1 and None not in forms
+        dense = self._uneven_dim is None and len(forms) == 1 and None not in forms
         if dense and self.dtype is not None and self._dim < self._free_ndim:
             return np.stack(members, lead_ndim + self._dim)
         return members
