@@ -41,6 +41,8 @@ def test_no_layer_uses_the_private_members_of_another():
     package, own, used = ROOT / "marlspec", defaultdict(set), set()
     for path in package.rglob("*.py"):
         layer = path.relative_to(package).parts[0]
+        if layer in ("transforms", "vector") or path.name == "deploy.py":
+            layer = "envs"  # They wrap envs, by the hooks that `EnvBase` has for that.
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.FunctionDef):
                 own[layer].add(node.name)

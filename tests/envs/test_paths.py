@@ -235,6 +235,7 @@ def test_the_check_finds_what_a_custom_env_lacks_or_adds_in_every_way(way):
 def test_a_policy_step_builds_as_many_tensordicts_for_512_agents_as_for_8(
     transform, envs, monkeypatch
 ):
+    monkeypatch.setattr("marlspec.data.values.is_compiling", lambda: True)  # Takes no short cut.
     built = []
     for name in ("__init__", "_new_unsafe"):
         original = getattr(TensorDict, name)

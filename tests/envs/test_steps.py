@@ -207,6 +207,7 @@ def test_large_columns_are_recorded_as_small_ones_are(widths):
 def test_built_in_parts_make_no_tensordict_of_a_step(monkeypatch):
     chain = ms.Compose(ms.RewardSum(), ms.StepCounter(), ms.FrameStack(2), ms.Normalize())
     env = ms.TransformedEnv(vector(50, 50), chain)
+    monkeypatch.setattr("marlspec.data.values.is_compiling", lambda: True)  # Takes no short cut.
     made, new = [], TensorDict._new_unsafe
     monkeypatch.setattr(
         TensorDict, "_new_unsafe", staticmethod(lambda *a, **k: made.append(None) or new(*a, **k))

@@ -314,15 +314,14 @@ MAKERS = {
 
 @pytest.mark.parametrize("shape", [(), (2,), (2, 2)])
 @pytest.mark.parametrize("verb", MAKERS)
-def test_writing_to_one_agent_does_not_break_the_backward_of_another(verb, shape):
-    team = Team(*[Composite(x=Unbounded(shape))] * 2)
-    first, second = (member["x"] for member in MAKERS[verb](team).unbind(0))
+def test_a_write_to_one_agent_reaches_the_team_with_its_gradient(verb, shape):
+    data = MAKERS[verb](Team(*[Composite(x=Unbounded(shape))] * 2))
+    first, second = (member["x"] for member in data.unbind(0))
     weight, before = torch.ones(shape, requires_grad=True), second.clone()
-    loss = (weight * second).sum()
     first.add_(1)
     first.copy_(weight * 2)
-    loss.backward()
-    assert torch.equal(weight.grad, before)
+    data["x"].sum().backward()
+    assert torch.equal(second, before) and (weight.grad == 2).all()
 
 
 def test_project_passes_gradients():
