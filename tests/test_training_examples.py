@@ -17,7 +17,6 @@ from rich.progress import Progress
 
 import marlspec as ms
 from examples import mappo, recurrent, self_play, vdn
-from marlspec.data.members import Members
 from tests.adapters.pettingzoo.toys import InTurns, Role, box
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -163,11 +162,18 @@ def test_mappo_trains_on_vmas(run):
 
 
 @pytest.mark.parametrize("flags", [[], ["--shared"]])
-def test_mappo_makes_no_member_of_a_lazy_group(run, monkeypatch, flags):
-    made = []
-    monkeypatch.setattr(Members, "adopt", lambda *args, **kwargs: made.append(args))
-    result = run("mappo.py", "--steps", 60, "--envs", 2, "--episodes", 1, *flags)
-    assert result["curve"] and not made
+def test_mappo_makes_no_member_of_a_lazy_group_while_it_collects(run, monkeypatch, flags):
+    has_members = []
+
+    class Watched(ms.TeamPolicy):
+        def forward(self, td):
+            td = super().forward(td)
+            has_members.append(td["agents"]._members is not None)
+            return td
+
+    monkeypatch.setattr(ms, "TeamPolicy", Watched)
+    run("mappo.py", "--steps", 60, "--envs", 2, "--episodes", 1, *flags)
+    assert has_members == [False] * (30 + 25 + 25)
 
 
 def test_self_play_learns_to_beat_random_play(run, tmp_path):
