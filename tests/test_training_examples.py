@@ -163,19 +163,17 @@ def test_mappo_trains_on_vmas(run):
 
 @pytest.mark.parametrize("flags", [[], ["--shared"]])
 def test_mappo_makes_no_member_of_a_lazy_group_while_it_collects(run, monkeypatch, flags):
-    in_blocks = []
+    has_members = []
 
     class Watched(ms.TeamPolicy):
         def forward(self, td):
-            in_blocks.append(td["agents"].blocks is not None)
             td = super().forward(td)
-            in_blocks.append(td["agents"].blocks is not None)
+            has_members.append(td["agents"]._members is not None)
             return td
 
     monkeypatch.setattr(ms, "TeamPolicy", Watched)
     run("mappo.py", "--steps", 60, "--envs", 2, "--episodes", 1, *flags)
-    assert len(in_blocks) == 2 * (30 + 25 + 25)
-    assert all(in_blocks)
+    assert has_members == [False] * (30 + 25 + 25)
 
 
 def test_self_play_learns_to_beat_random_play(run, tmp_path):

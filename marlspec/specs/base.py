@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from marlspec.data import shapes
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values
 from marlspec.data.errors import Place, SpecError, Violation, show_some
 from marlspec.data.kinds import Kinds
-from marlspec.data.layout import Column, Found, Layout, Node, holders
+from marlspec.data.layout import Column, Found, Layout, Node
 from marlspec.data.shapes import Shape, ShapeLike
+from marlspec.data.teams import Values, holders, members_of
 from marlspec.data.values import has_tensors
 from marlspec.specs import indexing
 from marlspec.specs.audit import Audit, FormAudit
@@ -55,7 +54,7 @@ class TensorSpec(ABC):
     @property
     @abstractmethod
     def is_dynamic(self) -> bool:
-        """Whether any dim inside may have any size. A stack that is only ragged is not dynamic."""
+        """Whether any dim inside may have any size. A stack that is only uneven is not dynamic."""
 
     @property
     def ndim(self) -> int:
@@ -140,7 +139,7 @@ class TensorSpec(ABC):
         return members_of(self._encode([raw], Place()))[0]
 
     def to_numpy(self, x: Any) -> Any:
-        """The inverse of `encode`. A ragged stack gives a list with one item per member."""
+        """The inverse of `encode`. An uneven stack gives a list with one item per member."""
         return self._to_numpy([x], Place(lead=self._lead(x) or ()))[0]
 
     def to_json(self) -> str:
@@ -328,7 +327,7 @@ class TensorSpec(ABC):
         return self.ndim
 
     @property
-    def _ragged_dim(self) -> int | None:
+    def _uneven_dim(self) -> int | None:
         """`stack_dim` if values are lists of tensors."""
         return None
 

@@ -9,11 +9,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Place, SpecError, error_for, locate
 from marlspec.data.layout import Column
 from marlspec.data.shapes import Shape, leading, spliced
+from marlspec.data.teams import Values, members_of, stacked
 from marlspec.data.values import MISSING, describe, form_problem, is_plain
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
@@ -31,8 +30,8 @@ from marlspec.specs.leaves.interface import (
 from marlspec.specs.leaves.interval import Interval
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.specs.mapping import leaves_of
-from marlspec.views.kind import Positions, fault
-from marlspec.views.team import simplified, stacks_in
+from marlspec.views.dense import Positions, fault
+from marlspec.views.team import require_fixed_shapes, simplified, stacks_in
 
 
 class Flat:
@@ -146,6 +145,7 @@ def _is_index(leaf: object) -> bool:
 
 def _prepared(given: TensorSpec) -> Any:
     """The spec as a dense composite or one stack, in which each member has a single width."""
+    require_fixed_shapes(given)
     spec = simplified(given)
     if isinstance(spec, CompositeSpec) and any(
         _is_index(leaf) and leaf.ndim - choices_ndim(leaf) < spec.ndim

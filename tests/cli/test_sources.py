@@ -3,11 +3,11 @@
 import sys
 
 import pytest
-from tensordict import assert_close
 
 import marlspec as ms
 from tests.cli import toy_envs
 from tests.cli.running import returns, rows, run
+from tests.storage.equality import contents
 
 SOURCES = {
     "vmas": ["simple_speaker_listener", "--from", "vmas", "--arg", "num_envs=3"],
@@ -48,7 +48,7 @@ def test_every_command_takes_it(source, tmp_path):
     expected = env.rollout(6, return_contiguous=not env.specs.is_dynamic)
     data, spec = ms.load(tmp_path / "save")
     for found, step in zip(data.unbind(-1), expected.unbind(-1), strict=True):
-        assert_close(found, step)
+        assert contents(found) == contents(step)
     spec.assert_is_in(data)
     earners = env.by_agent(expected["next"]) if env.groups else {"(shared)": expected["next"]}
     means = {name: float(own["reward"].sum(-2).mean()) for name, own in earners.items()}
@@ -79,7 +79,7 @@ def test_state_is_the_adapters_even_if_the_factory_has_such_a_parameter():
 def test_a_batch_is_shown_as_one_env():
     output = run("inspect", *SOURCES["vmas"]).stdout
     assert "Batch size: (3,)" in output
-    assert ["1", "listener_0", "observation", "(11,)", "float32", "any", "ragged"] in rows(output)
+    assert ["1", "listener_0", "observation", "(11,)", "float32", "any", "uneven"] in rows(output)
 
 
 def test_slots_in_a_vector_keep_their_occupants_apart():

@@ -10,8 +10,8 @@ import torch
 from gymnasium import spaces
 
 import marlspec as ms
-from marlspec.envs.check import audit_env
-from tests.adapters.pettingzoo.slips import Tenfold, mixed
+from marlspec.envs.check.specs import audit_env
+from tests.adapters.pettingzoo.mistakes import Tenfold, mixed
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, Together, box
 from tests.envs.toys import Counting, Scouts
 
@@ -31,6 +31,14 @@ def noisy(step, agent, value):
 def test_an_env_that_ignores_its_seed_gets_a_warning(toy, sees):
     env = ms.from_pettingzoo(toy(*map(Role, sees), see=noisy))
     with pytest.warns(UserWarning, match="^step 3, agent 'a_1', key 'observation': .*its seed"):
+        ms.check_env_specs(env, steps=4)
+
+
+def test_a_list_that_ignores_the_seed_is_named_with_its_env():
+    sees = spaces.Sequence(box(2), stack=True)
+    raws = iter([Together(Role(sees), Role(sees)), Together(Role(sees), Role(sees), see=noisy)])
+    env = ms.SerialEnv(2, lambda: ms.from_pettingzoo(next(raws)))
+    with pytest.warns(UserWarning, match="^step 3, agent 'a_1', key 'observation': .*seed.*env 1"):
         ms.check_env_specs(env, steps=4)
 
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from marlspec.adapters.vmas.specs import finding
-from marlspec.data.block_stack import members_of
-from marlspec.data.blocks import Values, stacked
 from marlspec.data.errors import Code, SpecError
 from marlspec.data.steps import Step
+from marlspec.data.teams import Values, members_of, stacked
 from marlspec.data.values import MISSING
 from marlspec.envs.actions import action_problem
 from marlspec.envs.edits import Edits
@@ -56,7 +55,9 @@ class Actions:
 
     def _narrow(self, edits: Edits) -> None:
         served = self._served
-        ends = [served.values(Step.of(end), served.actions) for end in edits.extreme_actions()]
+        ends = [
+            served.values(served.form.split(end), served.actions) for end in edits.extreme_actions()
+        ]
         for i, (least, most) in self._limits.items():
             low, high = (self._block(i, end[i]).to(least) for end in ends)
             wider = (low < least) | (high > most)

@@ -1,0 +1,178 @@
+"""What travels between a vector and its workers: policies, transforms, buffers and steps."""
+
+import io
+import pickle
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor
+
+from marlspec.data.arrays import to_array
+from marlspec.data.buffer import Buffer
+from marlspec.data.ragged import Dims, Ragged, dims_of, items_of, packed, sizes_of
+from marlspec.data.steps import Address, Column, Objects, Step
+from marlspec.envs.schema import Schema
+
+_WAY_OUT = "or collect without in_workers"
+
+
+def dumps(message: object) -> bytes:
+    """Pickles functions and classes of `__main__` by value, which the far end can't import."""
+    return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # type: ignore[no-any-return]
+
+
+# Policies and transforms
+
+
+def pickled(
+    value: object, known: Sequence[object], what: str, without_schemas: bool = False
+) -> bytes:
+    """A pickle, in which each of the `known` objects stands for the far end's own.
+
+    Transforms go `without_schemas`, as they work those out again for the far end's envs.
+
+    Raises:
+        TypeError: If `value`, which is called `what`, can't be pickled or isn't on the CPU.
+    """
+    file = io.BytesIO()
+    try:
+        _Pickler(file, known, without_schemas).dump(value)
+    except _NotOnTheCpu as device:
+        problem = f"it holds a tensor on {device}: give the workers a copy on the CPU, {_WAY_OUT}"
+        raise TypeError(f"{what} can't be sent to a worker, as {problem}") from None
+    except Exception as error:
+        way_out = f"keep that out of what it refers to, {_WAY_OUT}"
+        raise TypeError(f"{what} can't be sent to a worker: {error}; {way_out}") from error
+    return file.getvalue()
+
+
+def unpickled(data: bytes, known: Sequence[object]) -> Any:
+    """The inverse of `pickled`, with this end's objects in the order of the other's."""
+    return _Unpickler(data, known).load()
+
+
+class _NotOnTheCpu(Exception):
+    pass
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, known: Sequence[object], without_schemas: bool) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._without_schemas = without_schemas
+        self._numbers = {id(each): number for number, each in enumerate(known)}
+
+    def persistent_id(self, value: object) -> int | None:
+        if isinstance(value, Tensor) and not value.is_cpu:
+            raise _NotOnTheCpu(value.device)
+        if self._without_schemas and type(value) is Schema:
+            return -1
+        return self._numbers.get(id(value))
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, known: Sequence[object]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._known = known
+
+    def persistent_load(self, number: int) -> object:
+        return None if number < 0 else self._known[number]
+
+
+# A buffer, step by step
+
+
+class _Pool(NamedTuple):
+    """A buffer's dynamic column. An array for each agent would take far longer to pickle.
+
+    Attributes:
+        values: Those of all lists, flat and one list after another.
+        lengths: A row for each list, with its size in each dim.
+    """
+
+    values: np.ndarray
+    lengths: np.ndarray
+
+    @staticmethod
+    def of(column: np.ndarray) -> "_Pool":
+        lists = column.ravel().tolist()
+        return _Pool(np.concatenate(lists, axis=None), np.array([own.shape for own in lists]))
+
+    def lists(self) -> np.ndarray:
+        """A flat array of the lists, each of which is a view of `values`."""
+        lists, start = np.empty(len(self.lengths), object), 0
+        ends = self.lengths.prod(1).cumsum().tolist()
+        for i, (end, shape) in enumerate(zip(ends, self.lengths.tolist())):
+            lists[i], start = self.values[start:end].reshape(shape), end
+        return lists
+
+
+class SentBuffer(NamedTuple):
+    """What the far end can't see of a buffer: columns of variable size, and bytes not shared."""
+
+    raw: np.ndarray | None
+    pools: dict[int, _Pool]
+    objects: dict[int, np.ndarray]
+
+    @staticmethod
+    def of(buffer: Buffer, columns: Collection[int], is_shared: bool) -> "SentBuffer":
+        sent = SentBuffer(None if is_shared else buffer.raw, {}, {})
+        for i in buffer.objects.keys() & columns:
+            if buffer.layout.columns[i].leaf.dtype is None:
+                sent.objects[i] = buffer.objects[i]
+            else:
+                sent.pools[i] = _Pool.of(buffer.objects[i])
+        return sent
+
+    def write_to(self, buffer: Buffer) -> None:
+        if self.raw is not None:
+            buffer.raw[...] = self.raw
+        for i, pool in self.pools.items():
+            buffer.objects[i][...] = pool.lists().reshape(buffer.objects[i].shape)
+        buffer.put_objects(self.objects)
+
+
+# The steps of a batch
+
+
+class _SentTensor(NamedTuple):
+    """A tensor, or the items of a `Ragged` with its lengths in each of its dynamic `dims`."""
+
+    values: np.ndarray
+    dtype: torch.dtype
+    lengths: np.ndarray | None = None
+    dims: Dims = ()
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_SentTensor":
+        if not isinstance(tensor, Ragged):
+            return _SentTensor(to_array(tensor), tensor.dtype)
+        lengths = to_array(torch.stack(sizes_of(tensor)))
+        return _SentTensor(to_array(items_of(tensor)), tensor.dtype, lengths, dims_of(tensor))
+
+    def tensor(self) -> Tensor:
+        values = torch.from_numpy(self.values).to(self.dtype)
+        if self.lengths is None:
+            return values
+        return packed(values, torch.from_numpy(self.lengths).unbind(0), self.dims)
+
+
+class SentStep(NamedTuple):
+    """A step with arrays in place of tensors, which pickle many times as fast."""
+
+    columns: dict[Address, _SentTensor | Objects]
+    next: "SentStep | None"
+
+    @staticmethod
+    def of(step: Step) -> "SentStep":
+        columns = {
+            address: _SentTensor.of(column) if isinstance(column, Tensor) else column
+            for address, column in step.columns.items()
+        }
+        return SentStep(columns, None if step.next is None else SentStep.of(step.next))
+
+    def column(self, address: Address) -> Column | None:
+        column = self.columns.get(address)
+        return column.tensor() if isinstance(column, _SentTensor) else column
