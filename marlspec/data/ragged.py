@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from marlspec.data.arrays import take_rows
 from marlspec.data.errors import SpecError, show_dtype
@@ -45,12 +47,11 @@ class Ragged(Tensor):
     """
 
     _pool: Tensor
-    _starts: Tensor
+    _scattered_starts: Tensor | None
+    """`None` if the pool holds just these lists, in the order of the flattened batch."""
     _sizes: tuple[Tensor, ...]
     """For each dynamic dim, its size in each element."""
     _dims: Dims
-    _is_packed: bool
-    """Whether the pool holds just these lists, in the order of the flattened batch."""
 
     def __new__(cls, values: Tensor, lengths: Tensor | Sequence[Any]) -> "Ragged":
         if not isinstance(values, Tensor) or isinstance(values, Ragged) or not values.ndim:
@@ -128,11 +129,11 @@ class Ragged(Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self._starts.shape
+        return self._sizes[0].shape
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
-        return self._starts.ndim
+        return self._sizes[0].ndim
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
@@ -204,6 +205,18 @@ class Ragged(Tensor):
     def numpy(self, *, force: bool = False) -> NoReturn:
         _refuse("numpy")
 
+    @property
+    def _is_packed(self) -> bool:
+        return self._scattered_starts is None
+
+    @property
+    def _starts(self) -> Tensor:
+        """Where each list starts in the pool."""
+        if self._scattered_starts is not None:
+            return self._scattered_starts
+        counts = _counts(self._sizes)
+        return counts.flatten().cumsum(0).reshape(counts.shape) - counts
+
     def _require_one_dim(self, method: str) -> None:
         if len(self._dims) > 1:
             raise SpecError(
@@ -223,32 +236,26 @@ def _refuse(operation: str) -> NoReturn:
 # Making one
 
 
-def _made(
-    pool: Tensor, starts: Tensor, sizes: Sequence[Tensor], dims: Dims, is_packed: bool
-) -> Any:
-    lists = Tensor._make_wrapper_subclass(
-        Ragged, starts.shape, dtype=pool.dtype, device=pool.device
+def _made(pool: Tensor, starts: Tensor | None, sizes: Sequence[Tensor], dims: Dims) -> Ragged:
+    lists: Ragged = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        Ragged, sizes[0].shape, dtype=pool.dtype, device=pool.device
     )
-    lists._pool, lists._starts, lists._sizes = pool, starts, tuple(sizes)
-    lists._dims, lists._is_packed = dims, is_packed
+    lists._pool, lists._scattered_starts = pool, starts
+    lists._sizes, lists._dims = tuple(sizes), dims
     return lists
 
 
 def packed(items: Tensor, sizes: Sequence[Tensor], dims: Dims = _FIRST) -> Ragged:
     """Lists from all their items in order, and their sizes in each dynamic dim. Unchecked."""
-    counts = _counts(sizes)
-    starts = counts.flatten().cumsum(0).reshape(counts.shape) - counts
-    lists: Ragged = _made(items, starts, sizes, dims, True)
-    return lists
+    return _made(items, None, sizes, dims)
 
 
 def with_items(lists: Ragged, items: Tensor, dims: Dims | None = None) -> Ragged:
     """The same lists with other items, in the order of `items_of`. Unchecked."""
-    sizes = [size.to(items.device) for size in lists._sizes]
-    if not lists._is_packed:
-        return packed(items, sizes, dims or lists._dims)
-    result: Ragged = _made(items, lists._starts.to(items.device), sizes, dims or lists._dims, True)
-    return result
+    sizes: Sequence[Tensor] = lists._sizes
+    if items.device != sizes[0].device:
+        sizes = [size.to(items.device) for size in sizes]
+    return packed(items, sizes, dims or lists._dims)
 
 
 def as_lists(value: Tensor, ndim: int, dims: Dims = _FIRST) -> Ragged:
@@ -281,8 +288,7 @@ def stack_lists(values: Sequence[Tensor], ndim: int, dims: Dims = _FIRST) -> Rag
 def emptied(lists: Ragged, flags: Tensor) -> Ragged:
     """The lists, but empty where `flags`, which broadcasts against the batch shape, is true."""
     sizes = [size.masked_fill(flags.to(size.device), 0) for size in lists._sizes]
-    result: Ragged = _made(lists._pool, lists._starts, sizes, lists._dims, False)
-    return result
+    return _made(lists._pool, lists._starts, sizes, lists._dims)
 
 
 # Reading one, however many dynamic dims it has
@@ -293,9 +299,18 @@ def items_of(lists: Ragged) -> Tensor:
     if lists._is_packed:
         return lists._pool
     counts = _counts(lists._sizes).flatten()
-    shifts = lists._starts.flatten() - (counts.cumsum(0) - counts)
-    rows = shifts.repeat_interleave(counts)
-    return take_rows(lists._pool, rows + torch.arange(len(rows), device=rows.device))
+    return take_rows(lists._pool, _rows(lists._starts.flatten(), counts))
+
+
+def _rows(starts: Tensor, counts: Tensor) -> Tensor:
+    """The positions of runs with these starts and lengths, one run after another."""
+    if counts.is_cpu and not is_compiling():
+        # The same in NumPy, which takes a third of the time for a step's few lists.
+        own = counts.numpy()
+        rows = (starts.numpy() - own.cumsum() + own).repeat(own)
+        return torch.from_numpy(rows + np.arange(len(rows)))
+    shifts = (starts - counts.cumsum(0) + counts).repeat_interleave(counts)
+    return shifts + torch.arange(len(shifts), device=shifts.device)
 
 
 def sizes_of(lists: Ragged) -> tuple[Tensor, ...]:
@@ -381,19 +396,23 @@ def _mask(lists: Ragged, length: int | None) -> Tensor:
 def _moved(lists: Ragged, move: Callable[[Tensor], Any], keeps_order: bool = False) -> Any:
     """The lists at the positions to which `move` takes the elements of a tensor of their shape."""
 
-    def at(starts: Tensor, *sizes: Tensor) -> Tensor:
-        result = _made(lists._pool, starts, sizes, lists._dims, keeps_order and lists._is_packed)
-        return result if starts.ndim else _element(result)
+    def at(starts: Tensor | None, *sizes: Tensor) -> Tensor:
+        result = _made(lists._pool, starts, sizes, lists._dims)
+        return result if result.ndim else _element(result)
 
-    results = [move(tensor) for tensor in (lists._starts, *lists._sizes)]
-    return at(*results) if isinstance(results[0], Tensor) else tuple(map(at, *results))
+    sizes = [move(size) for size in lists._sizes]
+    if keeps_order and lists._is_packed:
+        return at(None, *sizes)
+    starts = move(lists._starts)
+    return at(starts, *sizes) if isinstance(starts, Tensor) else tuple(map(at, starts, *sizes))
 
 
 def _converted(lists: Ragged, name: str, convert: Callable[[Tensor], Tensor]) -> Ragged:
     """A conversion of the items. One that copies takes only those of these lists."""
     if name == "detach":
-        pool = convert(lists._pool)
-        return _made(pool, lists._starts, lists._sizes, lists._dims, lists._is_packed)  # type: ignore[no-any-return]
+        return _made(convert(lists._pool), lists._scattered_starts, lists._sizes, lists._dims)
+    if name == "contiguous":
+        return lists if lists._is_packed else with_items(lists, items_of(lists))
     if name == "clone":
         # Gathering the items of scattered lists has copied them.
         items = convert(lists._pool) if lists._is_packed else items_of(lists)
@@ -420,15 +439,19 @@ def _joined(join: Callable[..., Tensor], tensors: Sequence[Tensor], dim: int) ->
     """`cat` or `stack`. A plain tensor among them is lists of one length."""
     first = next(tensor for tensor in tensors if isinstance(tensor, Ragged))
     parts = [as_lists(tensor, first.ndim, first._dims) for tensor in tensors]
-    parts = [part if part._is_packed else with_items(part, items_of(part)) for part in parts]
-    starts, total = [], 0
-    for part in parts:
-        starts.append(part._starts + total)
-        total += part._pool.shape[0]
-    sizes = [join(own, dim) for own in zip(*(part._sizes for part in parts))]
-    pool = _pooled([part._pool for part in parts])
-    result: Ragged = _made(pool, join(starts, dim), sizes, first._dims, dim == 0)
-    return result
+    pool = _pooled([items_of(part) for part in parts])
+    # In that pool the parts follow each other, as they do along a first dim.
+    each = list(zip(*(part._sizes for part in parts)))
+    if join is torch.stack:
+        whole = packed(pool, [torch.stack(own) for own in each], first._dims)
+        return whole if dim == 0 else _moved(whole, lambda x: x.movedim(0, dim))  # type: ignore[no-any-return]
+    sizes = [torch.cat(own, dim) for own in each]
+    if dim == 0:
+        return packed(pool, sizes, first._dims)
+    flat = packed(pool, [torch.cat([size.flatten() for size in own]) for own in each], first._dims)
+    starts = flat._starts.split([part.shape.numel() for part in parts])
+    joined = torch.cat([own.reshape(part.shape) for own, part in zip(starts, parts)], dim)
+    return _made(pool, joined, sizes, first._dims)
 
 
 def _where(condition: Tensor, chosen: Tensor, other: Tensor) -> Any:
@@ -468,7 +491,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 _RESHAPING = frozenset(
     {"reshape", "reshape_as", "view", "view_as", "flatten", "ravel", "unflatten"}
-    | {"squeeze", "unsqueeze", "contiguous"}
+    | {"squeeze", "unsqueeze"}
 )
 _MOVING = _RESHAPING | frozenset(
     {"permute", "transpose", "t", "movedim", "moveaxis", "swapaxes", "swapdims", "flip", "roll"}
@@ -477,7 +500,7 @@ _MOVING = _RESHAPING | frozenset(
     | {"unbind", "split", "split_with_sizes", "tensor_split", "chunk"}
 )
 _CONVERTING = frozenset(
-    {"clone", "detach", "to", "cpu", "cuda", "pin_memory"}
+    {"clone", "contiguous", "detach", "to", "cpu", "cuda", "pin_memory"}
     | {"float", "double", "half", "bfloat16", "long", "int", "bool"}
 )
 _COMBINING: dict[str, Callable[..., Any]] = {

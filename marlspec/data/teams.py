@@ -339,7 +339,9 @@ def _placed(entry: Any, source: int, axis: int, copy: bool) -> Any:
         entries = {name: _placed(x, source, axis, copy) for name, x in table_of(entry).items()}
         return _with_moved_dim(entry, entries, source, axis)
     entry = _moved(entry, source, axis)
-    return entry.clone() if copy else entry
+    if copy:
+        return entry.clone()
+    return entry.contiguous() if isinstance(entry, Tensor) else entry
 
 
 def _moved(entry: Any, source: int, axis: int) -> Any:
