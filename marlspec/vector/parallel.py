@@ -21,6 +21,7 @@ from marlspec.vector.base import MakeEnv
 from marlspec.vector.remote import CLOSING_ALLOWANCE, RemoteEnv
 from marlspec.vector.shared_memory import nameless_file, reserve, shared_buffers
 from marlspec.vector.supervisor import EXIT, hang_up
+from marlspec.vector.worker import GOING_ON
 
 # A new interpreter is safe where torch has started threads, which a fork of this one is not.
 # Unlike multiprocessing's "spawn" it doesn't run the caller's script again.
@@ -81,38 +82,54 @@ class ParallelEnv(RemoteEnv):
         reserve(self._group.memory, 2 * self.batch_size[0] * buffer_bytes(schema.layout))
         return shared_buffers(self._group.memory.fileno(), schema, self.batch_size)
 
-    def _exchange(
-        self, requests: list[bytes], timeout: float | None
-    ) -> Iterator[tuple[int, bytes]]:
-        group = self._group
-        assert group is not None
-        group.limit_transfers(timeout)
-        poller, waiting = select.poll(), {}
-        poller.register(group.reports, select.POLLIN)
-        i = 0
-        try:
-            for i, (connection, request) in enumerate(zip(group.connections, requests)):
+    def _send(self, requests: list[bytes], common: bytes, timeout: float | None) -> None:
+        assert self._group is not None
+        self._group.limit_transfers(timeout)
+        for i, (connection, request) in enumerate(zip(self._group.connections, requests)):
+            try:
+                if common:
+                    connection.send_bytes(b"")
+                    connection.send_bytes(common)
                 connection.send_bytes(request)
-                poller.register(connection, select.POLLIN)
-                waiting[connection.fileno()] = i
-            start = time.monotonic()
-            while waiting:
-                ready = poller.poll(250)
-                for descriptor, _ in ready:
-                    if descriptor not in waiting:
+            except OSError as error:
+                raise self._lost(i, error, timeout) from None
+
+    def _receive(self, timeout: float | None) -> Iterator[tuple[int, bytes]]:
+        assert self._group is not None
+        connections, poller = self._group.connections, select.poll()
+        workers = {connection.fileno(): i for i, connection in enumerate(connections)}
+        for source in self._group.reports, *workers:
+            poller.register(source, select.POLLIN)
+        heard = dict.fromkeys(workers.values(), time.monotonic())
+        i = 0
+        while heard:
+            try:
+                for descriptor, _ in poller.poll(250):
+                    if descriptor not in workers:
                         raise EOFError
+                    i = workers[descriptor]
+                    reply = connections[i].recv_bytes()
+                    if reply == GOING_ON:
+                        heard[i] = time.monotonic()
+                        continue
                     poller.unregister(descriptor)
-                    i = waiting.pop(descriptor)
-                    yield i, group.connections[i].recv_bytes()
-                if not ready and timeout is not None and time.monotonic() - start > timeout:
-                    break
-        except BlockingIOError:
-            raise self._timed_out([i], timeout) from None
-        except (EOFError, OSError):
-            dead, cause = group.first_death() or (i, "")
-            raise RuntimeError(f"{self._who(dead)} died{cause}") from None
-        if waiting:
-            raise self._timed_out(sorted(waiting.values()), timeout)
+                    del heard[i]
+                    yield i, reply
+            except (EOFError, OSError) as error:
+                raise self._lost(i, error, timeout) from None
+            if timeout is not None:
+                limit = time.monotonic() - timeout
+                late = [i for i in heard if heard[i] < limit and not connections[i].poll()]
+                if late:
+                    raise self._timed_out(late, timeout)
+
+    def _lost(self, i: int, error: Exception, timeout: float | None) -> Exception:
+        """What it means that a message to or from worker `i` has failed."""
+        assert self._group is not None
+        if isinstance(error, BlockingIOError):
+            return self._timed_out([i], timeout)
+        dead, cause = self._group.first_death() or (i, "")
+        return RuntimeError(f"{self._who(dead)} died{cause}")
 
     def _end_workers(self, allowance: float) -> bool:
         # The mapping goes with the last array over it.

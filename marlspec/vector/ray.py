@@ -24,7 +24,7 @@ from marlspec.data.buffer import Buffer
 from marlspec.envs.schema import Schema
 from marlspec.vector.base import MakeEnv, read_timeout, split_envs
 from marlspec.vector.remote import CLOSING_ALLOWANCE, RemoteEnv
-from marlspec.vector.worker import Worker
+from marlspec.vector.worker import GOING_ON, Worker
 
 _TOKEN = Path(".ray", "auth_token")
 
@@ -34,6 +34,13 @@ class _Actor(Worker):
         super().__init__()
         if home is not None:
             os.environ["HOME"] = home
+
+    def answer(self, request: bytes, common: bytes = b"") -> Any:
+        """The reply; in mid-batch, a reference to that of the call by which the actor goes on."""
+        reply = super().answer(request, common)
+        if reply != GOING_ON:
+            return reply
+        return extras.require("ray", "ray").get_runtime_context().current_actor.go_on.remote()
 
     def locate(self) -> tuple[str, int]:
         return socket.gethostname(), os.getpid()
@@ -108,25 +115,33 @@ class RayEnv(RemoteEnv):
     def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]:
         return Buffer(schema.layout, self.batch_size), Buffer(schema.layout, self.batch_size)
 
-    def _exchange(
-        self, requests: list[bytes], timeout: float | None
-    ) -> Iterator[tuple[int, bytes]]:
-        ray, start = self._ray, time.monotonic()
-        if not ray.is_initialized():
+    def _send(self, requests: list[bytes], common: bytes, timeout: float | None) -> None:
+        if not self._ray.is_initialized():
             raise RuntimeError("Ray has been shut down")
+        stored = self._ray.put(common) if common else common
         calls = zip(self._actors, requests)
-        waiting = {actor.answer.remote(request): i for i, (actor, request) in enumerate(calls)}
+        self._replies = [actor.answer.remote(request, stored) for actor, request in calls]
+
+    def _receive(self, timeout: float | None) -> Iterator[tuple[int, bytes]]:
+        ray, waiting = self._ray, {reply: i for i, reply in enumerate(self._replies)}
+        self._replies = []
+        heard = dict.fromkeys(waiting.values(), time.monotonic())
         while waiting:
-            left = None if timeout is None else max(start + timeout - time.monotonic(), 0)
+            oldest = min(heard.values())
+            left = None if timeout is None else max(oldest + timeout - time.monotonic(), 0)
             ready, _ = ray.wait(list(waiting), timeout=left)
             if not ready:
-                raise self._timed_out(sorted(waiting.values()), timeout)
+                raise self._timed_out([i for i in heard if heard[i] == oldest], timeout)
             i = waiting.pop(ready[0])
             try:
                 reply = ray.get(ready[0])
             except ray.exceptions.RayError as error:
                 raise RuntimeError(f"{self._who(i)} died: {error}") from None
-            yield i, reply
+            if isinstance(reply, bytes):
+                del heard[i]
+                yield i, reply
+            else:
+                waiting[reply], heard[i] = i, time.monotonic()
 
     def _end_workers(self, allowance: float) -> bool:
         self._finalizer.detach()

@@ -75,10 +75,18 @@ class RemoteEnv(VectorEnv):
     def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]: ...
 
     @abstractmethod
-    def _exchange(
-        self, requests: list[bytes], timeout: float | None
-    ) -> Iterator[tuple[int, bytes]]:
-        """Sends each worker its request, and yields `(worker, reply)` as replies come."""
+    def _send(self, requests: list[bytes], common: bytes, timeout: float | None) -> None:
+        """Has each worker call `answer(request, common)`, and doesn't wait for the replies.
+
+        `common` is empty, or holds what is large and the same for all, such as a policy.
+        """
+
+    @abstractmethod
+    def _receive(self, timeout: float | None) -> Iterator[tuple[int, bytes]]:
+        """Yields `(worker, reply)` as the replies to the latest `_send` come.
+
+        `GOING_ON` isn't yielded: that worker goes on by itself, and has `timeout` seconds anew.
+        """
 
     @abstractmethod
     def _end_workers(self, allowance: float) -> bool:
@@ -133,7 +141,8 @@ class RemoteEnv(VectorEnv):
         warned: list[Warned] = []
         self._in_step = False
         try:
-            for i, reply in self._exchange(requests, timeout):
+            self._send(requests, b"", timeout)
+            for i, reply in self._receive(timeout):
                 if reply:
                     succeeded, results[i], buffer, news = pickle.loads(reply)
                     warned += news

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import select
 import socket
 import sys
 import traceback
@@ -33,6 +34,9 @@ _REGISTRIES = (
     ("pettingzoo", "parallel_registry"),
     ("gymnasium", "registry"),
 )
+
+GOING_ON = b"going on"
+"""The reply of a worker in mid-batch. Its engine passes it on, and calls `go_on` for the next."""
 
 Registry = dict[str, Any]
 Warned = tuple[str, type[Warning], str, int]
@@ -118,7 +122,7 @@ class Worker:
         self._show_warning, warnings.showwarning = warnings.showwarning, self._keep_warning
         torch.set_num_threads(1)
 
-    def answer(self, request: bytes) -> bytes:
+    def answer(self, request: bytes, common: bytes = b"") -> bytes:
         try:
             name, arguments, buffers = pickle.loads(request)
             if name in ("step", "reset"):
@@ -129,6 +133,10 @@ class Worker:
             return self._reply(False, failure)
         except Exception:
             return self._reply(False, traceback.format_exc())
+
+    def go_on(self) -> bytes:
+        """Collects more of the running batch. The reply is the batch, or `GOING_ON` again."""
+        return self.answer(dumps(("go_on", (), [])))
 
     def close(self) -> None:
         warnings.showwarning = self._show_warning
@@ -214,7 +222,18 @@ def serve(channel: int, memory: int) -> None:
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # What an env says before it hangs is seen.
     connection, worker = Connection(channel), Worker(memory)
+    poller = select.poll()
+    poller.register(channel, select.POLLOUT)
     with suppress(EOFError, OSError):
         while True:
-            connection.send_bytes(worker.answer(connection.recv_bytes()))
+            request, common = connection.recv_bytes(), b""
+            if not request:  # It announces a request with a common part.
+                common, request = connection.recv_bytes(), connection.recv_bytes()
+            reply = worker.answer(request, common)
+            while reply == GOING_ON:
+                # While the parent is learning it reads nothing, which must not hold the batch up.
+                if poller.poll(0):
+                    connection.send_bytes(GOING_ON)
+                reply = worker.go_on()
+            connection.send_bytes(reply)
     worker.close()
