@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from marlspec.data.arrays import NUMPY_DTYPES, to_array
 from marlspec.data.buffer import Buffer
-from marlspec.data.errors import Code, show_dtype
+from marlspec.data.errors import Code, Index, show_dtype
 from marlspec.data.layout import Found
-from marlspec.data.ragged import Ragged
+from marlspec.data.ragged import Ragged, dims_of, items_of, sizes_of
 from marlspec.data.shapes import Shape, fits
 from marlspec.data.teams import Values, members_of, stacked
 from marlspec.data.values import MISSING, describe, is_plain, unwrap_objects, whole_shape
@@ -21,6 +22,8 @@ from marlspec.specs.leaves.interface import choices_of, interval_of, takes_mask
 
 AgentAt = Callable[[str, int, tuple[int, ...]], Any]
 """From a group, a position in it and the index of an env, to the id of the agent there."""
+Locate = Callable[[Index], tuple[Index, Index]]
+"""From a position among some values, to the index of their agent and the position in its action."""
 
 
 class ActionReader:
@@ -84,6 +87,9 @@ class _ActionColumn:
         self._acting = self._movers = buffer.arrays[kind.columns["mask",]]
         self._branches = list(_branches(schema, buffer, i))
         self._masks = None if masks is None else buffer.arrays[masks]
+        if masks is not None:
+            sizes = np.array(choices_of(self._leaf).sizes)
+            self._starts = sizes.cumsum() - sizes
         if limits and not self._is_variable:
             self._limits = [limit.arrays[i] for limit in limits]
         elif self._leaf.dtype is not None:
@@ -96,17 +102,45 @@ class _ActionColumn:
         self._acting = self._movers if which is None else self._movers & which[:, None]
         for chosen, branch in self._branches:
             self._acting = self._acting & (chosen == branch)
+        if isinstance(given, Ragged) and self._are_lists_of_all(given):
+            self._read_lists(given)
+            return
         block = None if self._is_variable or given is None else stacked(given)
         if is_plain(block) and block.ndim > self._axis:
             values = to_array(block).swapaxes(0, self._axis)
             if values.shape == self._target.shape and values.dtype.kind != "c":
-                self._store(values, ...)
+                self._target[...] = self._checked(values, ..., self._locate_in_block)
                 return
         each = [MISSING] * len(self.positions) if given is None else members_of(given)
         for index in map(tuple, np.argwhere(self._acting).tolist()):
             self._read_one(each[index[-1]], index[:-1], index)
 
-    def _read_one(self, value: Any, env: tuple[int, ...], index: tuple[int, ...]) -> None:
+    def _locate_in_block(self, position: Index) -> tuple[Index, Index]:
+        return position[: self._axis + 1], position[self._axis + 1 :]
+
+    def _are_lists_of_all(self, lists: Ragged) -> bool:
+        """Whether each agent has a list of the action's items in each env."""
+        agents = self._acting.shape[::-1]
+        if not self._is_variable or self._leaf.dtype is None or lists.dtype.is_complex:
+            return False
+        return dims_of(lists) == (0,) and whole_shape(lists) == (*agents, *self._leaf.shape)
+
+    def _read_lists(self, lists: Ragged) -> None:
+        """Checks the items of all lists at once. They come by agent, and then by env."""
+        lengths = to_array(sizes_of(lists)[0])
+        offsets = [0, *lengths.cumsum().tolist()]
+        owners = np.arange(lengths.size).repeat(lengths.ravel())
+        agents = np.unravel_index(owners, lengths.shape)[::-1]
+
+        def locate(position: Index) -> tuple[Index, Index]:
+            item, *inner = position
+            return tuple(int(x[item]) for x in agents), (item - offsets[owners[item]], *inner)
+
+        items = self._checked(to_array(items_of(lists)), agents, locate)
+        each = (items[start:stop] for start, stop in pairwise(offsets))
+        self._target[...] = np.fromiter(each, object, lengths.size).reshape(lengths.shape).T
+
+    def _read_one(self, value: Any, env: Index, index: Index) -> None:
         """Takes `value[env]` as the action of the agent at `index`."""
         batch = self._acting.shape[: len(env)]
         if self._leaf.dtype is None and value is not MISSING:
@@ -114,59 +148,61 @@ class _ActionColumn:
         elif problem := action_problem(value, batch, tuple(self._leaf.shape)):
             raise _Refusal(index, *problem)
         else:
-            self._store(to_array(value[env]), index)
+            values = to_array(value[env])
+            # One mask serves all the items of a list.
+            agents = tuple(np.full(len(values), i) for i in index) if self._is_variable else index
+            self._target[index] = self._checked(values, agents, lambda position: (index, position))
 
-    def _store(self, values: np.ndarray, index: Any) -> None:
-        """Checks and keeps the action of the agent at `index`, or those of all for `...`."""
+    def _checked(self, values: np.ndarray, agents: Any, locate: Locate) -> np.ndarray:
+        """The values to keep. `agents` indexes their agents, or for lists, that of each item."""
         if self._is_float:
             if np.count_nonzero(nan := values != values):
-                self._refuse(nan, values, index, Code.NAN, lambda _: "a number")
+                self._refuse(nan, values, locate, Code.NAN, lambda _: "a number")
         else:
             low, high = self._limits
-            if index is not ... and not self._is_variable:
-                low, high = low[index], high[index]
+            if agents is not ... and not self._is_variable:
+                low, high = low[agents], high[agents]
             outside = (values < low) | (values > high)
             if values.dtype.kind == "f":
                 outside |= values != np.floor(values)
             if np.count_nonzero(outside):
                 least, most, _ = np.broadcast_arrays(low, high, values)
                 expected = partial(self._range, least, most)
-                self._refuse(outside, values, index, Code.VALUE, expected)
+                self._refuse(outside, values, locate, Code.VALUE, expected)
                 values = np.where(outside, low, values)
         if self._is_variable:
             values = values.astype(NUMPY_DTYPES[self._leaf.dtype])
         if self._masks is not None:
-            self._check_mask(values, self._masks[index], index)
-        self._target[index] = values
+            self._check_mask(values, self._masks[agents], locate)
+        return values
 
-    def _range(self, low: np.ndarray, high: np.ndarray, position: tuple[int, ...]) -> str:
+    def _range(self, low: np.ndarray, high: np.ndarray, position: Index) -> str:
         noun = "an integer" if takes_mask(self._leaf) else "a value"
         return f"{noun} in [{int(low[position])}, {int(high[position])}]"
 
-    def _check_mask(self, values: np.ndarray, mask: np.ndarray, index: Any) -> None:
-        sizes = np.array(choices_of(self._leaf).sizes)
-        starts = sizes.cumsum() - sizes
-        if self._is_variable:
-            # One mask serves all the items of a sequence.
-            mask = np.broadcast_to(mask, (len(values), *mask.shape))
-        picks = values.reshape(*mask.shape[:-1], len(sizes)).astype(np.int64) + starts
+    def _check_mask(self, values: np.ndarray, mask: np.ndarray, locate: Locate) -> None:
+        starts = self._starts
+        picks = values.reshape(*mask.shape[:-1], len(starts)).astype(np.int64) + starts
         illegal = ~np.take_along_axis(mask, picks, -1)
         if np.count_nonzero(illegal):
             illegal &= np.logical_or.reduceat(mask, starts, -1)
             expected = "an action that its action_mask allows"
             self._refuse(
-                illegal.reshape(values.shape), values, index, Code.MASK, lambda _: expected
+                illegal.reshape(values.shape), values, locate, Code.MASK, lambda _: expected
             )
 
     def _refuse(
-        self, wrong: Any, values: np.ndarray, index: Any, code: Code, expected: Any
+        self,
+        wrong: np.ndarray,
+        values: np.ndarray,
+        locate: Locate,
+        code: Code,
+        expected: Callable[[Index], str],
     ) -> None:
         """Raises if any wrong value is that of an agent who acts."""
         for position in map(tuple, np.argwhere(wrong).tolist()):
-            split = self._acting.ndim if index is ... else 0
-            agent = position[:split] if index is ... else index
+            agent, inner = locate(position)
             if self._acting[agent]:
-                inner = position[split:]
                 at = f" at {list(inner)}" if inner else ""
                 problem = f"expected {expected(position)}, found {values[position]}{at}"
                 raise _Refusal(agent, problem, code)

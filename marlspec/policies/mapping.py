@@ -4,20 +4,52 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
 
 from marlspec.data.errors import Code, Key, SpecError, show_id, show_key, show_some
 from marlspec.data.kinds import sorted_by
-from marlspec.data.values import describe
+from marlspec.data.ragged import as_lists, dynamic_dims
+from marlspec.data.shapes import Shape
+from marlspec.data.values import describe, whole_shape
 from marlspec.envs.agents import unique_names
 from marlspec.envs.findings import Finding
 from marlspec.envs.kinds import Kind
 from marlspec.envs.schema import Schema
-from marlspec.specs.leaves.base import Leaf
 
 AgentPolicy: TypeAlias = Callable[[Any], Any]
 """From the rows of the agents that act to their action, or to a mapping of entries."""
 Policies: TypeAlias = Mapping[Any, AgentPolicy | None]
+
+
+class RowForm(NamedTuple):
+    """One agent's row of an entry.
+
+    Attributes:
+        shape: It has -1 in the dynamic dims of a list.
+        dtype: `None` for non-tensor actions.
+        batch_ndim: How many dims of `shape` lie in front of a list.
+    """
+
+    shape: Shape
+    dtype: Any
+    device: torch.device
+    batch_ndim: int = 0
+
+    @classmethod
+    def of(cls, values: Tensor) -> "RowForm":
+        shape = tuple(whole_shape(values)[1:])
+        return cls(shape, values.dtype, values.device, values.ndim - 1 if -1 in shape else 0)
+
+    def zeros(self, count: int, device: torch.device) -> Tensor:
+        """So many rows of zeros, or of empty lists."""
+        sizes = [max(size, 0) for size in self.shape]
+        rows = torch.zeros(count, *sizes, dtype=self.dtype, device=device)
+        if -1 not in self.shape:
+            return rows
+        return as_lists(rows, 1 + self.batch_ndim, dynamic_dims(self.shape[self.batch_ndim :]))
 
 
 @dataclass(eq=False)
@@ -38,9 +70,14 @@ class Assignment:
     agent: Hashable
 
     @cached_property
-    def actions(self) -> dict[Key, Leaf]:
-        schema, columns = self.kind.schema, self.kind.columns
-        return {key: schema.columns[i].leaf for key, i in columns.items() if i in schema.actions}
+    def actions(self) -> dict[Key, RowForm]:
+        schema, forms = self.kind.schema, {}
+        for key, i in self.kind.columns.items():
+            if i in schema.actions:
+                leaf = schema.columns[i].leaf
+                batch_ndim = schema.layout.batch_ndims[i] if leaf.is_dynamic else 0
+                forms[key] = RowForm(tuple(leaf.shape), leaf.dtype, leaf.device, batch_ndim)
+        return forms
 
     @cached_property
     def given(self) -> frozenset[Key]:
@@ -122,9 +159,5 @@ def _by_callable(
     for members in sorted_by(labels).members:
         first = members[0]
         own = Assignment(policies[first], kind, members, kind.positions[first], ids[first])
-        for key, leaf in own.actions.items():
-            if leaf.is_dynamic and own.policy is not None:
-                problem = f"expected an action of a fixed shape, found {tuple(leaf.shape)}"
-                raise own.error(key, f"{problem}: only None can serve it", Code.SHAPE)
         assignments.append(own)
     return assignments

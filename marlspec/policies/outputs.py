@@ -1,36 +1,25 @@
 """What a callable of a `TeamPolicy` returns, checked and listed by key."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from functools import reduce
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from tensordict import is_non_tensor
 from torch import Tensor
 
-from marlspec.data.errors import Code, Key, show_dtype, show_key
-from marlspec.data.ragged import Ragged
+from marlspec.data.errors import Code, Key, SpecError, show_dtype, show_key
+from marlspec.data.ragged import Ragged, stack_lists
+from marlspec.data.step_form import lists_of
 from marlspec.data.teams import entries_of
-from marlspec.data.values import describe, unwrap_objects
-from marlspec.policies.mapping import Assignment
+from marlspec.data.values import describe, unwrap_objects, whole_shape
+from marlspec.policies.mapping import Assignment, RowForm
 from marlspec.policies.rows import Rows
-from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import as_key, is_key
 
 Output: TypeAlias = dict[Key, Any]
-"""For each key a tensor with a row for each agent, or an array for non-tensor actions."""
-
-
-class RowForm(NamedTuple):
-    """One row of an entry."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    @classmethod
-    def of(cls, values: Tensor) -> "RowForm":
-        return cls(values.shape[1:], values.dtype, values.device)
+"""For each key a tensor or a `Ragged` with a row for each agent, or an array of objects."""
 
 
 def read_output(result: Any, rows: Rows, served: Assignment) -> Output:
@@ -61,9 +50,14 @@ def read_output(result: Any, rows: Rows, served: Assignment) -> Output:
 
 def in_form(values: Tensor, form: RowForm, key: Key, served: Assignment) -> Tensor:
     """Rows of an entry in the form that it has had so far."""
-    if values.shape[1:] != form.shape:
+    if -1 in form.shape:
+        values = _lists(values, form, len(values), key, served)
+    elif whole_shape(values)[1:] != form.shape:
         expected = f"expected shape {(len(values), *form.shape)}, as this entry has for its kind"
-        raise served.error(key, f"{expected}, found {tuple(values.shape)}", Code.SHAPE)
+        problem = f"{expected}, found {tuple(whole_shape(values))}"
+        if isinstance(values, Ragged):
+            problem += ": return a Ragged from the first step on, also for no rows"
+        raise served.error(key, problem, Code.SHAPE)
     if not torch.can_cast(values.dtype, form.dtype):
         expected = f"expected dtype {show_dtype(form.dtype)}, as this entry has for its kind"
         raise served.error(key, f"{expected}, found {show_dtype(values.dtype)}", Code.DTYPE)
@@ -92,9 +86,9 @@ def _leaves(
             yield key, value
 
 
-def _action(value: Any, leaf: Leaf, count: int, key: Key, served: Assignment) -> Any:
-    shape = (count, *leaf.shape)
-    if leaf.dtype is None:
+def _action(value: Any, form: RowForm, count: int, key: Key, served: Assignment) -> Any:
+    shape = (count, *form.shape)
+    if form.dtype is None:
         if is_non_tensor(value):
             value = unwrap_objects(value, value.shape)
         elif isinstance(value, list):
@@ -103,34 +97,67 @@ def _action(value: Any, leaf: Leaf, count: int, key: Key, served: Assignment) ->
             problem = f"expected a list of {count} actions, found {describe(value)}"
             raise served.error(key, problem, Code.SHAPE)
         return value
-    action = _tensor(value, key, served)
-    if action.shape != shape:
-        if count or action.numel():
-            problem = f"expected shape {shape}, a row for each agent that acts"
-            raise served.error(key, f"{problem}, found {tuple(action.shape)}", Code.SHAPE)
-        action = action.reshape(shape)
-    if action.dtype is not leaf.dtype:
-        exact = not leaf.dtype.is_floating_point
-        if action.is_complex() or (exact and (action.to(leaf.dtype) != action).any()):
-            expected = f"expected values that {show_dtype(leaf.dtype)} holds"
-            problem = f"{expected}, found others of {show_dtype(action.dtype)}"
-            raise served.error(key, problem, Code.DTYPE)
-        return action.to(leaf.dtype)
-    return action.clone()
+    if -1 in shape:
+        action = _lists(value, form, count, key, served)
+    else:
+        action = _tensor(value, key, served)
+        if (found := whole_shape(action)) != shape:
+            if count or action.numel():
+                problem = f"expected shape {shape}, a row for each agent that acts"
+                raise served.error(key, f"{problem}, found {tuple(found)}", Code.SHAPE)
+            action = form.zeros(0, action.device)
+    if action.dtype is form.dtype:
+        return action.clone()
+    exact = not form.dtype.is_floating_point
+    if action.dtype.is_complex or (exact and (action.to(form.dtype) != action).any()):
+        expected = f"expected values that {show_dtype(form.dtype)} holds"
+        problem = f"{expected}, found others of {show_dtype(action.dtype)}"
+        raise served.error(key, problem, Code.DTYPE)
+    return action.to(form.dtype)
 
 
 def _with_rows(value: Any, count: int, key: Key, served: Assignment) -> Tensor:
-    values = _tensor(value, key, served)
-    if values.shape[:1] != (count,):
+    if isinstance(value, list) and any(isinstance(row, Tensor) and row.ndim for row in value):
+        try:
+            values: Tensor = stack_lists(_each_row(value, key, served), 0)
+        except SpecError as error:
+            raise served.error(key, str(error), Code.SHAPE) from None
+    else:
+        values = _tensor(value, key, served)
+    shape = values.shape
+    if not shape or shape[0] != count:
         problem = f"expected {count} rows, one for each agent that acts, found {describe(values)}"
         raise served.error(key, problem, Code.SHAPE)
     return values.clone()
 
 
+def _lists(value: Any, form: RowForm, count: int, key: Key, served: Assignment) -> Tensor:
+    """A `Ragged` of this form, from one, from a list of rows, or from lists of one length."""
+    rows = _each_row(value, key, served) if isinstance(value, list) else _tensor(value, key, served)
+    is_empty = not rows if isinstance(rows, list) else rows.shape[:1] == (0,)
+    if is_empty and not count:
+        return form.zeros(0, form.device)
+    lists = None if is_empty else lists_of(rows, form.batch_ndim, form.shape[form.batch_ndim :])
+    if isinstance(lists, Ragged) and whole_shape(lists) == (count, *form.shape):
+        return lists
+    found = describe(value)
+    if isinstance(rows, list) and rows:
+        found += f" with {', '.join(dict.fromkeys(map(describe, rows)))}"
+    problem = f"expected {count} lists of shape {form.shape}, one for each agent that acts"
+    raise served.error(key, f"{problem}, found {found}", Code.SHAPE)
+
+
+def _each_row(rows: list[Any], key: Key, served: Assignment) -> list[Tensor]:
+    """Tensors of one dtype. An empty one has no say in that, as `[]` reads as floats."""
+    tensors = [_tensor(row, key, served) for row in rows]
+    dtypes = [tensor.dtype for tensor in tensors if tensor.numel()]
+    if not dtypes:
+        return tensors
+    dtype = reduce(torch.promote_types, dtypes)
+    return [tensor.to(dtype) for tensor in tensors]
+
+
 def _tensor(value: Any, key: Key, served: Assignment) -> Tensor:
-    if isinstance(value, Ragged):
-        problem = f"expected a tensor of a fixed shape, found {describe(value)}"
-        raise served.error(key, f"{problem}: return its padded() form, or leave it out", Code.TYPE)
     if isinstance(value, Tensor):
         return value
     if isinstance(value, list | np.ndarray):

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape
 from marlspec.data.step_form import StepForm
 from marlspec.data.steps import Column, Columns, Step, over
@@ -20,8 +21,8 @@ from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
 from marlspec.envs.kinds import Kind
 from marlspec.envs.loop import StepPolicy
-from marlspec.policies.mapping import AgentPolicy, Assignment, assign
-from marlspec.policies.outputs import Output, RowForm, in_form, read_output
+from marlspec.policies.mapping import AgentPolicy, Assignment, RowForm, assign
+from marlspec.policies.outputs import Output, in_form, read_output
 from marlspec.policies.rows import RowReader, columns_of
 
 Forms = dict[Key, RowForm]
@@ -37,7 +38,9 @@ class TeamPolicy(StepPolicy):
     except under `"next"` and in the env's own entries, where they keep what they had.
 
     - The rows are one dense tensordict. A leaf with a dynamic dim is a `Ragged`, and texts are
-      non-tensor data. Only `None` can serve an action with a dynamic dim.
+      non-tensor data.
+    - An entry may be a `Ragged` or a list of tensors, and so may an action with a dynamic dim.
+      Agents that get no value for it hold an empty list.
     - An action is cast to its spec's dtype. It may be a list, as for texts, or a mapping of a
       composite action's parts. A callable may also return its input, as a `TensorDictModule` does,
       and the entries that it has set are written.
@@ -230,11 +233,10 @@ class _KindOutputs:
             drawn: Random actions for all agents.
         """
         found: dict[Key, Column] = {}
-        for key, leaf in self.actions.items():
-            if leaf.dtype is None:
-                found[key] = self._objects(key, leaf.shape, drawn)
-            elif not leaf.is_dynamic:
-                form = RowForm(leaf.shape, leaf.dtype, leaf.device)
+        for key, form in self.actions.items():
+            if form.dtype is None:
+                found[key] = self._objects(key, form.shape, drawn)
+            else:
                 found[key] = self._column(key, form, drawn)
         for key, form in (others | self.forms).items():
             if key in self.forms or self._has_room_for(key):
@@ -275,8 +277,8 @@ class _KindOutputs:
         had = self._columns.get(key[1:] if key[0] == "next" else key)
         if had is None:
             return None
-        if not is_plain(had):
-            problem = "expected an entry that is a tensor of one fixed shape in all agents"
+        if not (is_plain(had) or isinstance(had, Ragged)):
+            problem = "expected an entry that is a Ragged, or a tensor of one shape in all agents"
             raise self._first.error(key, f"{problem}, since no other can be written", Code.SHAPE)
         return had.flatten(0, len(self._shape) - 1)
 
@@ -291,7 +293,7 @@ class _KindOutputs:
         new: list[tuple[Tensor, Tensor]] = []
         for index, output, _ in self._outputs:
             if key in output and index.numel() == self._count:
-                return self._as_column(output[key].to(device), form)
+                return self._as_column(output[key].to(device))
             if key in output and index.numel():
                 new.append((index, output[key]))
         if drawn is not None and self._random is not None:
@@ -299,25 +301,27 @@ class _KindOutputs:
             assert isinstance(everyone, Tensor)
             if self._random.numel() == self._count:
                 return everyone
-            random = everyone.reshape(self._count, *form.shape)[self._random.to(everyone.device)]
+            random = everyone.flatten(0, len(self._shape) - 1)[self._random.to(everyone.device)]
             new.append((self._random, random))
         values = self._had(key)
         if values is None:
-            values = torch.zeros(self._count, *form.shape, dtype=form.dtype, device=device)
+            values = form.zeros(self._count, device)
         for index, own in new:
-            values = values.index_put((index.to(values.device),), own.to(values))
+            values = _with_rows(
+                values, index.to(values.device), own.to(values.device, values.dtype)
+            )
         return values.reshape(*self._shape, *values.shape[1:])
 
-    def _as_column(self, values: Tensor, form: RowForm) -> Tensor:
+    def _as_column(self, values: Tensor) -> Tensor:
         """The rows of all agents, which come by env and then by agent, as a column."""
         agents, *envs = self._shape
         if not envs:
             return values
         if agents == 1:
-            return values.reshape(shape=(*self._shape, *form.shape))
-        return values.reshape(shape=(*envs, agents, *form.shape)).movedim(len(envs), 0)
+            return values.reshape(shape=(*self._shape, *values.shape[1:]))
+        return values.reshape(shape=(*envs, agents, *values.shape[1:])).movedim(len(envs), 0)
 
-    def _objects(self, key: Key, shape: torch.Size, drawn: Step | None) -> list[Any]:
+    def _objects(self, key: Key, shape: Shape, drawn: Step | None) -> list[Any]:
         """Each agent's non-tensor actions."""
         actions = np.full((self._count, *shape), None)
         if drawn is not None and self._random is not None:
@@ -329,6 +333,15 @@ class _KindOutputs:
             actions[index.numpy(force=True)] = output[key]
         actions = actions.reshape(*self._shape, *shape)
         return [wrap_objects(actions[i, ...]) for i in range(len(actions))]
+
+
+def _with_rows(values: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+    """A copy of `values` that has `rows` at `index`."""
+    if not isinstance(values, Ragged):
+        return values.index_put((index,), rows)
+    places = torch.arange(len(values) + len(rows), device=index.device)
+    old, new = places.split([len(values), len(rows)])
+    return torch.cat([values, rows])[old.index_put((index,), new)]
 
 
 def _shared_forms(outputs: list[_KindOutputs]) -> dict[Key, Forms]:

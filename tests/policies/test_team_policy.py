@@ -190,9 +190,97 @@ def test_lists_come_as_ragged_leaves_of_dense_rows(form, envs):
         assert found == own["observation"][own["mask"]].tolist()
     assert len(seen) == 5 and agents["observation"].lengths().any()
     assert agents["action"].equal(agents["observation"].lengths() % 3 * agents["mask"])
-    with pytest.raises(ms.SpecError, match=r"'copy': expected a tensor of a fixed shape"):
-        echo = {"kind_0": lambda rows: act(rows).set("copy", rows["observation"]), "kind_1": None}
-        ms.TeamPolicy(env, echo)(env.reset())
+
+
+LISTER = Role(spaces.Sequence(box(2), stack=True), spaces.Sequence(spaces.Discrete(3), stack=True))
+LIST_FORMS = {
+    "ragged": lambda lists: lists,
+    "tensors": list,
+    "floats": lambda lists: lists.double(),
+    "numbers": lambda lists: lists.tolist(),
+}
+
+
+def for_each_item(rows, form="ragged"):
+    seen = rows["observation"]
+    action = seen.with_values((seen.values().sum(1) * 100).long() % 3)
+    result = {"action": LIST_FORMS[form](action), "twice": seen.with_values(seen.values() * 2)}
+    seen.values().zero_()
+    return result
+
+
+def assert_acted_for_each_item(agent):
+    for step in agent.reshape(-1):
+        seen = step["observation"][: None if step["mask"] else 0]
+        assert step["action"].equal((seen.sum(1) * 100).long() % 3)
+        assert step["twice"].equal(seen * 2)
+    assert agent["action"].values().any()
+
+
+@pytest.mark.parametrize("form", [Together, InTurns])
+@pytest.mark.parametrize("envs", [0, 2])
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("returned", LIST_FORMS)
+def test_lists_as_actions_and_entries(form, envs, mixed, returned):
+    each = [toy(LISTER, LISTER, Role(), form=form) for _ in range(envs or 1)]
+    env = vector(*each) if envs else each[0]
+    policies = {"kind_0": lambda rows: for_each_item(rows, returned), "kind_1": None}
+    policy = ms.TeamPolicy(env, policies | ({"a_1": None} if mixed else {}))
+    agents = env.by_agent(next(iter(env.batches(5, policy))))
+    assert_acted_for_each_item(agents["a_0"])
+    if mixed:
+        assert agents["a_1"]["action"].lengths().equal(agents["a_1"]["mask"].long())
+        assert not agents["a_1"]["twice"].lengths().any()
+    else:
+        assert_acted_for_each_item(agents["a_1"])
+    assert not agents["a_2"]["twice"].lengths().any()
+    for agent in "a_0", "a_1":
+        own = agents[agent][-1] if envs else agents[agent]
+        got = [step[agent].tolist() for step in each[-1].unwrapped.received if agent in step]
+        assert got and got == own["action"][own["mask"]].tolist()[: len(got)]
+
+
+def test_lists_come_back_from_the_workers():
+    def make():
+        return toy(LISTER, LISTER, Role(), form=InTurns)
+
+    with ms.ParallelEnv(2, make, workers=1) as env:
+        policy = ms.TeamPolicy(env, {"a_0": for_each_item, "agents": None})
+        batch = next(iter(env.batches(5, policy, in_workers=True)))
+        assert_acted_for_each_item(env.by_agent(batch)["a_0"])
+
+
+def test_a_list_of_tensors_is_a_memory_with_gradients_in_an_env_without_lists():
+    env, gain = toy(form=InTurns), torch.tensor(1.0, requires_grad=True)
+
+    def act(rows):
+        seen = rows["history"] if "history" in rows.keys() else torch.zeros(len(rows), 0)
+        history = [torch.cat([own, gain[None]]) for own in seen]
+        return {"action": constant(0)(rows), ("next", "history"): history}
+
+    history = env.rollout(4, ms.TeamPolicy(env, {"agents": act}))["next", "agents", "history"]
+    assert history.lengths().T.tolist() == [[1, 1, 2, 2], [0, 1, 1, 2]]
+    history.values().sum().backward()
+    assert gain.grad == 10
+
+
+@pytest.mark.parametrize(
+    "action, message",
+    [
+        ([[0]], r"'a_0'.*expected 2 lists of shape \(-1,\).*a list of length 1"),
+        ([], "expected 2 lists"),
+        (torch.tensor(0), "expected 2 lists"),
+        (torch.zeros(2), r"expected 2 lists.*shape \(2,\)"),
+        (ms.Ragged(torch.zeros(3, 1), [1, 2]), r"found a Ragged of shape \(2, -1, 1\)"),
+        ([[0], [0.5]], "values that int64 holds"),
+        ([[0, 1], [2, 0, 3]], r"'a_1', key 'action'.*\[0, 2\], found 3 at \[2\]"),
+        ({"action": [[], []], "x": [torch.ones(1, 2), torch.ones(1, 3)]}, r"'x'.*\(2,\).*\(3,\)"),
+    ],
+)
+def test_wrong_lists_are_refused(action, message):
+    env = toy(LISTER, LISTER)
+    with pytest.raises(ms.SpecError, match=message):
+        next(iter(env.batches(1, ms.TeamPolicy(env, {"agents": lambda _: action}))))
 
 
 def test_gradients_flow_through_entries_and_memory():
@@ -354,8 +442,6 @@ def test_texts_and_sequences(batched):
         steps = [step["agents"] for step in (rollout[1] if batched else rollout)]
         assert raws[-1].received[0] == {"a_0": steps[0][0]["observation"]}
         assert raws[-1].received[2] == {"a_2": len(steps[2][2]["observation"]) % 3}
-    with pytest.raises(ms.SpecError, match=r"'a_3'.*a fixed shape"):
-        ms.TeamPolicy(env, policies | {"a_3": constant(0)})
 
 
 class Net(nn.Linear):
@@ -405,6 +491,7 @@ ACTION = {"action": torch.zeros(1, dtype=torch.int64)}
         (torch.tensor(0), r"expected shape \(1,\).*found \(\)"),
         (torch.zeros(2), r"found \(2,\)"),
         (torch.tensor([0.5]), "values that int64 holds"),
+        (ms.Ragged(torch.zeros(1), [1]), r"expected shape \(1,\).*found \(1, -1\)"),
         (None, "expected a tensor, found None"),
         ((torch.zeros(1), torch.zeros(1)), "found a tuple"),
         ({"log_prob": torch.zeros(1)}, "'action': expected an action, found only 'log_prob'"),
