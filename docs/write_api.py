@@ -23,7 +23,8 @@ SECTIONS = {
     "Adapters": """from_pettingzoo Slots from_gymnasium from_vmas spec_from_space space_from_spec
         to_pettingzoo to_torchrl from_torchrl""",
     "Transforms": """TransformedEnv Transform Compose AgentIndex Apply Consolidate FrameStack
-        InitTracker Normalize RescaleActions RewardSum ScaleRewards StepCounter TensorDictPrimer""",
+        InitTracker Normalize PadSequences RescaleActions RewardSum ScaleRewards StepCounter
+        TensorDictPrimer""",
     "Views and policy heads": "ByKind Padded Flat num_params distribution",
     "Training": "TeamPolicy gae n_step chunks episode_returns OwnTurns own_turns deploy",
     "Files": "save load from_json diff record_video",

@@ -27,6 +27,7 @@ __all__ = [
     "Normalize",
     "OneHotDiscreteTensorSpec",
     "OwnTurns",
+    "PadSequences",
     "Padded",
     "ParallelEnv",
     "Ragged",

@@ -55,6 +55,7 @@ from .transforms.env import TransformedEnv as TransformedEnv
 from .transforms.frame_stack import FrameStack as FrameStack
 from .transforms.init_tracker import InitTracker as InitTracker
 from .transforms.normalize import Normalize as Normalize
+from .transforms.pad_sequences import PadSequences as PadSequences
 from .transforms.primer import TensorDictPrimer as TensorDictPrimer
 from .transforms.rescale import RescaleActions as RescaleActions
 from .transforms.reward_sum import RewardSum as RewardSum

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key, show_dtype
+from marlspec.data.ragged import Dims, Ragged, dims_of, dynamic_dims, items_of, with_items
 from marlspec.data.steps import Step
 from marlspec.data.values import describe, widened
 from marlspec.specs.leaves.base import Leaf
-from marlspec.specs.leaves.interface import nearest
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 from marlspec.specs.mapping import NestedKey
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import Blocks, Leafwise, Rows
+from marlspec.transforms.leafwise import Blocks, Leafwise, Rows, item_shape, legal_zeros
 
 
 class Apply(Leafwise):
@@ -23,14 +23,16 @@ class Apply(Leafwise):
     The new spec is unbounded, with the shape and dtype of the result. An unobserved agent's
     observations stay zero; rewards change for every agent.
 
+    For a leaf with a dynamic dim, the rows are the items of all lists, as in `Ragged.values`.
+
     Args:
         fn: From one kind's leaf as `(rows, *shape)` to `(rows, *new_shape)`, row by row. It is
             tried on a few rows when the transform is attached.
         key: An observation or a reward, in every group and at the root.
 
     Raises:
-        SpecError: When attached, if there is no such key, if a leaf under it isn't a tensor of a
-            fixed shape, or if `fn` fails or doesn't give a row for each row.
+        SpecError: When attached, if there is no such key, if a leaf under it isn't a tensor, or
+            if `fn` fails or doesn't give a row for each row.
 
     >>> from marlspec import TransformedEnv, from_pettingzoo
     >>> env = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), Apply(lambda x: x[:, :2].half()))
@@ -47,8 +49,8 @@ class Apply(Leafwise):
         """For a key, and a row's shape and dtype: a row of the result."""
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
-        shape = leaf.shape[ndim:]
-        row = _legal_zeros(leaf).reshape(leaf.shape[:ndim].numel(), *shape)[:1]
+        shape = item_shape(leaf.shape[ndim:])
+        row = legal_zeros(leaf).reshape(leaf.shape[:ndim].numel(), *shape)[:1]
         results = []
         # Two sizes, so that neither passes for a dim of the leaf.
         for count in (2, 3):
@@ -65,12 +67,15 @@ class Apply(Leafwise):
         self._forms[key, shape, leaf.dtype] = results[0]
         is_float = result.is_floating_point()
         cls = UnboundedContinuousTensorSpec if is_float else UnboundedDiscreteTensorSpec
-        return cls((*leaf.shape[:ndim], *result.shape[1:]), leaf.device, result.dtype)
+        new_shape = list(result.shape[1:])
+        for dim in _dims_after(dynamic_dims(leaf.shape[ndim:]), rows, result):
+            new_shape.insert(dim, -1)
+        return cls((*leaf.shape[:ndim], *new_shape), leaf.device, result.dtype)
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
         columns = (i for own in self._parts.values() for i in own)
-        self._stand_ins = {i: _legal_zeros(self._before.columns[i].leaf) for i in columns}
+        self._stand_ins = {i: legal_zeros(self._before.columns[i].leaf) for i in columns}
 
     def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
         return {i: self._applied(rows, i) for rows in parts for i in rows.blocks}
@@ -79,17 +84,28 @@ class Apply(Leafwise):
         kind, block, real = rows.part.kind, rows.blocks[column], rows.real
         key, leaf, _ = self._before.columns[column]
         count, shape = math.prod(kind.rows), self._row_shape(kind, column)
+        row = self._forms[key, shape, leaf.dtype]
+        if isinstance(block, Ragged):
+            return self._on_items(key, block, row)
         # `fn` gets a copy, with values of the spec in the rows that don't count.
         if real is None:
             block = block.clone()
         else:
             block = block.where(widened(real, block), self._stand_ins[column])
         result = self.fn(block.reshape(count, *shape))
-        self._require_like(key, self._forms[key, shape, leaf.dtype], result, count)
+        self._require_like(key, row, result, count)
         result = result.reshape(*kind.rows, *result.shape[1:])
         if real is None:
             return result.clone(memory_format=torch.contiguous_format)  # `fn` may reuse it.
         return result.where(widened(real, result), result.new_zeros(()))
+
+    def _on_items(self, key: Key, lists: Ragged, row: Tensor) -> Ragged:
+        items = items_of(lists)
+        # Many functions fail on no rows, as `x.reshape(len(x), -1)` does.
+        result = self.fn(items.clone()) if len(items) else row.new_empty(0, *row.shape)
+        self._require_like(key, row, result, len(items))
+        result = result.clone(memory_format=torch.contiguous_format)
+        return with_items(lists, result, _dims_after(dims_of(lists), items, result))
 
     def _require_like(self, key: Key, row: Tensor, result: Tensor, count: int = 3) -> None:
         shape = (count, *row.shape)
@@ -103,5 +119,6 @@ class Apply(Leafwise):
         return f"{type(self).__name__}({name}, key={self.key!r})"
 
 
-def _legal_zeros(leaf: Leaf) -> Tensor:
-    return nearest(leaf, torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device))
+def _dims_after(dims: Dims, items: Tensor, result: Tensor) -> Dims:
+    """Dynamic dims keep their places, or come first if the items have changed their rank."""
+    return dims if result.ndim == items.ndim else tuple(range(len(dims)))

@@ -13,7 +13,7 @@ from marlspec.envs.kinds import Presence
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import NestedKey
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import Blocks, Leafwise, Rows
+from marlspec.transforms.leafwise import Blocks, Leafwise, Rows, mask_name
 
 
 @dataclass
@@ -30,7 +30,8 @@ class FrameStack(Leafwise):
     """Gives every leaf under `key` a new first dim, with the agent's last `k` real observations.
 
     The oldest comes first, and a life starts with `k` copies of its first observation. An
-    unobserved agent shows zeros, and its frames wait for it.
+    unobserved agent shows zeros, and its frames wait for it. A leaf's bool `"<name>_mask"`, as
+    `PadSequences` adds it, gets frames with the leaf.
 
     Args:
         k: The number of frames.
@@ -54,7 +55,16 @@ class FrameStack(Leafwise):
         super().__init__(key)
         self.k = operator.index(k)
 
+    def _under_key(self, groups: set[str]) -> list[int]:
+        schema, columns = self._before, super()._under_key(groups)
+        masks = (schema.beside(i, mask_name(schema.columns[i].key)) for i in columns)
+        flags = [i for i in masks if i is not None and schema.columns[i].leaf.dtype is torch.bool]
+        return sorted({*columns, *flags})
+
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
+        if leaf.is_dynamic:
+            problem = f"expected a fixed shape, found {tuple(leaf.shape)}"
+            raise self._refusal(key, f"{problem}: put PadSequences before it")
         frames: Leaf = leaf.unsqueeze(ndim).expand(*leaf.shape[:ndim], self.k, *leaf.shape[ndim:])
         return frames
 

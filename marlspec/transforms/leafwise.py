@@ -8,15 +8,21 @@ from torch import Tensor
 
 from marlspec.data.errors import Key, SpecError, show_key, show_some
 from marlspec.data.layout import Column
+from marlspec.data.ragged import Ragged, dynamic_dims, emptied, stack_lists
+from marlspec.data.shapes import concrete
+from marlspec.data.step_form import lists_of
 from marlspec.data.steps import Step
+from marlspec.data.teams import Values, members_of
+from marlspec.data.values import form_problem, whole_shape, widened
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.kinds import Kind
 from marlspec.envs.schema import checked_block
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import map_parts, with_entries
 from marlspec.specs.leaves.base import Leaf
+from marlspec.specs.leaves.interface import nearest
 from marlspec.specs.mapping import NestedKey, as_key
-from marlspec.transforms.base import StepTransform
+from marlspec.transforms.base import StepTransform, Transform
 from marlspec.transforms.env import TransformedEnv
 
 Blocks = dict[int, Tensor]
@@ -40,6 +46,7 @@ class Rows(NamedTuple):
     """What a part holds in one step or reset.
 
     Attributes:
+        blocks: For a leaf with a dynamic dim a `Ragged`, with items only in the real rows.
         real: The rows that hold a new value; `None` if all do.
     """
 
@@ -66,18 +73,22 @@ class Leafwise(StepTransform):
         return True
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
-        """The new spec of a leaf whose first `ndim` dims count envs and agents."""
+        """The new spec of a leaf whose first `ndim` dims count envs and agents, or else lists."""
         raise NotImplementedError
 
     def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
         """The new blocks. `restarted` has the envs of a reset, and is `None` in a step."""
         raise NotImplementedError
 
+    def _rewritten(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Step:
+        """The step with its new blocks."""
+        return self._before.write(step, self._changed(step, parts, restarted))
+
     def transform_observation_spec(self, spec: Any) -> Any:
         return map_leaves(spec, self._new_leaf)
 
     def transform_reward_spec(self, spec: Any) -> Any:
-        return map_leaves(spec, self._new_leaf)
+        return map_leaves(spec, self._new_leaf) if "reward" in self._roles else spec
 
     def _new_leaf(self, key: Key, leaf: Leaf, stacks: int) -> Leaf:
         if key not in self._ndims or not self._takes(key, leaf):
@@ -100,7 +111,8 @@ class Leafwise(StepTransform):
                 raise self._refusal(key, "expected one leaf for each agent, found a stack of them")
             if kind.path and kind.outer is not None and not in_group:
                 kind = kind.outer
-            self._ndims[key] = len(kind.rows) if members[0] else len(kind.rows) - 1
+            ndim = schema.layout.batch_ndims[i] if leaf.is_dynamic else len(kind.rows) - 1
+            self._ndims[key] = ndim + 1 if members[0] else ndim
             is_reward = key in schema.rewards
             real_for: RealFor = "all"
             if in_group and not is_reward:
@@ -127,8 +139,8 @@ class Leafwise(StepTransform):
 
     def _require_fit(self, env: TransformedEnv, column: Column[Leaf], in_group: bool) -> None:
         key, leaf, _ = column
-        if leaf.dtype is None or leaf.is_dynamic:
-            raise self._refusal(key, f"expected tensors of a fixed shape, found {leaf!r}")
+        if leaf.dtype is None:
+            raise self._refusal(key, f"expected tensors, found {leaf!r}")
         is_flag = key[1] in _BOOKKEEPING if in_group else key[0] == "action_mask"
         if is_flag or key in env._read_back or key in self._before.keys["state"]:
             raise self._refusal(key, "the next step reads it, so it must stay as it is")
@@ -137,7 +149,11 @@ class Leafwise(StepTransform):
         return SpecError(f"{type(self).__name__} can't work on key {show_key(key)}: {problem}")
 
     def _row_shape(self, kind: Kind, column: int) -> torch.Size:
-        return self._before.columns[column].leaf.shape[len(kind.rows) - 1 :]
+        """The shape of one agent's value, or of one item of its list."""
+        leaf = self._before.columns[column].leaf
+        if leaf.is_dynamic:
+            return item_shape(leaf.shape[self._before.layout.batch_ndims[column] :])
+        return leaf.shape[len(kind.rows) - 1 :]
 
     def _on_reset(self, now: Step, fresh: Step) -> Step:
         schema = self._before
@@ -145,19 +161,17 @@ class Leafwise(StepTransform):
         parts = [self._rows(part, fresh, chosen) for part in self._parts if not part.is_reward]
         if chosen is None:
             chosen = torch.ones(schema.specs.shape, dtype=torch.bool, device="cpu")
-        return schema.write(fresh, self._changed(fresh, parts, chosen))
+        return self._rewritten(fresh, parts, chosen)
 
     def _on_step(self, now: Step, after: Step) -> Step:
         schema = self._before
         after, moving = schema.form.read(after), step_mask(now, schema.specs.shape)
         parts = [self._rows(part, after, moving) for part in self._parts]
-        return schema.write(after, self._changed(after, parts, None))
+        return self._rewritten(after, parts, None)
 
     def _rows(self, part: Part, step: Step, envs: Tensor | None) -> Rows:
         """A part's values, in a step in which only `envs` have new ones."""
         kind, schema = part.kind, self._before
-        found = schema.values(step, self._parts[part])
-        blocks = {i: checked_block(values, schema.columns[i]) for i, values in found.items()}
         real = None if part.real_for == "all" else kind.observed(step)
         if real is not None and part.real_for == "present":
             present = kind.present(step)
@@ -165,7 +179,54 @@ class Leafwise(StepTransform):
         if envs is not None:
             new = kind.rows_of(envs)
             real = new if real is None else real & new
+        blocks = {}
+        for i, values in schema.values(step, self._parts[part]).items():
+            block = block_of(values, schema.columns[i], schema.layout.batch_ndims[i])
+            if real is not None and isinstance(block, Ragged):
+                block = emptied(block, widened(~real, block))
+            blocks[i] = block
         return Rows(part, blocks, real)
+
+
+def block_of(values: Values, column: Column[Leaf], ndim: int) -> Tensor:
+    """`checked_block`, or for a dynamic leaf a `Ragged`. A member's has `ndim` batch dims."""
+    leaf = column.leaf
+    if not leaf.is_dynamic:
+        return checked_block(values, column)
+    lists = lists_of(values, ndim, leaf.shape[ndim:])
+    if isinstance(lists, Ragged) and whole_shape(lists)[1:] == leaf.shape:
+        return lists
+    each = members_of(values)
+    for i, value in enumerate(each):
+        if problem := form_problem(value, leaf.shape):
+            raise column.at().error(i, *problem)
+    each = [value.to(leaf.device, leaf.dtype) for value in each]
+    return stack_lists(each, ndim, dynamic_dims(leaf.shape[ndim:]))
+
+
+def item_shape(shape: torch.Size) -> torch.Size:
+    """A shape less its dynamic dims."""
+    return torch.Size(size for size in shape if size != -1)
+
+
+def mask_name(key: Key) -> str:
+    """The name of the entry that says which items of a padded leaf are real."""
+    return f"{key[-1]}_mask"
+
+
+def legal_zeros(leaf: Leaf) -> Tensor:
+    """The leaf's value nearest 0, with size 1 in its dynamic dims."""
+    return nearest(leaf, torch.zeros(concrete(leaf.shape), dtype=leaf.dtype, device=leaf.device))
+
+
+def require_fixed_shape(transform: Transform, column: Column[Leaf]) -> None:
+    """Refuses a leaf with a dynamic dim."""
+    key, leaf, _ = column
+    if leaf.is_dynamic:
+        raise SpecError(
+            f"{type(transform).__name__} can't work on key {show_key(key)}: "
+            f"expected a fixed shape, found {tuple(leaf.shape)}"
+        )
 
 
 def map_leaves(

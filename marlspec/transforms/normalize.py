@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key, show_key
+from marlspec.data.ragged import Ragged, items_of, with_items
 from marlspec.data.steps import Step
 from marlspec.envs.checkpoints import State
 from marlspec.envs.kinds import Kind
@@ -28,7 +29,11 @@ class Normalize(WithStatistics):
 
     There is a running mean and variance for each kind and element. Each real observation counts
     once, before it is standardised, unless it is infinite or NaN. An unobserved agent shows zeros,
-    and an absent one's reward of 0 stays 0. An `"action_mask"` somewhere under `key` stays too.
+    and an absent one's reward of 0 stays 0. An `"action_mask"` somewhere under `key` stays too,
+    as do a graph's `"edge_links"`.
+
+    For a leaf with a dynamic dim, the statistics are for each element of an item, over all real
+    items. So the order of a list doesn't matter.
 
     The result is `(x - mean) / sqrt(var + 1e-8)`, within `clip`, and the statistics are float64.
     On rewards, this erases a bonus for staying alive, which `ScaleRewards` keeps.
@@ -46,8 +51,8 @@ class Normalize(WithStatistics):
             are among them and have the same shapes.
 
     Raises:
-        SpecError: When attached, if there is no such key, if a leaf to standardise has a dynamic
-            shape, or if `stats` are about other leaves or kinds.
+        SpecError: When attached, if there is no such key, or if `stats` are about other leaves
+            or kinds.
 
     >>> from marlspec import TransformedEnv, from_pettingzoo
     >>> normalize = Normalize()
@@ -76,7 +81,7 @@ class Normalize(WithStatistics):
 
     def _takes(self, key: Key, leaf: Leaf) -> bool:
         is_mask = "action_mask" in key and "action_mask" not in self._path
-        return isinstance(leaf, _RANGES) and not is_mask
+        return isinstance(leaf, _RANGES) and not is_mask and key[-1] != "edge_links"
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
         return self._clipped_spec(leaf, torch.float32)
@@ -106,17 +111,23 @@ class Normalize(WithStatistics):
         found = {i: self._flat(step, rows, i) for rows in parts for i in rows.blocks}
         for i, (values, real) in found.items():
             self._count(self._keys[i], values, real)
-        return {
-            i: self._standardised(*found[i], self.stats[self._keys[i]]).reshape(block.shape)
-            for rows in parts
-            for i, block in rows.blocks.items()
-        }
+        changed: Blocks = {}
+        for rows in parts:
+            for i, block in rows.blocks.items():
+                values = self._standardised(*found[i], self.stats[self._keys[i]])
+                if isinstance(block, Ragged):
+                    changed[i] = with_items(block, values)
+                else:
+                    changed[i] = values.reshape(block.shape)
+        return changed
 
     def _flat(self, step: Step, rows: Rows, column: int) -> tuple[Tensor, Tensor | None]:
         """A block as float64 rows, and which of them count."""
-        kind, real = rows.part.kind, rows.real
+        kind, block, real = rows.part.kind, rows.blocks[column], rows.real
+        if isinstance(block, Ragged):
+            return items_of(block).double(), None
         count, shape = math.prod(kind.rows), self._row_shape(kind, column)
-        values = rows.blocks[column].reshape(count, *shape).double()
+        values = block.reshape(count, *shape).double()
         if rows.part.is_reward:
             real = _earned(kind, step, values, real)
         return values, None if real is None else real.reshape(count, *[1] * len(shape))

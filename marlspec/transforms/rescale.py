@@ -1,28 +1,59 @@
 """The transform that gives continuous actions the same bounds."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key
+from marlspec.data.ragged import Ragged, element_shape, map_items, map_padded
 from marlspec.data.steps import Step
 from marlspec.data.teams import Values, holders, members_of
-from marlspec.envs.schema import checked_block
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import interval_of
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
 from marlspec.transforms.base import StepTransform
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import map_leaves
+from marlspec.transforms.leafwise import block_of, map_leaves
+
+
+def _bounded(leaf: BoundedTensorSpec) -> Tensor:
+    """Which elements have both bounds."""
+    has_low, has_high = interval_of(leaf).real_bounds()
+    return has_low & has_high
+
+
+class _Map(NamedTuple):
+    """The way from `start` and `end` to a leaf's own bounds, in the elements that are `bounded`."""
+
+    start: float
+    end: float
+    low: Tensor
+    high: Tensor
+    bounded: Tensor
+    dtype: torch.dtype | None
+
+    @classmethod
+    def onto(cls, leaf: BoundedTensorSpec, start: float, end: float) -> "_Map":
+        interval, bounded = interval_of(leaf), _bounded(leaf).to(leaf.device)
+        # An infinite bound would spoil the gradients even where it isn't used.
+        low = interval.low.to(leaf.device, torch.float64).where(bounded, 0)
+        high = interval.high.to(leaf.device, torch.float64).where(bounded, 0)
+        return cls(start, end, low, high, bounded, leaf.dtype)
+
+    def __call__(self, actions: Tensor) -> Tensor:
+        actions = actions.to(self.low)
+        share = (actions - self.start) / (self.end - self.start)
+        return self.low.lerp(self.high, share).where(self.bounded, actions).to(self.dtype)
 
 
 class RescaleActions(StepTransform):
-    """Gives float actions with finite bounds these bounds, and maps them back on their way in.
+    """Gives float actions these bounds, and maps them back on their way in.
 
-    Other actions stay, as does a whole action if one of its elements lacks a bound. As for the
+    An element that lacks a lower or an upper bound stays as it is, as do other actions. As for the
     policy heads, the greatest float32, or the greatest number of a narrower dtype, is no bound.
+    An action with a dynamic dim is mapped item by item.
 
     The map is linear, so an action outside the new bounds reaches the env outside its own. A
     rollout holds the actions as the policy gave them.
@@ -30,9 +61,6 @@ class RescaleActions(StepTransform):
     Args:
         low: The new lower bound.
         high: The new upper bound.
-
-    Raises:
-        SpecError: When attached, if such an action has a dynamic shape.
 
     >>> from marlspec import TransformedEnv, from_pettingzoo
     >>> inner = from_pettingzoo("mpe2.simple_v3", continuous_actions=True)
@@ -52,15 +80,15 @@ class RescaleActions(StepTransform):
         dtype = leaf.dtype
         if not isinstance(leaf, BoundedTensorSpec) or dtype is None or not dtype.is_floating_point:
             return leaf
-        if not all(has.all() for has in interval_of(leaf).real_bounds()):
+        interval, bounded = interval_of(leaf), _bounded(leaf)
+        if not bounded.any():
             return leaf
-        refusal = f"{type(self).__name__} can't work on key {show_key(key)}"
-        if leaf.is_dynamic:
-            raise SpecError(f"{refusal}: expected a fixed shape, found {tuple(leaf.shape)}")
         low, high = self._ends(dtype)
         if not -math.inf < low < high < math.inf:
+            refusal = f"{type(self).__name__} can't work on key {show_key(key)}"
             raise SpecError(f"{refusal}: in {show_dtype(dtype)} the bounds are {low} and {high}")
-        return BoundedTensorSpec(low, high, leaf.shape, leaf.device, dtype)
+        lows, highs = interval.low.where(~bounded, low), interval.high.where(~bounded, high)
+        return BoundedTensorSpec(lows, highs, leaf.shape, leaf.device, dtype)
 
     def _ends(self, dtype: torch.dtype | None) -> list[float]:
         """The new bounds as a dtype holds them, so that they map to the old ones exactly."""
@@ -70,11 +98,11 @@ class RescaleActions(StepTransform):
         env._spread_laziness()
         # The kinds as they are before, since agents that differ only in their bounds become alike.
         schema = env._schema
-        self._maps: dict[int, tuple[list[float], Tensor, Tensor]] = {}
+        self._maps: dict[int, _Map] = {}
         for i in schema.actions:
             key, leaf, _ = schema.columns[i]
             if isinstance(leaf, BoundedTensorSpec) and self._rescaled(key, leaf) is not leaf:
-                self._maps[i] = self._ends(leaf.dtype), leaf.low.double(), leaf.high.double()
+                self._maps[i] = _Map.onto(leaf, *self._ends(leaf.dtype))
         super()._attach(env)
 
     def _on_input(self, now: Step) -> Step:
@@ -87,21 +115,24 @@ class RescaleActions(StepTransform):
 
     def _mapped_back(self, i: int, values: Values) -> Values:
         column, given = self._before.columns[i], holders(values)
+        ndim = self._before.layout.batch_ndims[i]
         if len(given) < len(values):
             # Agents who don't act need no action, and the env says so if another has none.
             each = list(members_of(values))
             column = column._replace(members=[column.members[j] for j in given])
             if given:
-                block = self._scaled(i, checked_block([each[j] for j in given], column))
+                block = self._scaled(i, block_of([each[j] for j in given], column, ndim))
                 for j, action in zip(given, block):
                     each[j] = action
             return each
-        return self._scaled(i, checked_block(values, column))
+        return self._scaled(i, block_of(values, column, ndim))
 
     def _scaled(self, i: int, block: Tensor) -> Tensor:
-        (start, end), low, high = self._maps[i]
-        share = (block.to(low) - start) / (end - start)
-        return low.lerp(high, share).to(self._before.columns[i].leaf.dtype)
+        mapping = self._maps[i]
+        if not isinstance(block, Ragged):
+            return mapping(block)
+        varies_by_env = mapping.low.ndim > len(element_shape(block))
+        return map_padded(block, mapping) if varies_by_env else map_items(block, mapping)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(low={self.low}, high={self.high})"

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import SpecError, show_key
 from marlspec.data.steps import Step
 from marlspec.data.values import widened
 from marlspec.specs.composite import CompositeSpec
@@ -14,6 +13,7 @@ from marlspec.specs.leaves.interface import filled
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.transforms.base import StepTransform, report_clashes
 from marlspec.transforms.env import TransformedEnv
+from marlspec.transforms.leafwise import require_fixed_shape
 
 
 class RewardSum(StepTransform):
@@ -42,12 +42,8 @@ class RewardSum(StepTransform):
         self._totals: dict[int, int] = {}
         """The column of each reward's sum."""
         for reward in schema.playing("reward"):
-            key, leaf, _ = schema.columns[reward]
-            if leaf.is_dynamic:
-                raise SpecError(
-                    f"RewardSum can't work on key {show_key(key)}: "
-                    f"expected a fixed shape, found {tuple(leaf.shape)}"
-                )
+            require_fixed_shape(self, schema.columns[reward])
+            key = schema.columns[reward].key
             total = schema.beside(reward, f"episode_{key[-1]}")
             if total is not None:
                 self._totals[reward] = total

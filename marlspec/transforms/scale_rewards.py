@@ -10,7 +10,7 @@ from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.kinds import Kind
 from marlspec.specs.leaves.base import Leaf
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import Blocks
+from marlspec.transforms.leafwise import Blocks, require_fixed_shape
 from marlspec.transforms.statistics import Statistics, WithStatistics
 
 
@@ -80,6 +80,7 @@ class ScaleRewards(WithStatistics):
         """The discounted sums so far, by the column of their reward."""
         for part, columns in self._parts.items():
             for i in columns:
+                require_fixed_shape(self, self._before.columns[i])
                 key, leaf, _ = self._before.columns[i]
                 fresh.add(key, [], torch.Size(), leaf.device)
                 shape = (*part.kind.rows, *self._row_shape(part.kind, i))

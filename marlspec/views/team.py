@@ -42,7 +42,8 @@ def require_fixed_shapes(spec: TensorSpec) -> None:
     for key, leaf in leaves_of(spec):
         if leaf.is_dynamic:
             problem = f"expected a fixed shape, found the dynamic shape {tuple(leaf.shape)}"
-            raise fault(key, f"{problem}: use ByKind, or leave it out with spec.exclude(key)")
+            ways_out = "use ByKind, add PadSequences to the env, or pass spec.exclude(key)"
+            raise fault(key, f"{problem}: {ways_out}")
     if spec.is_dynamic:
         raise SpecError(f"expected fixed batch dims, found a dynamic one in {spec!r}")
 

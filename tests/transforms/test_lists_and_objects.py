@@ -161,12 +161,10 @@ def test_a_primer_carries_lists_and_fills_those_of_envs_that_restart():
     [
         ms.RewardSum,
         ms.ScaleRewards,
-        lambda: ms.Normalize("things"),
         lambda: ms.FrameStack(2, "things"),
-        lambda: ms.Apply(torch.abs, "things"),
     ],
 )
-def test_a_transform_that_would_change_a_list_refuses_it(make):
+def test_a_transform_that_needs_a_fixed_shape_refuses_a_list(make):
     env = Crowd()
     env.reward_spec["tips"] = Floats((-1,))
     with pytest.raises(ms.SpecError, match="can't work on key .*'(things|tips)'.*fixed shape"):

@@ -270,10 +270,6 @@ def with_state():
     return env
 
 
-def sequences():
-    return toy(Role(does=spaces.Sequence(box(2))))
-
-
 @pytest.mark.parametrize(
     ("make", "transforms", "message"),
     [
@@ -286,10 +282,9 @@ def sequences():
         (clock, [ms.RewardSum(), ms.Normalize("episode_reward")], "'episode_reward'.*reads it"),
         (clock, [ms.TensorDictPrimer(h=Floats(1)), ms.Normalize("h")], "'h'.*reads it"),
         (with_state, [ms.Normalize("count")], "'count'.*reads it"),
-        (text, [ms.FrameStack(2)], "'observation'.*fixed shape.*NonTensor"),
-        (text, [ms.Apply(torch.abs)], "'observation'.*fixed shape"),
-        (lambda: Scouts(dynamic=True), [ms.Normalize("lidar")], "'lidar'.*fixed shape.*-1"),
-        (sequences, [ms.RescaleActions()], "'action'.*fixed shape"),
+        (text, [ms.FrameStack(2)], "'observation'.*tensors.*NonTensor"),
+        (text, [ms.Apply(torch.abs)], "'observation'.*expected tensors"),
+        (lambda: Scouts(dynamic=True), [ms.FrameStack(2, "lidar")], "'lidar'.*-1.*PadSequences"),
         (clock, [ms.Apply(lambda x: x.sum(0))], "'observation'.*3 rows"),
         (clock, [ms.Apply(lambda x: x.numpy())], "'observation'.*tensor of 2 rows"),
         (clock, [ms.Apply(lambda x: x[:, 2])], "'observation'.*IndexError"),

@@ -59,6 +59,11 @@ def placeholder(leaf: AnyLeaf, shape: Shape) -> AnyLeaf:
     return leaf._placeholder(shape)
 
 
+def resized(leaf: AnyLeaf, shape: Shape) -> AnyLeaf:
+    """The leaf with other sizes in dims along which it doesn't vary, such as dynamic ones."""
+    return leaf._moved(shape, lambda parameter: parameter)
+
+
 # Values for the members at a place
 
 
