@@ -72,16 +72,17 @@ def inspect(
     from marlspec import storage
     from marlspec.cli.saves import show_save
     from marlspec.cli.sources import is_spec_file, open_env, save_at
-    from marlspec.cli.specs import show_specs
+    from marlspec.cli.specs import lengths_in_play, show_lengths, show_specs
     from marlspec.envs.agents import kind_names
     from marlspec.specs.base import TensorSpec
 
     spec: TensorSpec | None
-    folder, ids, names = save_at(env), None, None
+    folder, ids, names, lengths = save_at(env), None, None, None
     if folder is None and (env.endswith(".py") or not is_spec_file(env)):
         with open_env(env, simulator, arguments) as opened:
             spec, ids = opened.specs, opened.groups
             names = kind_names(opened.kinds, ids)
+            lengths = None if json else lengths_in_play(opened)
     elif arguments:
         raise ValueError(f"--arg is for envs, and {env!r} is a file or a folder")
     elif folder is None:
@@ -97,6 +98,8 @@ def inspect(
         print(spec.to_json(), file=out.file, flush=True)
     else:
         show_specs(out, spec, ids, names)
+    if lengths:
+        show_lengths(out, lengths)
     return FINE
 
 

@@ -1,17 +1,24 @@
 """The tables that `inspect` shows for an env or a spec."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import zip_longest
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import islice, product, zip_longest
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 
-from marlspec.cli.output import count, printable, say
-from marlspec.cli.tables import key_name, table
+from marlspec.cli.output import cause_of, count, printable, say
+from marlspec.cli.tables import key_name, right, table
 from marlspec.data.arrays import to_array
 from marlspec.data.errors import Key, show_dtype, show_some
 from marlspec.data.kinds import kinds_of
+from marlspec.data.steps import Step
+from marlspec.data.teams import members_of
 from marlspec.envs.agents import KindNames, require_alike
+from marlspec.envs.base import EnvBase
+from marlspec.envs.interface import schema_of
+from marlspec.envs.loop import Loop, Plan
+from marlspec.envs.schema import Schema
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import (
@@ -43,6 +50,7 @@ _ROLES = [
 ]
 _ENTRY_COLUMNS = ("key", "shape", "dtype", "values")
 _AGENTS_SHOWN = 4
+_STEPS_PLAYED = 100
 
 
 def is_an_envs(spec: TensorSpec) -> bool:
@@ -102,6 +110,51 @@ def show_specs(
         if teams:
             console.print("Outside the groups", style="bold")
         console.print(listing)
+
+
+Shapes = dict[Key, set[tuple[int, ...]]]
+"""The sizes that each key's dynamic dims were seen to have."""
+
+
+def lengths_in_play(env: EnvBase) -> Shapes | str:
+    """What random play shows of the lists among the observations, or why the env can't play."""
+    found: Shapes = {}
+    if not env.observation_spec.is_dynamic:
+        return found
+    try:
+        env.set_seed(0)
+        schema, loop = schema_of(env), Loop(env, None, Plan(_STEPS_PLAYED, True, True, None))
+        lists = [i for i in schema.playing("observation") if schema.columns[i].leaf.is_dynamic]
+        for step in islice(loop.steps(loop.start()), _STEPS_PLAYED):
+            for half, i in product((step.now, step.after), lists):
+                sizes = found.setdefault(schema.columns[i].key, set())
+                sizes.update(_dynamic_sizes(schema, half, i))
+    except Exception as error:  # Its specs are worth showing all the more.
+        return cause_of(error)
+    return found
+
+
+def _dynamic_sizes(schema: Schema, step: Step, column: int) -> Iterator[tuple[int, ...]]:
+    """Those of each agent in each env, if it is observed: else it has an empty list."""
+    kind, shape = schema.kind_of[column], schema.columns[column].leaf.shape
+    observed, ndim = kind.flag(step, "observed"), len(kind.rows) - 1
+    lists = members_of(schema.values(step, [column])[column])
+    for row, *env in np.ndindex(*kind.rows):
+        if observed is None or observed[row, *env]:
+            own = lists[row][tuple(env)] if env else lists[row]
+            yield tuple(size for size, given in zip(own.shape, shape[ndim:]) if given == -1)
+
+
+def show_lengths(console: Console, lengths: Shapes | str) -> None:
+    """Prints what `lengths_in_play` gave."""
+    if isinstance(lengths, str):
+        say(console, f"No lengths of lists, as random play failed: {lengths}")
+        return
+    listing = table("key", right("lengths"))
+    for key, seen in lengths.items():
+        listing.add_row(key_name(key), " x ".join(f"{min(x)}..{max(x)}" for x in zip(*seen)))
+    console.print(f"Lists in {_STEPS_PLAYED} random steps", style="bold")
+    console.print(listing)
 
 
 _Kind = tuple[Sequence[int], dict[Key, Leaf]]

@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from marlspec.data.errors import Key
+from marlspec.data.ragged import Ragged, emptied
 from marlspec.data.teams import members_of
 from marlspec.data.values import MISSING, unwrap_objects, whole_shape, widened, wrap_objects
 
@@ -123,3 +125,14 @@ def copy_of(column: Column) -> Column:
     if isinstance(column, Tensor):
         return column.clone()
     return [entry if entry is MISSING else entry.clone() for entry in column]
+
+
+def blank_of(value: Any) -> Any:
+    """Zeros in the form of a column or an entry; or empty lists, or `None` for non-tensor data."""
+    if isinstance(value, list):
+        return [entry if entry is MISSING else blank_of(entry) for entry in value]
+    if isinstance(value, Ragged):
+        return emptied(value, torch.tensor(True))
+    if is_non_tensor(value):
+        return wrap_objects(np.full(value.shape, None))
+    return torch.zeros_like(value)

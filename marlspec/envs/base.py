@@ -111,6 +111,7 @@ class EnvBase(ABC):
     kinds: dict[str, list[Hashable]] | None = None
 
     _is_inside = False
+    _findings: list[Finding] | None = None
     _latest_data: Step | None = None
     """What the latest `reset` returned, or the latest `step` put under `"next"`."""
 
@@ -147,8 +148,8 @@ class EnvBase(ABC):
         """Takes the actions in `tensordict`, and returns observations, rewards and done flags.
 
         Missing flags are derived from the others, at the root and in groups: `done` alone counts
-        as terminated, and no flag at all as not done. Given flags are taken as they are, so a
-        `done` that is given must be set whenever one of the other two is.
+        as terminated, and no flag at all as not done. `done` is set wherever one of the other two
+        is, whatever the env gives for it.
 
         The result is copied, so the env may change its tensors in place later.
         """
@@ -373,7 +374,8 @@ class EnvBase(ABC):
         Args:
             max_steps: The most steps to take.
             policy: From a tensordict to one with actions, the same or a new one. All that it writes
-                is kept, with gradients. By default `rand_action`.
+                is kept, with gradients. What it writes under `"next"` is in its next input, and
+                zero after a restart unless a spec says otherwise. By default `rand_action`.
             break_when_any_done: Whether to stop when an episode ends. If not, finished envs start
                 again, and `"next"` keeps their final observations.
             return_contiguous: Whether the steps become one tensordict. If not, the result is a
@@ -413,8 +415,8 @@ class EnvBase(ABC):
 
         It resets when the first is asked for, and restarts finished envs. Joined, the batches equal
         one `rollout(..., break_when_any_done=False)`, but no gradient passes between them. If the
-        env is reset or stepped between two batches, they warn and go on from there. If an env
-        inside it is, they warn and reset.
+        env, or one inside it, is reset or stepped between two batches while an episode runs, the
+        next batch is a `RuntimeError`. So evaluate in another env.
 
         With `in_workers`, each worker of a `ParallelEnv` or a `RayEnv` collects a whole batch from
         its own envs, with its own copy of the policy and of the transforms around the vector. Any
@@ -426,7 +428,7 @@ class EnvBase(ABC):
           for each batch. So a run repeats for the same seed and number of workers.
         - Each batch starts from this env's running statistics, and adds the workers' to them.
         - Each call copies the transforms afresh. Their other state then stays in the workers, so
-          this env needs a `reset` before a `step`, after which the batches warn and start anew.
+          this env needs a `reset` before a `step`, after which these batches raise.
           A later change to a transform doesn't reach them, and gets a warning.
         - A batch may take `timeout` seconds for each of its steps.
 
@@ -600,8 +602,14 @@ class EnvBase(ABC):
         finally:
             self._is_inside = before
 
-    def _report_to(self, findings: list[Finding] | None) -> None:  # noqa: B027
-        """Makes an adapter list what it would put right or refuse, until it is given `None`."""
+    def _report_to(self, findings: list[Finding] | None) -> None:
+        """Makes the env list the faults that only it can see, until it is given `None`."""
+        self._findings = findings
+
+    def _first_picture(self) -> tuple[Any, float | None]:
+        """What `render` gives, for which a vector draws only its first env; and the frame rate."""
+        metadata = getattr(getattr(self, "unwrapped", self), "metadata", None) or {}
+        return self.render(), metadata.get("render_fps")
 
     def _cut_graph(self) -> None:
         """Detaches what the env keeps, so that no later `backward` reaches into a freed graph."""

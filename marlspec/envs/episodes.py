@@ -1,5 +1,6 @@
 """Whole episodes, from an env of any batch size."""
 
+import math
 import operator
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -10,8 +11,9 @@ from torch import Tensor
 
 from marlspec.data.padded_rows import padded_rows
 from marlspec.data.recording import Recording
-from marlspec.data.steps import Step
-from marlspec.data.values import require_count
+from marlspec.data.step_form import StepForm
+from marlspec.data.steps import Columns, Step
+from marlspec.data.values import MISSING, require_count
 from marlspec.envs.loop import Loop, Plan, Policy
 from marlspec.envs.schema import Schema
 
@@ -28,9 +30,10 @@ def play_episodes(
     n = require_count("n", n)
     schema = env._schema
     loop = Loop(env, policy, Plan(max_steps, True, True, options))
-    log, recording = _Log(schema, n, max_steps), Recording(schema.form, contiguous=True)
+    log, kept = _Log(schema, n, max_steps), _kept_form(schema.form, n)
+    recording = Recording(kept, contiguous=True)
     for step in loop.steps(loop.start(), log.ends):
-        recording.add(step.now, step.after)
+        recording.add(_first_envs(step.now, kept), _first_envs(step.after, kept))
         if log.is_complete:
             break
     if log.cut and max_steps == MAX_STEPS:
@@ -40,6 +43,28 @@ def play_episodes(
             stacklevel=3,
         )
     return padded_rows(recording.finish(), *log.rows())
+
+
+def _kept_form(form: StepForm, n: int) -> StepForm:
+    """That of the batch's first rows, which play all `n` episodes. Unlike envs are all kept."""
+    if not form.batch_size or any(0 in holder.env_dims for holder in form.holders):
+        return form
+    rows, *others = form.batch_size
+    needed = math.ceil(n / math.prod(others))
+    return form.with_batch_size((needed, *others)) if needed < rows else form
+
+
+def _first_envs(step: Step, kept: StepForm) -> Step:
+    """A copy of the rows of a step that `kept` has room for."""
+    if kept.batch_size == step.form.batch_size:
+        return step
+    rows, columns = kept.batch_size[0], Columns()
+    for address, column in step.columns.items():
+        if isinstance(column, Tensor):
+            columns[address] = column[:, :rows].clone()
+        else:
+            columns[address] = [x if x is MISSING else x[:rows].clone() for x in column]
+    return Step(columns, kept)
 
 
 class _Log:

@@ -28,10 +28,17 @@ def completed_flags(spec: Any) -> Any:
 
 
 def derived_flags(done: Any, terminated: Any, truncated: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """All three flags, from those that aren't `None`. `done` alone counts as terminated."""
-    given = [flag for flag in (done, terminated, truncated) if flag is not None]
-    if done is None:
-        done = given[0].logical_or(given[-1])
+    """All three flags, from those that aren't `None`.
+
+    `done` alone counts as terminated, and it is set wherever one of the other two is.
+    """
+    reasons = [flag for flag in (terminated, truncated) if flag is not None]
+    if reasons:
+        ended = reasons[0].logical_or(reasons[-1])
+        if done is None:
+            done = ended
+        elif done.shape == ended.shape:  # Else the check tells of the wrong shape.
+            done = done.masked_fill(ended, True)
     if terminated is None:
         terminated = done.bool() if truncated is None else done.logical_and(truncated.logical_not())
     if truncated is None:

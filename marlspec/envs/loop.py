@@ -1,7 +1,6 @@
 """Running a policy in an env."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -11,11 +10,10 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from marlspec.data.errors import show_key
 from marlspec.data.overlay import merge
 from marlspec.data.recording import Recording
 from marlspec.data.step_form import StepForm
-from marlspec.data.steps import NEXT, Step, over
+from marlspec.data.steps import NEXT, Step, blank_of, over, where
 from marlspec.data.values import describe, is_node
 from marlspec.envs import stepping
 from marlspec.envs.flags import with_reset_mask
@@ -25,7 +23,10 @@ if TYPE_CHECKING:
     from marlspec.envs.base import EnvBase
 
 Policy = Callable[[Any], Any]
-MOVED = "the envs were reset or stepped between two batches; starting anew"
+MOVED = (
+    "the env was reset or stepped between two batches, which cut its episodes without an end in "
+    "the data: evaluate in another env, or call batches again to start anew"
+)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -112,7 +113,6 @@ class Loop:
         if isinstance(policy, StepPolicy):
             policy._require_fit(env)
         self._env, self.policy, self.plan = env, policy, plan
-        self._has_warned = False
 
     def start(self, tensordict: TensorDictBase | None = None) -> Step:
         """The input of the first step after a reset."""
@@ -126,8 +126,10 @@ class Loop:
         schema = self._env._schema
         given = schema.form.split(tensordict)
         if schema.is_a_result(given.next):
-            return self._going_on(schema.form.split(self._env.step_mdp(tensordict)))
-        return self._going_on(given.without(frozenset({NEXT})))
+            now = schema.form.split(self._env.step_mdp(tensordict))
+        else:
+            now = given.without(frozenset({NEXT}))
+        return self._restarted(now, schema.finished(now) if self.plan.restart else None, given.next)
 
     def steps(self, now: Step, ends: Ends | None = None) -> Iterator[Transition]:
         """The steps from `now` on, without end. An env restarts when the next step is asked for."""
@@ -162,43 +164,29 @@ class Loop:
             recording, last = self.run(now)
             now = stepping.carry(env, last.now, last.after).detached()
             env._cut_graph()
-            own, innermost = env._latest_data, env._innermost()._latest_data
+            latest = env._innermost()._latest_data
             yield recording
-            if env._latest_data is not own and env._latest_data is not None:
-                message = "the env was reset or stepped between two batches; going on from there"
-                warnings.warn(message, stacklevel=2)
-                now = self._going_on(stepping.current(env))
-            elif env._innermost()._latest_data is not innermost:
-                warnings.warn(MOVED, stacklevel=2)
+            if env._innermost()._latest_data is latest:
+                now = self._restarted(now, last.finished, last.now.next)
+            elif last.finished is not None and last.finished.all():
                 now = self.start()
             else:
-                now = self._restarted(now, last.finished, last.now.next)
+                raise RuntimeError(MOVED)
 
     def rollouts(self) -> Iterator[TensorDictBase]:
         """`batches` as tensordicts."""
         yield from map(Recording.finish, self.batches())
 
-    def _going_on(self, now: Step) -> Step:
-        return self._restarted(now, self._env._schema.finished(now) if self.plan.restart else None)
-
-    def _restarted(self, now: Step, finished: Tensor | None, written: Step | None = None) -> Step:
+    def _restarted(self, now: Step, finished: Tensor | None, written: Step | None) -> Step:
         """`now` after a reset of the finished envs. The policy put `written` under "next"."""
         if finished is None:
             return now
-        if written is not None and not self._has_warned:
-            self._warn_of_memories(written)
+        if written is not None:
+            # What no spec has is carried from step to step, and no reset would clear it.
+            memories = written.keys() - {column.key for column in self._env._schema.columns}
+            blank = {at: blank_of(x) for at, x in now.columns.items() if at[0] in memories}
+            now = over(now, where(finished, Step(blank, now.form), now))
         return stepping.start(self._env, with_reset_mask(now, finished), self.plan.options)
-
-    def _warn_of_memories(self, written: Step) -> None:
-        """An entry that no spec has is carried from step to step, and no reset clears it."""
-        declared = {column.key for column in self._env._schema.columns}
-        if undeclared := sorted(written.keys() - declared):
-            self._has_warned = True
-            warnings.warn(
-                f"the policy writes {show_key((*NEXT, *undeclared[0]))}, which no reset clears, so "
-                "it passes into the next episode: declare it with a TensorDictPrimer",
-                stacklevel=2,
-            )
 
 
 def actor(env: "EnvBase", policy: Policy | None) -> Callable[[Step], Step]:

@@ -12,6 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from marlspec.data.steps import NEXT, Step, over, where
 from marlspec.data.values import describe, is_node
+from marlspec.envs.findings import lost_rewards
 from marlspec.envs.flags import reset_mask
 from marlspec.envs.sampling import random_actions
 
@@ -137,8 +138,11 @@ def _called(env: Any, method: str, now: Step | None) -> Step:
 
 def result_of(env: "EnvBase", method: str, given: TensorDictBase | None) -> Step:
     """What a user's `_reset` or `_step` makes of a tensordict."""
-    result = env._inside(getattr(env, method), given)
-    return completed(env, result, method).without(frozenset({NEXT}))
+    result = completed(env, env._inside(getattr(env, method), given), method)
+    # Only here is a reward the env's own: a transform may put anything in an absent agent's place.
+    if env._findings is not None and method == "_step" and env._latest_data is not None:
+        env._findings += lost_rewards(env, env._latest_data, result)
+    return result.without(frozenset({NEXT}))
 
 
 def completed(env: "EnvBase", result: Any, method: str) -> Step:

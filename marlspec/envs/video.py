@@ -21,7 +21,7 @@ from marlspec.storage.atomic import replacing
 
 _DEFAULT_FPS = 10
 _GIF_SHORTEST_MS = 20  # Browsers slow down anything faster.
-_GIF_LONGEST_SIDE = 2**16 - 1
+_GIF_KEEP_FRAME, _GIF_END = 1, b";"
 
 
 def record_video(
@@ -54,7 +54,8 @@ def record_video(
         ValueError: For another suffix, a path that can't be written, or an `fps` that isn't
             positive. The env is untouched then.
         ImportError: If the `video` extra isn't installed.
-        RuntimeError: If the env can't render, or the encoder fails, as on a very large picture.
+        RuntimeError: If the env can't render, an MP4 finds no ffmpeg, or the encoder fails, as on
+            a very large picture.
 
     >>> from marlspec import from_pettingzoo
     >>> with from_pettingzoo("mpe2.simple_v3", render_mode="rgb_array") as env:
@@ -81,6 +82,7 @@ class Video:
     Raises:
         ValueError: For an unknown suffix, a path that can't be written, or a wrong `fps`.
         ImportError: If the `video` extra isn't installed.
+        RuntimeError: For an MP4, if there is no ffmpeg.
     """
 
     asker = "record_video"
@@ -99,9 +101,12 @@ class Video:
             problem = f"can't write '{path}' because of '{obstacle}': choose another"
             raise ValueError(f"{self.asker}: {problem}")
         self._fps, self._is_gif = fps, suffix == ".gif"
-        self._imageio = extras.require("imageio.v2", "video")
-        if not self._is_gif:
+        if self._is_gif:
+            extras.require("PIL", "video")
+        else:
+            self._imageio = extras.require("imageio.v2", "video")
             self._ffmpeg = extras.require("imageio_ffmpeg", "video")
+            self._require_ffmpeg()
         self._folder = TemporaryDirectory(prefix="marlspec-")
         self._scratch = Path(self._folder.name, f"video{suffix}")
         self._writer: Any = None
@@ -117,9 +122,10 @@ class Video:
 
     def film(self, env: EnvBase) -> None:
         """Adds what the env renders now; for a batch, its first env."""
-        frame = self._frame_of(env)
+        frame, own_fps = self._frame_of(env)
         if self._writer is None:
-            self._size, self._writer = frame.shape[:2], self._open(env)
+            fps = float(self._fps or own_fps or _DEFAULT_FPS)
+            self._size, self._writer = frame.shape[:2], self._open(fps)
         if frame.shape[:2] != self._size:
             # A video has one size, so a frame of another is scaled to the first one's.
             rows, columns = (np.arange(n) * m // n for n, m in zip(self._size, frame.shape))
@@ -128,9 +134,6 @@ class Video:
             # H.264 takes only even sizes.
             frame = np.pad(frame, [*((0, n % 2) for n in self._size), (0, 0)], "edge")
         with self._encoding():
-            # Pillow would notice only at the end, and once more when the writer is collected.
-            if self._is_gif and max(self._size) > _GIF_LONGEST_SIDE:
-                raise ValueError(f"a GIF's sides have at most {_GIF_LONGEST_SIDE:,} pixels")
             self._writer.append_data(frame)
         self.frames += 1
 
@@ -160,12 +163,18 @@ class Video:
             "(height, width, 3), as render_mode='rgb_array' does"
         )
 
-    def _open(self, env: EnvBase) -> Any:
-        metadata = getattr(getattr(env, "unwrapped", env), "metadata", None) or {}
-        fps = float(self._fps or metadata.get("render_fps") or _DEFAULT_FPS)
+    def _require_ffmpeg(self) -> None:
+        with suppress(RuntimeError):  # It raises if it finds none.
+            if shutil.which(self._ffmpeg.get_ffmpeg_exe()):
+                return
+        raise RuntimeError(
+            f"{self.asker}: an MP4 needs ffmpeg, and none was found: install it, set "
+            "IMAGEIO_FFMPEG_EXE to its path, or write a .gif"
+        )
+
+    def _open(self, fps: float) -> Any:
         if self._is_gif:
-            duration = max(1000 / fps, _GIF_SHORTEST_MS)
-            return self._imageio.get_writer(self._scratch, mode="I", duration=duration, loop=0)
+            return _GifWriter(self._scratch, max(1000 / fps, _GIF_SHORTEST_MS))
         return self._imageio.get_writer(self._scratch, fps=fps, macro_block_size=2)
 
     @contextmanager
@@ -179,10 +188,10 @@ class Video:
                 f"'{self.path}' wasn't written: are they too large, or is the disk full?"
             ) from error
 
-    def _frame_of(self, env: EnvBase) -> np.ndarray:
-        """A copy of the env's picture, as rows of RGB bytes."""
+    def _frame_of(self, env: EnvBase) -> tuple[np.ndarray, float | None]:
+        """A copy of the env's picture, as rows of RGB bytes, and the env's frames per second."""
         try:
-            picture = env.render()
+            picture, fps = env._first_picture()
         except NotImplementedError:
             raise RuntimeError(self.cant_render("it has no render()")) from None
         except Exception as error:
@@ -203,7 +212,41 @@ class Video:
         if frame.dtype.kind not in "iu" or frame.min() < 0 or frame.max() > 255:
             found = f"{frame.dtype} from {frame.min()} to {frame.max()}"
             raise RuntimeError(self.cant_render(f"render() gave {found}"))
-        return np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).astype(np.uint8, order="C")
+        rgb = np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3))
+        return rgb.astype(np.uint8, order="C"), fps
+
+
+class _GifWriter:
+    """Writes each frame as it comes. Pillow's `save`, which imageio calls, would hold them all."""
+
+    def __init__(self, path: Path, milliseconds: float) -> None:
+        self._file, self._milliseconds = path.open("wb"), milliseconds
+        self._previous: np.ndarray | None = None
+
+    def append_data(self, frame: np.ndarray) -> None:
+        """After the first frame, only the rectangle that has changed is stored, or one pixel."""
+        from PIL import GifImagePlugin, Image
+
+        part, corner = frame, (0, 0)
+        if self._previous is not None:
+            changed = frame != self._previous
+            rows, columns = (
+                np.flatnonzero(changed.any(others)).tolist() or [0] for others in [(1, 2), (0, 2)]
+            )
+            part = frame[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+            corner = columns[0], rows[0]
+        image = Image.fromarray(part).quantize()
+        if self._previous is None:
+            header, _ = GifImagePlugin.getheader(image, info={"loop": 0})
+            self._file.writelines(header)
+        settings = {"duration": self._milliseconds, "include_color_table": True}
+        chunks = GifImagePlugin.getdata(image, corner, disposal=_GIF_KEEP_FRAME, **settings)
+        self._file.writelines(chunks)
+        self._previous = frame
+
+    def close(self) -> None:
+        with self._file:
+            self._file.write(_GIF_END)
 
 
 def _obstacle(file: Path) -> Path | None:

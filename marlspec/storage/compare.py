@@ -12,14 +12,24 @@ from marlspec.data.errors import Key, locate, plural, show_dtype, show_id, show_
 from marlspec.data.kinds import sorted_by
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import entries_in, free_ndim, is_composite, kinds_along, take
+from marlspec.specs.interface import (
+    entries_in,
+    free_ndim,
+    is_composite,
+    kinds_along,
+    representatives_of,
+    take,
+)
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import arguments_of
 from marlspec.specs.stack import LazyStackedTensorSpec
 
 
 def diff(a: TensorSpec, b: TensorSpec) -> list[str]:
-    """What differs between two specs, a line for each entry. Empty exactly when `a == b`.
+    """What differs between two specs, a line for each entry.
+
+    It is empty exactly when `a == b` and the keys are in the same order, which `==` ignores, but
+    `Flat` and the heads follow.
 
     A line names the member and the key, then gives the side of `a` and that of `b`. Members that
     differ in the same way share a line.
@@ -106,7 +116,7 @@ class _Spot(NamedTuple):
 
 
 def _compare(a: Any, b: Any, at: _Spot) -> Iterator[str]:
-    if a == b:
+    if a == b and _order(a) == _order(b):
         return
     if isinstance(a, Leaf) and type(a) is type(b):
         yield at.line("; ".join(_leaf_fields(a, b)))
@@ -120,9 +130,23 @@ def _compare(a: Any, b: Any, at: _Spot) -> Iterator[str]:
         yield at.line(f"{_brief(a)} != {_brief(b)}")
 
 
+def _order(spec: TensorSpec) -> list[Any]:
+    """The keys at all depths, in their order."""
+    if isinstance(spec, CompositeSpec):
+        return [(name, _order(entry)) for name, entry in entries_in(spec).items()]
+    if isinstance(spec, LazyStackedTensorSpec):
+        return [_order(member) for member in representatives_of(spec)]
+    return []
+
+
 def _composites(a: CompositeSpec, b: CompositeSpec, at: _Spot) -> Iterator[str]:
     if fields := list(_common_fields(a, b)):
         yield at.line("; ".join(fields))
+    first = [name for name in entries_in(a) if name in entries_in(b)]
+    second = [name for name in entries_in(b) if name in entries_in(a)]
+    if first != second:
+        start = next(i for i, name in enumerate(first) if name != second[i])
+        yield at.line(f"order of keys {show_some(first[start:])} != {show_some(second[start:])}")
     for name in {**entries_in(a), **entries_in(b)}:
         inner = at._replace(key=(*at.key, name))
         if name not in entries_in(b):

@@ -4,9 +4,11 @@ safetensors' own mapping won't do. It opens the file twice, and a writer may rep
 And Linux refuses it for a file that is larger than the memory, since every page might be written.
 """
 
+import ctypes
 import mmap
 import os
 import sys
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ _SIZE_BYTES = 8
 _LARGEST_HEADER = 2**20
 # Python names this flag from 3.13 on.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def mapped_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -52,10 +55,23 @@ def mapped_parts(file: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 def _mapped(file: Path) -> memoryview:
     """The file's bytes. A write copies its page, and the mapping lasts as long as any view."""
     with file.open("rb") as opened:
-        _require_length(os.fstat(opened.fileno()).st_size, _SIZE_BYTES)
+        size = os.fstat(opened.fileno()).st_size
+        _require_length(size, _SIZE_BYTES)
         if sys.platform == "win32":
             return memoryview(mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_COPY))
-        return memoryview(mmap.mmap(opened.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE))
+        # Before Python 3.13, `mmap.mmap` holds the file open, and a process may open only so many.
+        libc = ctypes.CDLL(None, use_errno=True)
+        libc.mmap.restype = ctypes.c_void_p
+        length, start = ctypes.c_size_t(size), ctypes.c_int64(0)
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE
+        address = libc.mmap(None, length, access, flags, opened.fileno(), start)
+    if address == _MAP_FAILED:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), os.fspath(file))
+    content = (ctypes.c_ubyte * size).from_address(address)
+    # Not at exit, when other code may still read the data.
+    weakref.finalize(content, libc.munmap, ctypes.c_void_p(address), length).atexit = False
+    return memoryview(content).cast("B")
 
 
 def _span(offsets: Node) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from marlspec.data.overlay import merge
 from marlspec.data.steps import Step, over, where
 from marlspec.data.values import describe
 from marlspec.envs import stepping
-from marlspec.envs.base import EnvBase, StepEnv
+from marlspec.envs.base import EnvBase, StepEnv, overrides
 from marlspec.envs.buffered import BufferEnv
 from marlspec.envs.checkpoints import State, another_envs, snapshot
 from marlspec.envs.edits import declared, left_out, require_served
@@ -37,7 +37,8 @@ class TransformedEnv(StepEnv):
 
     Attributes:
         base_env: The inner env.
-        transform: The transform; a copy of it, if it already belonged to another env.
+        transform: The transform; a copy of it, if it already belonged to another env. The copy
+            shares the statistics of a `Normalize` or a `ScaleRewards`.
 
     >>> from marlspec import StepCounter, from_pettingzoo
     >>> env = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), StepCounter(max_steps=3))
@@ -86,6 +87,11 @@ class TransformedEnv(StepEnv):
 
     def close(self) -> None:
         self.base_env.close()
+
+    def _first_picture(self) -> tuple[Any, float | None]:
+        if overrides(self, TransformedEnv, "render"):
+            return super()._first_picture()
+        return self.base_env._first_picture()
 
     def _set_seed(self, seed: int) -> None:
         self.base_env.set_seed(seed)

@@ -13,7 +13,7 @@ from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError, show_lines
 from marlspec.data.steps import Step
 from marlspec.envs.agents import kind_names
-from marlspec.envs.base import EnvBase
+from marlspec.envs.base import EnvBase, overrides
 from marlspec.envs.buffered import BufferEnv, StandIn
 from marlspec.envs.checkpoints import State
 from marlspec.envs.edits import Edits
@@ -35,7 +35,6 @@ class VectorEnv(BufferEnv):
     """`n` envs with equal specs as one of batch size `(n,)`. An engine says where they run."""
 
     _closed = False
-    _findings: list[Finding] | None = None
     _collecting: object = None
     """Stands for the batches whose episodes are running in the workers, if any are."""
 
@@ -114,6 +113,12 @@ class VectorEnv(BufferEnv):
             raise SpecError(self._stand_in)
         maker: Callable[[], StandIn] = pickle.loads(self._stand_in)
         return maker
+
+    def _first_picture(self) -> tuple[Any, float | None]:
+        if overrides(self, VectorEnv, "render"):
+            return super()._first_picture()
+        picture, fps = self._call("first_picture")[0]
+        return picture, fps
 
     def _set_seed(self, seed: int) -> None:
         self._call("seed", seed)

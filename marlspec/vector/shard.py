@@ -148,6 +148,10 @@ class Shard:
     def render(self) -> list[Any]:
         return [env.render() for env in self.envs]
 
+    def first_picture(self) -> tuple[Any, float | None] | None:
+        """That of the vector's first env, if it is here."""
+        return self.envs[0]._first_picture() if self._first == 0 else None
+
     def occupants(self) -> list[Any]:
         return [env.occupants for env in self.envs]
 

@@ -18,8 +18,8 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     `set_truncated`.
 
     Its `state_dict` has the states of our transforms inside, such as statistics, and like any
-    TorchRL env's, no generators. TorchRL's `TransformedEnv` and its collectors leave out the
-    state of a plain env, so save this one's beside theirs. Loading a state that lacks it warns.
+    TorchRL env's, no generators. If there are such states, the result is TorchRL's
+    `TransformedEnv`, with one transform that holds them, so its collectors' checkpoints have them.
 
     A `"_step"` entry and `break_when_all_done=True` work as in TorchRL's own vectors. After
     `env.to(device)` our env stays where it is, and the data is moved both ways.
@@ -37,10 +37,10 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     'Categorical'
     """
     require("torchrl", "torchrl")
-    from marlspec.adapters.torchrl import env, specs
+    from marlspec.adapters.torchrl import env, specs, states
 
     if isinstance(env_or_spec, EnvBase):
-        return env.MarlspecEnv(env_or_spec)
+        return states.keeping_states(env.MarlspecEnv(env_or_spec))
     if isinstance(env_or_spec, TensorSpec):
         return specs.exported(env_or_spec)
     raise TypeError(f"expected a marlspec env or spec, found {describe(env_or_spec)}")
@@ -54,8 +54,9 @@ def from_torchrl(spec: Any) -> Any:
     - Without a `group_map` that fits the specs, the groups are found from the actions.
     - A missing done flag is derived from the others. Only the root `"done"` ends an episode, if
       there is one. A partial reset restarts the same rows there.
-    - Random actions obey an `"action_mask"` beside the action. A mask that is only in a spec gets a
-      warning. Actions are passed on unchecked.
+    - Random actions obey an `"action_mask"` beside the action. A mask that is only in the
+      action spec becomes that observation. It is a `SpecError` if the spec gets one only later, or
+      is a lazy stack. Actions are passed on unchecked.
     - `set_seed`, `reset(options=...)` and `render` call the TorchRL env's, the last with
       `mode="rgb_array"` if it takes a mode.
 

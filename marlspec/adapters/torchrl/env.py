@@ -6,7 +6,6 @@ import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase as TorchRLEnv
 
-from marlspec.adapters.torchrl import states
 from marlspec.adapters.torchrl.data import exported_data
 from marlspec.adapters.torchrl.limits import LatestEnd, agent_flags, outside_limit
 from marlspec.adapters.torchrl.specs import exported
@@ -91,21 +90,6 @@ class MarlspecEnv(TorchRLEnv):  # type: ignore[misc]
     def close(self, *, raise_if_closed: bool = True) -> None:
         self.source.close()
         super().close(raise_if_closed=raise_if_closed)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        # No generators: TorchRL loads one env's state into each of its workers, which must differ.
-        own = states.transform_states(self.source)
-        if not states.is_empty(own):
-            destination[f"{prefix}transforms"] = own
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *arguments: Any) -> None:
-        given = state.pop(f"{prefix}transforms", None)
-        if given is not None:
-            states.load_transform_states(self.source, given)
-        elif not states.is_empty(states.transform_states(self.source)):
-            states.warn_of_missing_states("to_torchrl(env)")
-        super()._load_from_state_dict(state, prefix, *arguments)
 
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:

@@ -1,22 +1,25 @@
 """A TorchRL env as one of ours."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from inspect import signature
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
+from torchrl import data as rl_data
 from torchrl import envs as rl
 
 from marlspec.adapters.torchrl.data import exported_data
 from marlspec.adapters.torchrl.specs import imported
 from marlspec.adapters.torchrl.states import is_empty, warn_of_missing_states
-from marlspec.data.errors import show_key
+from marlspec.data.errors import Key, SpecError, show_key
 from marlspec.data.overlay import merge, without
 from marlspec.envs.base import EnvBase
 from marlspec.envs.checkpoints import State, another_envs, snapshot
 from marlspec.envs.flags import reset_mask
+from marlspec.specs.leaves.discrete import BinaryDiscreteTensorSpec
+from marlspec.specs.leaves.interface import choices_ndim
 from marlspec.specs.mapping import as_key
 
 _ROLES = ("observation", "state", "action", "reward", "done")
@@ -43,6 +46,8 @@ class TorchRLEnv(EnvBase):
             for name, ids in groups.items()
         ):
             self.groups = groups
+        self._shown_masks = self._declare_masks()
+        """For each action whose mask is only in its spec, the key that shows it."""
         keys = self._schema.keys
         outputs = [key for key in keys["observation"] + keys["done"] if key not in keys["state"]]
         self._not_inputs = frozenset([("next",), ("_reset",), *outputs])
@@ -88,11 +93,9 @@ class TorchRLEnv(EnvBase):
                 given.set(key, mask)
         options = {} if self.reset_options is None else {"options": self.reset_options}
         data = env.reset(given, **options).exclude(*env.reset_keys)
-        if self._own is None:
-            self._warn_of_hidden_masks()
         own: TensorDictBase = without(data, self._schema.spent)
         self._own = own
-        return own
+        return self._with_masks(own)
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         if self._own is None:
@@ -104,7 +107,7 @@ class TorchRLEnv(EnvBase):
             given.set("next", exported_data(written))
         following: TensorDictBase = self.unwrapped.step(given).get("next")
         self._own = merge(without(given, schema.spent), without(following, schema.rewards))
-        return following
+        return self._with_masks(following)
 
     def _input(self, tensordict: TensorDictBase) -> TensorDictBase:
         """TorchRL's envs and transforms keep their state in their data, so they get it back."""
@@ -124,16 +127,55 @@ class TorchRLEnv(EnvBase):
             entries[key] = chosen.reshape(chosen.shape + further).expand(shape).clone()
         return entries
 
-    def _warn_of_hidden_masks(self) -> None:
-        schema, theirs = self._schema, self.unwrapped.full_action_spec
-        for key in {schema.columns[i].key for i in schema.actions if i not in schema.mask_of}:
-            is_dense = not any(group.is_lazy for group in schema.form.groups.values())
-            if is_dense and getattr(theirs[key], "mask", None) is not None:
-                warnings.warn(
-                    f"key {show_key(key)}: the env keeps a mask in its action spec, which random "
-                    'actions here don\'t see: have it give an "action_mask" beside the action',
-                    stacklevel=2,
+    def _declare_masks(self) -> dict[Key, Key]:
+        """Adds an `"action_mask"` observation for each mask that is only in a dense spec."""
+        shown, observations = {}, self.observation_spec.clone()
+        for key, mask in self._hidden_masks():
+            if "action" in key and mask is not None:
+                at, leaf = key.index("action"), self.full_action_spec[key]
+                shown[key] = (*key[:at], "action_mask", *key[at + 1 :])
+                shape = (*leaf.shape[: leaf.ndim - choices_ndim(leaf)], mask.shape[-1])
+                for end in range(1, len(key)):
+                    if shown[key][:end] not in observations:
+                        node = self.full_action_spec[key[:end]]
+                        observations[shown[key][:end]] = node.select()
+                observations[shown[key]] = BinaryDiscreteTensorSpec(
+                    shape[-1], shape, leaf.device, torch.bool
                 )
+        self.observation_spec = observations
+        return shown
+
+    def _hidden_masks(self) -> Iterator[tuple[Key, Tensor | None]]:
+        """The masks in TorchRL's action spec that no observation shows."""
+        schema = self._schema
+        shown = {schema.columns[i].key for i in schema.mask_of}
+        masks = _masks_in(self.unwrapped.full_action_spec, ())
+        return ((key, mask) for key, mask in masks if key not in shown)
+
+    def _with_masks(self, result: TensorDictBase) -> TensorDictBase:
+        if hidden := [key for key, _ in self._hidden_masks()]:
+            raise SpecError(
+                f"key {show_key(hidden[0])}: the env keeps a mask in its action spec, where "
+                'no policy sees it: have it give an "action_mask" beside its "action"'
+            )
+        result = result.copy() if self._shown_masks else result
+        for action, key in self._shown_masks.items():
+            mask, spec = self.unwrapped.full_action_spec[action].mask, self.observation_spec[key]
+            masks = spec.one() if mask is None else mask.expand(spec.shape).clone()
+            merge(result, self.observation_spec.select(key).zero().set(key, masks))
+        return result
+
+
+def _masks_in(spec: Any, key: Key) -> Iterator[tuple[Key, Tensor | None]]:
+    """Each key that has a mask, with that mask; or with `None`, if it lies in a lazy stack."""
+    if isinstance(spec, rl_data.Stacked | rl_data.StackedComposite):
+        for member in spec.unbind(spec.stack_dim):
+            yield from ((inner, None) for inner, _ in _masks_in(member, key))
+    elif isinstance(spec, rl_data.Composite):
+        for name, entry in spec.items():
+            yield from _masks_in(entry, (*key, name))
+    elif getattr(spec, "mask", None) is not None:
+        yield key, spec.mask
 
 
 def _group_map(env: Any) -> Mapping[str, Any] | None:

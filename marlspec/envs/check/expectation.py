@@ -1,6 +1,6 @@
 """Comparing one result of an env with its specs, agent by agent."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -8,9 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from marlspec.data.errors import Code, Place, SpecError, Violation
+from marlspec.data.teams import members_of
 from marlspec.data.values import MISSING
 from marlspec.envs.base import EnvBase
-from marlspec.envs.findings import Finding
+from marlspec.envs.findings import Finding, about_agent
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import (
     as_stack,
@@ -36,7 +37,7 @@ class Expectation:
         """After a partial reset, only the `restarted` envs count, and keys may be left over."""
         undeclared = restarted is None
         if not self._violations(data, self._required, self._allowed, undeclared):
-            return []
+            return list(_broken_graphs(self._env, data))
         found = []
         for index in np.ndindex(*self._env.batch_size):
             if restarted is not None and not restarted[index]:
@@ -45,7 +46,7 @@ class Expectation:
             for violation in self._violations(part, *self._specs_of(index), undeclared):
                 if not self._is_excused(violation, part):
                     found.append(self._named(violation, index).in_env(index))
-        return found
+        return found or list(_broken_graphs(self._env, data))
 
     def _violations(
         self, data: Any, required: Any, allowed: Any, undeclared: bool
@@ -84,6 +85,36 @@ class Expectation:
         in_group = key and index and key[0] in self._env.groups
         agent = self._env._agent_at(key[0], index[0], env) if in_group else MISSING
         return Finding(key, violation.problem, agent, index, violation.code)
+
+
+def _broken_graphs(env: EnvBase, data: Any) -> Iterator[Finding]:
+    """The links that don't fit their graph's nodes and edges, in data that fits its specs."""
+    schema = env._schema
+    for i in schema.playing("observation"):
+        kind, (key, leaf, _) = schema.kind_of[i], schema.columns[i]
+        if key[-1] != "edge_links" or leaf.shape != (*env.batch_size, -1, 2):
+            continue
+        nodes, edges = (
+            [j for j in schema.layout.under([(*key[:-1], name)]) if schema.kind_of[j] is kind]
+            for name in ("nodes", "edges")
+        )
+        if not (nodes and edges):
+            continue
+        columns = nodes[0], edges[0], i
+        values = schema.values(schema.form.split(data), columns)
+        for row, graph in enumerate(zip(*(members_of(values[j]) for j in columns))):
+            for where in np.ndindex(*env.batch_size):
+                if problem := _graph_problem(*(part[where] if where else part for part in graph)):
+                    yield about_agent(env, kind, row, where, key, problem)
+
+
+def _graph_problem(nodes: Tensor, edges: Tensor, links: Tensor) -> str | None:
+    if len(links) != len(edges):
+        return f"expected as many links as edges, {len(edges)}, found {len(links)}"
+    strays = links[(links < 0) | (links >= len(nodes))]
+    if len(strays):
+        return f"expected links among the {len(nodes)} nodes, found one to node {int(strays[0])}"
+    return None
 
 
 def _with_lazy_groups(spec: Any, groups: Collection[str]) -> Any:

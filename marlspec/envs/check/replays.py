@@ -197,11 +197,18 @@ def _changes(a: list[Trace], b: list[Trace], ndim: int) -> set[tuple[Key, Index]
 
 @contextmanager
 def _global_seed(seed: int) -> Iterator[None]:
-    """Makes an env that draws from the global generators repeat, and puts those back afterwards."""
+    """Makes an env that draws from the global generators repeat."""
+    with keeping_global_generators():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    """Afterwards puts those of Python, NumPy and torch back where they were."""
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
     try:
         yield
     finally:

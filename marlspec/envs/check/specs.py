@@ -12,8 +12,9 @@ from marlspec.data.values import MISSING
 from marlspec.envs import checkpoints
 from marlspec.envs.base import EnvBase
 from marlspec.envs.check.expectation import Expectation
-from marlspec.envs.check.replays import Clock, Replay, play
+from marlspec.envs.check.replays import Clock, Replay, keeping_global_generators, play
 from marlspec.envs.findings import EnvFailure, Finding
+from marlspec.envs.seeding import derived
 
 _FAULTS_SHOWN = 20
 
@@ -35,7 +36,8 @@ def check_env_specs(
     Each sort of fault is told once for each agent and key, at its first step, with a count. Step 0
     is the reset. In a batch a finding also names its env; apart from that, an empty `Transform`
     or a vector around the env changes no finding. The zeros of an unobserved agent are no fault,
-    though a plain `is_in` counts them.
+    though a plain `is_in` counts them. A graph's links must fit its nodes and edges, and an env
+    must pay nothing to an agent who isn't present.
 
     What an adapter puts right or ignores, such as float64 for a float32 space, gives a warning.
     So do `env.rewards` that disagree with `last()`: both sums are told, for the first turn at
@@ -54,12 +56,13 @@ def check_env_specs(
     of the report. Any other exception comes through, with the earlier findings as its notes.
 
     Args:
-        env: The env, which is seeded and reset, so its running episode is lost. Its transforms'
-            statistics stay as they were.
+        env: The env, which is reset, so its running episode is lost. Its transforms' statistics
+            stay as they were.
         return_contiguous: Whether a rollout must also stack over time. By default it must, unless
             the specs are dynamic.
         steps: How many steps to take.
-        seed: The env's seed.
+        seed: That of the check's own runs. What the env does afterwards follows the seed that it
+            had before, if any.
 
     Raises:
         SpecError: If there are faults. The message shows 20, and `violations` has them all.
@@ -67,40 +70,43 @@ def check_env_specs(
     >>> from marlspec import from_pettingzoo
     >>> check_env_specs(from_pettingzoo("mpe2.simple_v3"), steps=5)
     """
-    report = audit_env(env, steps=steps, seed=seed)
-    for line in report.warnings:
-        warnings.warn(line, stacklevel=2)
-    if report.faults:
-        raise SpecError(show_lines(report.faults, _FAULTS_SHOWN), report.violations)
-    contiguous = not env._schema.is_dynamic if return_contiguous is None else return_contiguous
-    with _seeded(env, seed):
-        env.rollout(min(steps, 3), return_contiguous=contiguous)
-
-
-def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
-    """What `check_env_specs` finds, as a value."""
     if not isinstance(env, EnvBase):
         raise TypeError(f"expected a marlspec env, found {type(env).__name__}: see from_pettingzoo")
     if steps < 1:
         raise ValueError(f"expected steps of at least 1, found {steps}")
-    with _seeded(env, seed):
-        return _audit(env, steps, seed)
+    with _leaving_no_trace(env):
+        report = audit_env(env, steps=steps, seed=seed)
+        for line in report.warnings:
+            warnings.warn(line, stacklevel=2)
+        if report.faults:
+            raise SpecError(show_lines(report.faults, _FAULTS_SHOWN), report.violations)
+        contiguous = not env._schema.is_dynamic if return_contiguous is None else return_contiguous
+        env.set_seed(seed)
+        env.rollout(min(steps, 3), return_contiguous=contiguous)
 
 
 @contextmanager
-def _seeded(env: EnvBase, seed: int) -> Iterator[None]:
-    """Seeds the env for a run, and afterwards undoes what that taught its transforms."""
+def _leaving_no_trace(env: EnvBase) -> Iterator[None]:
+    """Afterwards undoes the check's seed, and what its runs taught the transforms."""
+    before = checkpoints.state_of(env)
+    with keeping_global_generators():
+        try:
+            yield
+        finally:
+            # A simulator's own generator can't be put back, so it gets a seed that follows from
+            # where the env's was. A reset hands that over. If a faulty env raises in it, or a
+            # vector has closed, the check's own error is the one to tell of.
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                env.set_seed(derived(0, before["generators"][0].tolist()) % 2**31)
+                env.reset()
+            with suppress(RuntimeError):
+                # With a number as its roster, an env has taken its kinds from the check's seed.
+                checkpoints.load(env, before | {"outline": checkpoints.state_of(env)["outline"]})
+
+
+def audit_env(env: EnvBase, steps: int = 100, seed: int = 0) -> Report:
+    """What `check_env_specs` finds, as a value. The env stays as these runs leave it."""
     env.set_seed(seed)
-    state = checkpoints.state_of(env)
-    try:
-        yield
-    finally:
-        # A vector whose worker has failed is closed, and that failure is the one to tell of.
-        with suppress(RuntimeError):
-            checkpoints.load(env, state)
-
-
-def _audit(env: EnvBase, steps: int, seed: int) -> Report:
     log = _Log()
     env._report_to(log.pending)
     try:
@@ -132,7 +138,7 @@ def _explore(env: EnvBase, steps: int, seed: int, log: "_Log") -> None:
             findings = at_reset.findings(result.data, result.restarted)
             ends_apart |= result.restarted is not None and not result.restarted.all()
         else:
-            findings = at_step.findings(result.data) or _endless(result.data)
+            findings = at_step.findings(result.data)
         log.add(findings)
         if any(map(_hides_the_end, findings)):
             return
@@ -152,17 +158,6 @@ def _size_of(env: EnvBase, group: str) -> int:
     return shape[0] if shape else len(env.agent_spec(group))
 
 
-def _endless(data: Any) -> list[Finding]:
-    """A warning for each root flag that is set without `done`, and so ends nothing."""
-    done, problem = data.get("done", None), "set while 'done' is not, so the episode goes on"
-    flags = {} if done is None else {n: data.get(n, None) for n in ("terminated", "truncated")}
-    return [
-        Finding((name,), problem, is_fault=False)
-        for name, flag in flags.items()
-        if flag is not None and flag.logical_and(done.logical_not()).any()
-    ]
-
-
 def _hides_the_end(finding: Finding) -> bool:
     return finding.key[-1:] == ("done",) and finding.code == Code.TYPE
 
@@ -173,7 +168,7 @@ class _Log:
     def __init__(self) -> None:
         self.clock, self.has_faults = Clock(), False
         self.pending: list[Finding] = []
-        """Where an adapter puts what it finds."""
+        """Where the env puts what only it can find."""
         self._first: dict[Any, tuple[str, Finding]] = {}
         self._counts: Counter[Any] = Counter()
 
