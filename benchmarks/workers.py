@@ -27,7 +27,8 @@ from benchmarks.timing import alternate, show_seconds
 from marlspec.data.recording import stacked_steps
 from marlspec.envs.interface import schema_of
 from marlspec.vector.collecting import joined
-from marlspec.vector.serialization import SentStep, pickled, unpickled
+from marlspec.vector.pickling import pickled, unpickled
+from marlspec.vector.serialization import SentStep
 
 ENVS, WORKERS, ROUNDS = 32, 2, 5
 PUFFER_SPINS = 0.6

@@ -24,7 +24,8 @@ from marlspec.specs.base import TensorSpec
 from marlspec.transforms import copies
 from marlspec.transforms.statistics import Moments, Statistics, WithStatistics
 from marlspec.vector.base import STARTUP_ALLOWANCE, VectorEnv
-from marlspec.vector.serialization import SentStep, pickled, unpickled
+from marlspec.vector.pickling import pickled, unpickled
+from marlspec.vector.serialization import SentStep
 from marlspec.vector.shard import Shard
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def _batches(
         )
         if token is None or vector._collecting is not token:
             if token is not None:
-                warnings.warn(MOVED, stacklevel=2)
+                raise RuntimeError(MOVED)
             _prepare(envs, vector, request, plan)
             vector._collecting = token = object()
             sent = known.settings()
@@ -223,7 +224,7 @@ class Collector:
 
     def __init__(self, shard: Shard, envs: range, count: int, layers: bytes, plan: Plan) -> None:
         vector, wrappers = _OwnEnvs(shard, envs), copies.unmade_wrappers(count)
-        specs, copied = unpickled(layers, [vector, *wrappers, vector.generator])
+        specs, copied = unpickled(layers, [vector, *wrappers, vector.generator]).value
         vector._take_specs(copies.part_of(specs, list(envs)))
         self._env = copies.wrap(vector, wrappers, copied, list(envs))
         self._known = _KnownObjects([vector, *wrappers])
@@ -231,7 +232,7 @@ class Collector:
         self._batches = self._loop.batches()
 
     def read(self, data: bytes) -> _Request:
-        request: _Request = unpickled(data, self._known.all)
+        request: _Request = unpickled(data, self._known.all).value
         return request
 
     def collect(self, data: bytes, seed: int) -> WorkerBatch:

@@ -26,7 +26,8 @@ from marlspec.vector.base import (
     split_envs,
 )
 from marlspec.vector.collecting import batches_in_workers
-from marlspec.vector.serialization import SentBuffer, dumps
+from marlspec.vector.pickling import dumps
+from marlspec.vector.serialization import SentBuffer
 from marlspec.vector.supervisor import GRACE
 from marlspec.vector.worker import Settings, Warned
 

@@ -1,11 +1,8 @@
-"""What travels between a vector and its workers: policies, transforms, buffers and steps."""
+"""The data that travels between a vector and its workers: buffers and steps."""
 
-import io
-import pickle
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,72 +11,6 @@ from marlspec.data.arrays import to_array
 from marlspec.data.buffer import Buffer
 from marlspec.data.ragged import Dims, Ragged, dims_of, items_of, packed, sizes_of
 from marlspec.data.steps import Address, Column, Objects, Step
-from marlspec.envs.schema import Schema
-
-_WAY_OUT = "or collect without in_workers"
-
-
-def dumps(message: object) -> bytes:
-    """Pickles functions and classes of `__main__` by value, which the far end can't import."""
-    return cloudpickle.dumps(message, pickle.HIGHEST_PROTOCOL)  # type: ignore[no-any-return]
-
-
-# Policies and transforms
-
-
-def pickled(
-    value: object, known: Sequence[object], what: str, without_schemas: bool = False
-) -> bytes:
-    """A pickle, in which each of the `known` objects stands for the far end's own.
-
-    Transforms go `without_schemas`, as they work those out again for the far end's envs.
-
-    Raises:
-        TypeError: If `value`, which is called `what`, can't be pickled or isn't on the CPU.
-    """
-    file = io.BytesIO()
-    try:
-        _Pickler(file, known, without_schemas).dump(value)
-    except _NotOnTheCpu as device:
-        problem = f"it holds a tensor on {device}: give the workers a copy on the CPU, {_WAY_OUT}"
-        raise TypeError(f"{what} can't be sent to a worker, as {problem}") from None
-    except Exception as error:
-        way_out = f"keep that out of what it refers to, {_WAY_OUT}"
-        raise TypeError(f"{what} can't be sent to a worker: {error}; {way_out}") from error
-    return file.getvalue()
-
-
-def unpickled(data: bytes, known: Sequence[object]) -> Any:
-    """The inverse of `pickled`, with this end's objects in the order of the other's."""
-    return _Unpickler(data, known).load()
-
-
-class _NotOnTheCpu(Exception):
-    pass
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, known: Sequence[object], without_schemas: bool) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._without_schemas = without_schemas
-        self._numbers = {id(each): number for number, each in enumerate(known)}
-
-    def persistent_id(self, value: object) -> int | None:
-        if isinstance(value, Tensor) and not value.is_cpu:
-            raise _NotOnTheCpu(value.device)
-        if self._without_schemas and type(value) is Schema:
-            return -1
-        return self._numbers.get(id(value))
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, known: Sequence[object]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._known = known
-
-    def persistent_load(self, number: int) -> object:
-        return None if number < 0 else self._known[number]
-
 
 # A buffer, step by step
 

@@ -24,7 +24,8 @@ from marlspec.envs.loop import Plan
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import derived
 from marlspec.vector.collecting import Collector, WorkerBatch
-from marlspec.vector.serialization import SentBuffer, dumps
+from marlspec.vector.pickling import dumps
+from marlspec.vector.serialization import SentBuffer
 from marlspec.vector.shard import Shard
 from marlspec.vector.shared_memory import shared_buffers
 
