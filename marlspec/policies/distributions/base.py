@@ -33,6 +33,10 @@ class Head(Distribution):
         shapes = f"batch_shape={tuple(self.batch_shape)}, event_shape={tuple(self.event_shape)}"
         return f"{type(self).__name__}({shapes})"
 
+    def rows(self, index: Tensor) -> Self:
+        """The head at these positions of its first batch dim. Only a leaf's head has it."""
+        raise NotImplementedError
+
     def _expanded(self, batch_shape: Shape) -> Self:
         raise NotImplementedError
 

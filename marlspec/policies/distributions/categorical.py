@@ -24,7 +24,7 @@ from marlspec.specs.leaves.interface import (
 from marlspec.specs.leaves.ranges import RangeLeaf
 
 # The log-probability of what can't happen. Its exp is 0, and sums and products stay finite.
-_IMPOSSIBLE = -1e9
+IMPOSSIBLE = -1e9
 _MOST_INTEGERS = 2**16
 
 
@@ -64,7 +64,7 @@ class ChoicePlan(LeafPlan):
             logits = logits.where(self.exists, -math.inf)
         if mask is not None:
             logits = self._masked(logits, mask)
-        return MultiCategorical(self, logits.log_softmax(-1).clamp_min(_IMPOSSIBLE))
+        return MultiCategorical(self, logits.log_softmax(-1).clamp_min(IMPOSSIBLE))
 
     def value_of(self, picks: Tensor, batch: Shape) -> Tensor:
         """The values for one index per choice and position of `batch`, given in any shape."""
@@ -185,11 +185,14 @@ class MultiCategorical(Head):
             table = table.expand(*picks.shape[:-1], -1)
         inside = picks.clamp(0, table.shape[-1] - 1)
         # In place, since `gather` needs no result for its gradient.
-        chosen = table.gather(-1, inside).masked_fill_(inside.ne(picks), _IMPOSSIBLE)
+        chosen = table.gather(-1, inside).masked_fill_(inside.ne(picks), IMPOSSIBLE)
         return chosen.sum((-2, -1))
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum((-2, -1))
+
+    def rows(self, index: Tensor) -> Self:
+        return type(self)(self.plan, self.log_probs[index])
 
     def _expanded(self, batch_shape: Shape) -> Self:
         return type(self)(self.plan, self.log_probs.expand(*batch_shape, -1, -1))
@@ -204,9 +207,13 @@ class MultiCategorical(Head):
 @register_kl(MultiCategorical, MultiCategorical)  # type: ignore[untyped-decorator]
 def _divergence(p: MultiCategorical, q: MultiCategorical) -> Tensor:
     p.plan.require_same(q.plan)
-    terms = p.log_probs.exp() * (p.log_probs - q.log_probs)
-    ruled_out = (q.log_probs <= _IMPOSSIBLE) & (p.log_probs > _IMPOSSIBLE)
-    return terms.masked_fill(ruled_out, math.inf).sum((-2, -1))
+    return divergences(p.log_probs, q.log_probs).sum((-2, -1))
+
+
+def divergences(p: Tensor, q: Tensor) -> Tensor:
+    """Each option's term in the KL divergence, from two heads' log-probabilities."""
+    ruled_out = (q <= IMPOSSIBLE) & (p > IMPOSSIBLE)
+    return (p.exp() * (p - q)).masked_fill(ruled_out, math.inf)
 
 
 class _OneHots(constraints.Constraint):

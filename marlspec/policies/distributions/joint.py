@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import constraints, kl_divergence, register_kl
 
 from marlspec.data.errors import Place, show_some
+from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape
 from marlspec.data.teams import entries_of
 from marlspec.data.values import describe
@@ -33,12 +34,16 @@ class JointPlan(Plan):
         if masks and not any(name in masks for name in self.parts):
             known, given = show_some(list(self.parts)), show_some(list(masks))
             raise self.at.error(0, f"expected a mask for one of {known}, found {given}")
-        shares = params.split_with_sizes(self._widths, -1) if self.parts else ()
+        numbers = params.values() if isinstance(params, Ragged) else params
+        shares = numbers.split_with_sizes(self._widths, -1) if self.parts else ()
+        batch = params.shape[:-1]
+        if isinstance(params, Ragged):
+            shares, batch = tuple(map(params.with_values, shares)), params.shape
         parts = {
             name: part.head(share, masks.get(name))
             for (name, part), share in zip(self.parts.items(), shares)
         }
-        return Joint(self, parts, params.new_zeros(params.shape[:-1]))
+        return Joint(self, parts, numbers.new_zeros(batch))
 
 
 class Joint(Head):

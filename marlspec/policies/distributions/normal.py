@@ -102,8 +102,9 @@ class SquashedNormal(Head):
     parameter of 0 gives a standard deviation of 1, and `mode` is the image of the normal's mode.
 
     A saturated value no longer tells where it came from, so the head remembers that for the latest
-    results of `rsample`. It doesn't for those of `sample`: they are scored again by a later head,
-    and a ratio of the two scores must be 1 for equal params.
+    results of `rsample`, and for copies of them that keep their gradient. It doesn't for those of
+    `sample`: they are scored again by a later head, and a ratio of the two scores must be 1 for
+    equal params.
     """
 
     has_rsample = True
@@ -151,11 +152,9 @@ class SquashedNormal(Head):
         inside = given.clamp(plan.low, plan.high)
         u = plan.each(lambda squash: squash.inverse(inside))
         noise = (u - loc) / scale
-        for draw in self._draws:
-            if draw.value is value:
-                unchanged = value == draw.original
-                u = (loc + scale * draw.noise).where(unchanged, u)
-                noise = draw.noise.where(unchanged, noise)
+        for drawn, applies in self._noises_behind(value):
+            u = (loc + scale * drawn).where(applies, u)
+            noise = drawn.where(applies, noise)
         terms = noise.square() / -2 - scale.log() - _LOG_ROOT_TAU
         if plan.is_squashed:
             terms = terms - plan.each(lambda squash: squash.log_slope(u))
@@ -171,6 +170,10 @@ class SquashedNormal(Head):
             terms = terms + torch.tensordot(plan.weights, slopes, 1)
         return plan.total(terms)
 
+    def rows(self, index: Tensor) -> Self:
+        loc, scale = self.normal
+        return type(self)(self.plan, loc[index], scale[index])
+
     def _expanded(self, batch_shape: Shape) -> Self:
         (loc, scale), shape = self.normal, (*batch_shape, *self.event_shape)
         return type(self)(self.plan, loc.expand(shape), scale.expand(shape))
@@ -178,6 +181,17 @@ class SquashedNormal(Head):
     def _noise(self, sample_shape: Shape) -> Tensor:
         loc = self.normal[0]
         return torch.randn((*sample_shape, *loc.shape), dtype=loc.dtype, device=loc.device)
+
+    def _noises_behind(self, value: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The noise of each draw that `value` may be, and where it is that draw."""
+        for draw in self._draws:
+            if draw.value is value:
+                return [(draw.noise, value == draw.original)]
+        # A detached copy is a constant, and the gradient must not follow it back to the params.
+        if not self._draws or value.grad_fn is None:
+            return []
+        alike = [draw for draw in reversed(self._draws) if draw.value.shape == value.shape]
+        return [(draw.noise, (value == draw.original).all()) for draw in alike]
 
     def _require_closed_form(self, name: str) -> None:
         if self.plan.is_squashed:
