@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
-from marlspec.data.errors import SpecError
+from marlspec.data.errors import Code, SpecError
+from marlspec.data.ragged import Ragged, items_of
 from marlspec.data.steps import Step
 from marlspec.data.values import describe
 from marlspec.envs import stepping
 from marlspec.envs.base import EnvBase
 from marlspec.envs.buffered import BufferEnv, StandIn
+from marlspec.envs.findings import Finding
+from marlspec.envs.interface import schema_of
 from marlspec.envs.loop import Policy, StepPolicy, actor
 from marlspec.transforms import copies
 from marlspec.transforms.env import TransformedEnv
@@ -35,7 +38,8 @@ def deploy(env: EnvBase, policy: Policy) -> "Deployed":
         The agent. `agent.reset()` starts an episode. `agent(observations, infos=None, *,
         acting=None)` takes raw observations by id, and gives raw actions by id for those `acting`:
         by default all that are observed; after a death, pass `raw.agents`. If `env` is a Parallel
-        env, one who isn't acting has left. In any other, lives last until `reset()`.
+        env, one who isn't acting has left. In any other, lives last until `reset()`. `infos` are
+        needed if `env` took masks or other entries from them.
 
     Raises:
         SpecError: For another env, slots, `state=True`, or transforms inside a vector.
@@ -98,8 +102,9 @@ class Deployed:
         """The raw action of each agent who is `acting`.
 
         Raises:
-            SpecError: For an unknown agent, or a missing or misshapen observation. The call may
-                then be made again.
+            SpecError: For an unknown agent, missing infos, or a missing or misshapen observation.
+                The call may then be made again. Also for a NaN that the transforms leave in the
+                observation of an agent who acts, after which it takes a `reset()`.
         """
         if self._inputs is None:
             raise RuntimeError("the last call failed halfway: call reset()")
@@ -107,6 +112,7 @@ class Deployed:
         result = self._stand_in._see(observations, infos, acting, is_first=not inputs)
         self._inputs = None
         now = self._after(inputs, result) if inputs else stepping.start(self._env, None, None)
+        self._refuse_nan(now)
         inputs = [actor(self._env, self._policy)(now)]
         for wrapper in reversed(self._wrappers):
             inputs[-1], inner = wrapper._inward(inputs[-1])
@@ -114,6 +120,23 @@ class Deployed:
         actions = self._stand_in._raw_actions(inputs[-1])
         self._inputs = inputs
         return actions
+
+    def _refuse_nan(self, now: Step) -> None:
+        """An `argmax` would turn it into an action that looks like any other."""
+        schema = schema_of(self._env)
+        for i in schema.playing("observation"):
+            key, kind = schema.columns[i].key, schema.kind_of[i]
+            values = schema.get(now, i) if kind.group and key[1] != "info" else None
+            if values is None or not values.dtype.is_floating_point:
+                continue
+            if not (items_of(values) if isinstance(values, Ragged) else values).isnan().any():
+                continue
+            acting = kind.acting(now)
+            for row, position in enumerate(kind.positions):
+                if (acting is None or acting[row]) and values[row].isnan().any():
+                    problem = "expected numbers, found NaN: replace it, and call reset()"
+                    agent = schema.groups[key[0]][position]
+                    raise Finding(key, problem, agent, (position,), Code.NAN).error()
 
     def _after(self, inputs: list[Step], result: Step) -> Step:
         """The second half of a step, and the input of the next."""

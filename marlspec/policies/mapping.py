@@ -43,6 +43,11 @@ class RowForm(NamedTuple):
         shape = tuple(whole_shape(values)[1:])
         return cls(shape, values.dtype, values.device, values.ndim - 1 if -1 in shape else 0)
 
+    def holds(self, values: Tensor) -> bool:
+        """Whether these are rows of just this form."""
+        is_alike = values.dtype is self.dtype and values.device == self.device
+        return is_alike and whole_shape(values)[1:] == self.shape
+
     def zeros(self, count: int, device: torch.device) -> Tensor:
         """So many rows of zeros, or of empty lists."""
         sizes = [max(size, 0) for size in self.shape]

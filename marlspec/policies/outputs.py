@@ -66,17 +66,22 @@ def in_form(values: Tensor, form: RowForm, key: Key, served: Assignment) -> Tens
 
 def _is_the_action(entries: Mapping[str, Any], served: Assignment, name: str) -> bool:
     """Whether a mapping holds the parts of a composite action, and not entries to write."""
+    if name in entries:
+        return False
     parts = {key[1] for key in served.actions if key[0] == name and len(key) > 1}
-    return bool(parts) and name not in entries and set(entries) <= parts
+    return bool(parts) and set(entries) <= parts
 
 
 def _leaves(
     entries: Mapping[Any, Any], above: Key, served: Assignment
 ) -> Iterator[tuple[Key, Any]]:
     for name, value in entries.items():
-        if not is_key(name):
+        if isinstance(name, str):
+            key = (*above, name)
+        elif is_key(name):
+            key = above + as_key(name)
+        else:
             raise served.error(above, f"expected keys of strings, found {name!r}", Code.TYPE)
-        key = above + as_key(name)
         inner = None if isinstance(value, Tensor) or key in served.actions else entries_of(value)
         if inner is not None:
             yield from _leaves(inner, key, served)

@@ -13,6 +13,7 @@ from marlspec.data.errors import Code, Key, Place, SpecError
 from marlspec.data.group import Entries
 from marlspec.data.over_time import Stacker
 from marlspec.data.padded_rows import take_steps
+from marlspec.data.ragged import Ragged, dims_of, items_of, packed, sizes_of
 from marlspec.data.shapes import Shape
 from marlspec.data.step_form import StepForm
 from marlspec.data.steps import Column, Objects, Step
@@ -63,6 +64,7 @@ class RowReader:
         self._empty_nodes = [key[1:] for key, i in form._empty_nodes if i == self.holder]
         self._index_for: tuple[Column | None, Shape, bool] | None = None
         self._index = torch.empty(0)
+        self._is_whole_column = False
         self._is_served: Tensor | None = None
         self._flags: dict[Key, tuple[Tensor, Tensor]] = {}
 
@@ -80,6 +82,7 @@ class RowReader:
             env, agent = acts.T.nonzero(as_tuple=True)
             self._index, self._flags = env.add(agent, alpha=acts.shape[1]), {}
             self._index_for = (flag, *mode)
+            self._is_whole_column = 1 in acts.shape and len(env) == acts.numel()
         return self._index
 
     def _acts(self, flag: Column | None, key: Key | None, envs: int) -> Tensor:
@@ -111,17 +114,28 @@ class RowReader:
             kept = self._flags.get(key)
             if kept is not None and kept[0] is column:
                 entries[key] = kept[1].clone()
-            elif type(column) is Tensor:
-                entries[key] = rows = take_rows(column.flatten(0, ndim) if ndim else column, index)
+            elif isinstance(column, Tensor):
+                entries[key] = rows = self._taken(column, ndim)
                 if column.dtype is torch.bool:
                     self._flags[key] = column, rows.clone()
-            elif isinstance(column, Tensor):
-                entries[key] = take_steps(column, index, ndim + 1)
             elif (whole := self._stacked(column, key, ndim)) is not None:
                 entries[key] = take_steps(whole, index, ndim + 1)
                 nested.update(_leaves(entries[key], key))
         size = index.shape[0]
         return Rows(self._tensordict(entries, size, form.device), size, entries | nested)
+
+    def _taken(self, column: Tensor, ndim: int) -> Tensor:
+        """A copy of the rows of a column that has `ndim` dims of envs."""
+        if type(column) is not Ragged:
+            rows = column.flatten(0, ndim)
+            if self._is_whole_column:
+                return rows.clone(memory_format=torch.contiguous_format)
+            return take_rows(rows, self._index)
+        if not self._is_whole_column:
+            return column.flatten(0, ndim)[self._index.to(column.device)].contiguous()
+        # Nothing writes into the sizes of lists, so only the items need a copy.
+        sizes = [size.flatten(0, ndim) for size in sizes_of(column)]
+        return packed(items_of(column).clone(), sizes, dims_of(column))
 
     def _stacked(self, column: Objects, key: Key, ndim: int) -> Any:
         """The agents' entries as one; `None` if those that are served have none."""

@@ -1,22 +1,24 @@
 """One policy for an env, from a callable for each agent, kind or group."""
 
 import math
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
 from copy import copy
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from marlspec.data.errors import Code, Key, SpecError
+from marlspec.data.errors import Code, Key, SpecError, show_id
 from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape
 from marlspec.data.step_form import StepForm
-from marlspec.data.steps import Column, Columns, Step, over
+from marlspec.data.steps import Address, Column, Columns, Step, over
 from marlspec.data.values import describe, is_plain, unwrap_objects, wrap_objects
 from marlspec.envs import stepping
+from marlspec.envs.agents import unique_names
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
 from marlspec.envs.kinds import Kind
@@ -26,6 +28,15 @@ from marlspec.policies.outputs import Output, in_form, read_output
 from marlspec.policies.rows import RowReader, columns_of
 
 Forms = dict[Key, RowForm]
+
+
+class _Entry(NamedTuple):
+    """What a kind writes in each step under one of an agent's keys, and where that goes."""
+
+    key: Key
+    form: RowForm
+    address: Address
+    is_next: bool
 
 
 class TeamPolicy(StepPolicy):
@@ -60,8 +71,8 @@ class TeamPolicy(StepPolicy):
 
     Attributes:
         networks: The modules among the callables, and those whose methods are, each once. If the
-            kinds have names it is a `ModuleDict` by the keys of `policies`, so that a `state_dict`
-            goes by name into another team.
+            kinds have names it is a `ModuleDict` by the keys of `policies`, and else a sequence.
+            A `state_dict` of several goes by those keys into another team, whatever its order.
 
     Raises:
         KeyError: If a key is unknown, or an agent has no policy.
@@ -90,7 +101,7 @@ class TeamPolicy(StepPolicy):
     def __getstate__(self) -> dict[str, Any]:
         """A copy assigns the callables again at its first step, as it may be in another env."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_schema": None, "_readers": {}, "_forms": {}}
+        return state | {"_schema": None, "_readers": {}, "_forms": {}, "_entries": {}}
 
     def _for_env(self, env: EnvBase) -> Self:
         twin = copy(self)
@@ -100,12 +111,21 @@ class TeamPolicy(StepPolicy):
     def _require_fit(self, env: EnvBase) -> None:
         if env is self._shared.env:
             return
+        advice = "make a TeamPolicy of the same callables for this env"
         mine, theirs = _named_kinds(self._shared.env), _named_kinds(env)
         if mine and theirs and mine != theirs:
             raise SpecError(
                 f"expected the kinds that the policy was made for, at positions {mine}, found "
-                f"{theirs}: make a TeamPolicy of the same callables for this env"
+                f"{theirs}: {advice}"
             )
+        places = _places(env)
+        for agent, place in _places(self._shared.env).items():
+            if agent in self._policies and places.get(agent) != place:
+                found = f"it at {places[agent]}" if agent in places else "no such agent"
+                raise SpecError(
+                    f"agent {show_id(agent)}: expected it at the group and position that the "
+                    f"policy was made for, {place}, found {found}: {advice}"
+                )
 
     def _assign(self) -> None:
         """Finds each agent's callable, for the env's specs as they are now."""
@@ -117,23 +137,27 @@ class TeamPolicy(StepPolicy):
         if self._form.stacks == schema.form.stacks:
             self._form = schema.form
         self._forms: dict[Kind, Forms] = {kind: {} for kind in assignments}
+        self._entries: dict[Kind, list[_Entry]] = {}
         self._draws = any(each.policy is None for own in assignments.values() for each in own)
 
     def _networks(self) -> nn.Module:
+        names: dict[nn.Module, str] = {}
+        holder = nn.ModuleDict() if self._schema.names else nn.Sequential()
+        for key in sorted(self._policies, key=str):
+            module = _module_of(self._policies[key])
+            if module is not None and module not in names:
+                name = str(key).replace(".", "_")
+                # In a state of `_Networks`, a plain number is a position.
+                if name.isdecimal() and not self._schema.names:
+                    name += "_"
+                while not name or name in names.values() or hasattr(holder, name):
+                    name += "_"
+                names[module] = name
         if self._schema.names:
-            by_name: dict[str, nn.Module] = {}
-            for key in sorted(self._policies, key=str):
-                module = _module_of(self._policies[key])
-                if module is not None and module not in by_name.values():
-                    name = str(key).replace(".", "_")
-                    while not name or name in by_name or hasattr(nn.ModuleDict(), name):
-                        name += "_"
-                    by_name[name] = module
-            return nn.ModuleDict(by_name)
-        # In the agents' order, so that a saved state doesn't depend on the order of the mapping.
+            return nn.ModuleDict({name: module for module, name in names.items()})
         served = [reader.served.policy for own in self._readers.values() for reader in own]
         modules = map(_module_of, [*served, *self._policies.values()])
-        return nn.ModuleList({id(m): m for m in modules if m is not None}.values())
+        return _Networks({names[module]: module for module in modules if module is not None})
 
     def _on_step(self, now: Step) -> Step:
         form = self._form_with(now.form.batch_size)
@@ -142,18 +166,18 @@ class TeamPolicy(StepPolicy):
 
         # Nothing is refused from here on.
         drawn = form.read(stepping.draw(self._shared.env, now)) if self._draws else None
-        shared = _shared_forms(outputs)
-        entries: Columns = {}
+        forms = {own.kind: own.forms for own in outputs}
+        if not self._entries or forms != self._forms:
+            shared = _shared_forms(outputs)
+            self._entries = {own.kind: own.entries(shared[own.kind.path]) for own in outputs}
+            self._forms = forms
+        current: Columns = {}
         following: Columns = {}
         for own in outputs:
-            kind, holder = own.kind, own.holder
-            self._forms[kind] = own.forms
-            for key, column in own.written(shared[kind.path], drawn).items():
-                if key[0] == "next":
-                    following[kind.path + key[1:], holder] = column
-                else:
-                    entries[kind.path + key, holder] = column
-        written = Step(entries, form, Step(following, form) if following else None)
+            for entry in self._entries[own.kind]:
+                columns = following if entry.is_next else current
+                columns[entry.address] = own.column(entry, drawn)
+        written = Step(current, form, Step(following, form) if following else None)
         return written if drawn is None else over(drawn, written)
 
     def _form_for(self, tensordict: TensorDictBase) -> StepForm:
@@ -181,9 +205,33 @@ def _named_kinds(env: EnvBase) -> dict[str, list[int]]:
     return found
 
 
+def _places(env: EnvBase) -> dict[Hashable, tuple[str, int]]:
+    """Each agent's group, and its position there."""
+    groups = unique_names(schema_of(env).groups)
+    return {agent: (group, i) for group, ids in groups.items() for i, agent in enumerate(ids)}
+
+
 def _module_of(policy: AgentPolicy | None) -> nn.Module | None:
     owner = getattr(policy, "__self__", policy)
     return owner if isinstance(owner, nn.Module) else None
+
+
+class _Networks(nn.Sequential):
+    """Modules in the agents' order. A state has them by name, but for one that is alone."""
+
+    def __init__(self, by_name: Mapping[str, nn.Module]) -> None:
+        if len(by_name) == 1:
+            super().__init__(*by_name.values())
+        else:
+            super().__init__(OrderedDict(by_name))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        """A stored state may have them by position."""
+        for position, name in enumerate(self._modules):
+            start = f"{prefix}{position}."
+            for key in [key for key in state if key.startswith(start)]:
+                state[f"{prefix}{name}.{key.removeprefix(start)}"] = state.pop(key)
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class _Shared:
@@ -225,29 +273,26 @@ class _KindOutputs:
         if not self._has_known_forms():
             self._settle_forms()
 
-    def written(self, others: Forms, drawn: Step | None) -> dict[Key, Column]:
-        """All that the kind's agents get.
-
-        Args:
-            others: Entries that other kinds write.
-            drawn: Random actions for all agents.
-        """
-        found: dict[Key, Column] = {}
-        for key, form in self.actions.items():
-            if form.dtype is None:
-                found[key] = self._objects(key, form.shape, drawn)
-            else:
-                found[key] = self._column(key, form, drawn)
+    def entries(self, others: Forms) -> list[_Entry]:
+        """All that the kind's agents get, given the entries that other kinds write."""
+        forms = dict(self.actions)
         for key, form in (others | self.forms).items():
             if key in self.forms or self._has_room_for(key):
-                found[key] = self._column(key, form, None)
-        return found
+                forms[key] = form
+        entries = []
+        for key, form in forms.items():
+            is_next = key[0] == "next"
+            address = self.kind.path + (key[1:] if is_next else key), self.holder
+            entries.append(_Entry(key, form, address, is_next))
+        return entries
 
     def _has_known_forms(self) -> bool:
         for _, output, _ in self._outputs:
             for key, values in output.items():
-                if key not in self.actions and RowForm.of(values) != self.forms.get(key):
-                    return False
+                if key not in self.actions:
+                    form = self.forms.get(key)
+                    if form is None or not form.holds(values):
+                        return False
         return True
 
     def _settle_forms(self) -> None:
@@ -287,17 +332,21 @@ class _KindOutputs:
         own = (*self.forms, *self.actions, *self.given)
         return not any(key[: len(other)] == other[: len(key)] for other in own)
 
-    def _column(self, key: Key, form: RowForm, drawn: Step | None) -> Tensor:
-        """The callables' rows in their places, among random ones, kept ones or zeros."""
+    def column(self, entry: _Entry, drawn: Step | None) -> Column:
+        """The callables' rows in their places, among kept ones, zeros, or actions from `drawn`."""
+        key, form, address, _ = entry
+        if form.dtype is None:
+            return self._objects(key, form.shape, drawn)
         device = self._device or form.device
         new: list[tuple[Tensor, Tensor]] = []
         for index, output, _ in self._outputs:
             if key in output and index.numel() == self._count:
-                return self._as_column(output[key].to(device))
+                rows = output[key]
+                return self._as_column(rows if rows.device == device else rows.to(device))
             if key in output and index.numel():
                 new.append((index, output[key]))
-        if drawn is not None and self._random is not None:
-            everyone = drawn.columns[self.kind.path + key, self.holder]
+        if drawn is not None and self._random is not None and key in self.actions:
+            everyone = drawn.columns[address]
             assert isinstance(everyone, Tensor)
             if self._random.numel() == self._count:
                 return everyone
@@ -317,9 +366,9 @@ class _KindOutputs:
         agents, *envs = self._shape
         if not envs:
             return values
-        if agents == 1:
-            return values.reshape(shape=(*self._shape, *values.shape[1:]))
-        return values.reshape(shape=(*envs, agents, *values.shape[1:])).movedim(len(envs), 0)
+        if agents == len(envs) == 1:
+            return values.unsqueeze(0)
+        return values.reshape(*envs, agents, *values.shape[1:]).movedim(len(envs), 0)
 
     def _objects(self, key: Key, shape: Shape, drawn: Step | None) -> list[Any]:
         """Each agent's non-tensor actions."""

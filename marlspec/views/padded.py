@@ -28,9 +28,8 @@ class Padded:
     Data may have any leading dims and any subset of the keys. A key that the spec lacks is carried
     along. All members must hold it, in one shape and dtype.
 
-    An env's own `"action_mask"` is padded like any other key. That lines up with the attribute
-    `action_mask` for a single index, but not for multi-discrete actions of different sizes: use
-    `ByKind` for those.
+    An env's own `"action_mask"` lines up with the padded action's options, and so with the
+    attribute `action_mask`. For a multi-discrete action, the padding follows each element.
 
     Args:
         stack: A stack of composites. A dense composite is one kind along its last dim.
@@ -70,6 +69,9 @@ class Padded:
         keys = dict.fromkeys(key for kind in team.forms for key in kind.leaves)
         self.spec = self._nested_composites(keys)
         self._paddings = {key: Padding(team, key, value) for key in keys}
+        for key, action in list(self._paddings.items()):
+            if "action" in key and (mask := _mask_key(key)) in keys:
+                self._paddings[mask] = Padding(team, mask, value, action)
         for key, padding in self._paddings.items():
             self.spec[key] = padding.spec
         self._everyone = DenseForm(range(team.shape[team.dim]), self.spec, team.dim)
@@ -178,7 +180,7 @@ class Padded:
                 problem = f"expected dtype {expected} like other members, found {found}"
                 raise fault(key, problem, form.members[:1], Code.DTYPE)
             form.put(whole, axis, part.to(dtype))
-        return whole
+        return padding.to_places(whole)
 
     def _cropped(self, whole: TensorDict, form: DenseForm, above: Key, lead: Shape) -> Entries:
         """One kind's part of the padded entries, without the padding."""
@@ -199,9 +201,15 @@ class Padded:
             elif leaf is None:
                 entries[name] = form.take(entry, axis, entry.shape)
             else:
-                part = form.take(entry, axis, (*lead, *leaf.shape))
-                entries[name] = part.to(leaf.dtype) if self._paddings[key].widened else part
+                padding = self._paddings[key]
+                part = form.take(padding.from_places(entry), axis, (*lead, *leaf.shape))
+                entries[name] = part.to(leaf.dtype) if padding.widened else part
         return entries
+
+
+def _mask_key(action: Key) -> Key:
+    at = action.index("action")
+    return (*action[:at], "action_mask", *action[at + 1 :])
 
 
 def _shapes_in(spec: CompositeSpec, key: Key) -> Iterator[tuple[Key, Shape]]:

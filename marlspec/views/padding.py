@@ -29,6 +29,9 @@ WAY_OUT = "use ByKind or Flat, or leave it out with spec.exclude(key)"
 class Padding:
     """One key of a team at its largest size.
 
+    Args:
+        action: For an env's `"action_mask"`, the padding of the action that it is about.
+
     Attributes:
         owners: The kinds that have the key, each with the spec of its members side by side.
         mask: True on real entries.
@@ -36,7 +39,7 @@ class Padding:
         widened: Whether `spec` has another dtype than the owners, in order to hold `fill`.
     """
 
-    def __init__(self, team: Team, key: Key, value: float) -> None:
+    def __init__(self, team: Team, key: Key, value: float, action: "Padding | None" = None) -> None:
         self.owners: list[tuple[DenseForm, Any]] = [
             (kind, kind.leaves[key]) for kind in team.forms if key in kind.leaves
         ]
@@ -44,6 +47,13 @@ class Padding:
         self._require_alike()
         largest = tuple(map(max, zip(*(leaf.shape for _, leaf in self.owners))))
         self.shape: Shape = spliced(largest, team.dim, team.dim + 1, (team.shape[team.dim],))
+        self._places: Tensor | None = None
+        """Where each entry of the last dim belongs, if the padding isn't all at its end."""
+        options = None if action is None or len(team.forms) == 1 else action.options_masked_by(self)
+        if options is not None:
+            self.shape = tuple(options.shape)
+            if (options[..., 1:] > options[..., :-1]).any():
+                self._places = options.logical_not().byte().argsort(dim=-1, stable=True)
         self.mask = self._spread([torch.tensor(True)] * len(self.owners), False)
         self.is_full = bool(self.mask.all())
         # Padding that read True would make absent options legal and absent agents present.
@@ -66,6 +76,28 @@ class Padding:
         option = torch.arange(len(choice), device=sizes.device) - (sizes.cumsum(0) - sizes)[choice]
         counts = counts.reshape(*self.shape[: counts.ndim - nvec.ndim], len(sizes))
         return option < counts[..., choice]
+
+    def options_masked_by(self, masks: "Padding") -> Tensor | None:
+        """`options`, if each owner of `masks` has there a flag for each option of this key."""
+        options, actions = self.options(), dict(self.owners)
+        if options is None or options.shape[:-1] != masks.shape[:-1]:
+            return None
+        for kind, mask in masks.owners:
+            if kind not in actions or mask.shape[-1] != sum(choices_of(actions[kind]).sizes):
+                return None
+        return options
+
+    def to_places(self, whole: Tensor) -> Tensor:
+        """From data whose padding is all at the end, to the padded form."""
+        if self._places is None:
+            return whole
+        return whole.scatter(-1, self._places.to(whole.device).expand_as(whole), whole)
+
+    def from_places(self, whole: Tensor) -> Tensor:
+        """The inverse of `to_places`."""
+        if self._places is None:
+            return whole
+        return whole.gather(-1, self._places.to(whole.device).expand_as(whole))
 
     def _require_alike(self) -> None:
         def traits(leaf: Leaf) -> dict[str, Any]:
@@ -156,7 +188,7 @@ class Padding:
         whole = torch.full(self.shape, fill, dtype=values[0].dtype, device=self._first.device)
         for (kind, leaf), value in zip(self.owners, values):
             kind.put(whole, self._dim, value.to(whole.device).expand(leaf.shape))
-        return whole
+        return self.to_places(whole)
 
 
 def _bounds(leaf: Any) -> tuple[Tensor, Tensor]:

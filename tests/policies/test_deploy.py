@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 from mpe2 import simple_speaker_listener_v4
 
 import marlspec as ms
+from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
 from tests.envs.test_paths import Squad, squad, squads
 from tests.envs.toys import Counting
+from tests.policies.test_team_policy import LISTER, for_each_item
 
 Floats = ms.UnboundedContinuousTensorSpec
 
@@ -182,11 +184,67 @@ def test_envs_that_cannot_be_deployed(make, message):
         ms.deploy(make(), lambda td: td)
 
 
-def test_playing_by_turns_what_was_trained_in_parallel_gets_a_warning():
+def test_playing_by_turns_what_was_trained_in_parallel_is_refused():
     env = ms.from_pettingzoo("mpe2.simple_speaker_listener_v4")
     agent = ms.deploy(env, ms.TeamPolicy(env, {"agents": None}))
     speaker, listener = ({name: seen} for name, seen in env.unwrapped.reset()[0].items())
     agent(speaker)
     agent(listener)
-    with pytest.warns(UserWarning, match="starts a new life"):
+    with pytest.raises(ms.SpecError, match=r"'speaker_0' comes back.*acting=raw.agents"):
         agent(speaker)
+    assert list(agent(speaker, acting=list(speaker))) == ["speaker_0"]
+
+
+@pytest.mark.parametrize("form", [Together, InTurns])
+@pytest.mark.parametrize("masks", ["info", "observation"])
+def test_masks_in_the_infos_cannot_be_left_out(form, masks):
+    env, raw = ms.from_pettingzoo(form(masks=masks)), Together(masks=masks)
+    policy = ms.TeamPolicy(env, {"agents": lambda rows: rows["action_mask"].int().argmax(-1)})
+    agent = ms.deploy(env, policy)
+    for seed in range(4):
+        agent.reset()
+        observations, infos = raw.reset(seed=seed)
+        seen, told = {"a_0": observations["a_0"]}, {"a_0": infos["a_0"]}
+        if masks == "info":
+            for wrong in None, told["a_0"]:
+                with pytest.raises(ms.SpecError, match=r"'a_0', key 'action_mask'.*infos"):
+                    agent(seen, wrong)
+        mask = (told if masks == "info" else seen)["a_0"]["action_mask"]
+        assert agent(seen, told if masks == "info" else None) == {"a_0": mask.argmax()}
+
+
+def test_infos_that_the_policy_could_read_cannot_be_left_out():
+    info = ms.CompositeSpec(goal=ms.DiscreteTensorSpec(3))
+    env = ms.from_pettingzoo(Together(tell=lambda *_: {"goal": 2}), info=info)
+    agent = ms.deploy(env, ms.TeamPolicy(env, {"agents": lambda rows: rows["info", "goal"]}))
+    observations, infos = env.unwrapped.reset()
+    with pytest.raises(ms.SpecError, match=r"key 'info'.*no infos"):
+        agent(observations)
+    assert agent(observations, infos) == {"a_0": 2, "a_1": 2}
+
+
+@pytest.mark.parametrize("space", [box(1, 2), gymnasium.spaces.Sequence(box(2), stack=True)])
+def test_no_agent_acts_on_nan(space):
+    env = ms.from_pettingzoo(Together(Role(space), Role(space)))
+    policy = ms.TeamPolicy(env, {"agents": lambda rows: [1] * len(rows)})
+    agent = ms.deploy(env, policy)
+    good = {"a_0": np.float32([[1, 1]]), "a_1": np.float32([[1, 1]])}
+    bad = good | {"a_1": np.float32([[1, np.nan]])}
+    with pytest.raises(ms.SpecError, match=r"'a_1', key 'observation'.*NaN"):
+        agent(bad)
+    agent.reset()
+    agent(good)
+    assert agent(bad, acting=["a_0"]) == {"a_0": 1}
+
+
+def test_a_transform_may_replace_nan():
+    env = ms.TransformedEnv(ms.from_pettingzoo(Together(Role())), ms.Apply(torch.nan_to_num))
+    agent = ms.deploy(env, ms.TeamPolicy(env, {"agents": lambda rows: rows["observation"].sum(1)}))
+    assert agent({"a_0": np.float32([2, np.nan])}) == {"a_0": 2}
+
+
+def test_an_action_for_each_item():
+    env = ms.from_pettingzoo(Together(LISTER, LISTER))
+    agent = ms.deploy(env, ms.TeamPolicy(env, {"agents": for_each_item}))
+    actions = agent({"a_0": np.float32([[1, 0], [1, 1], [3, 0]]), "a_1": np.zeros((0, 2))})
+    assert {name: own.tolist() for name, own in actions.items()} == {"a_0": [1, 2, 0], "a_1": []}

@@ -467,6 +467,66 @@ def test_modules_are_held_once_and_a_copy_shares_the_env():
     assert torch.equal(*actions)
 
 
+@pytest.mark.parametrize("ids", [["cat", "dog"], [1, 0]])
+def test_a_state_goes_by_id_and_a_stored_one_by_position(ids):
+    def policy(order):
+        nets = {agent: Net(2, 3) for agent in order}
+        env = ms.from_pettingzoo(Together(ids=order))
+        return nets, nn.ModuleDict({"team": ms.TeamPolicy(env, nets)})
+
+    (saved, first), (loaded, second) = policy(ids), policy(ids[::-1])
+    second.load_state_dict(first.state_dict())
+    assert all(loaded[agent].weight.equal(saved[agent].weight) for agent in ids)
+    stored = {
+        "team.networks.0.weight": torch.zeros(3, 2),
+        "team.networks.0.bias": torch.zeros(3),
+        "team.networks.1.weight": torch.ones(3, 2),
+        "team.networks.1.bias": torch.ones(3),
+    }
+    first.load_state_dict(stored)
+    assert [saved[agent].bias.sum() for agent in ids] == [0, 3]
+    assert "team.networks.0.bias" in stored and first["team"].networks[1] is saved[ids[1]]
+
+
+def test_a_lone_network_loads_under_any_key():
+    first, second = (
+        ms.TeamPolicy(toy(), {"agents": None, key: Net(2, 3)}) for key in ("a_0", "a_1")
+    )
+    second.load_state_dict(first.state_dict())
+    assert second.networks[0].weight.equal(first.networks[0].weight)
+
+
+@pytest.mark.parametrize(
+    "ids, found", [(["dog", "cat"], r"it at \('agents', 1\)"), (["owl", "dog"], "no such agent")]
+)
+def test_a_policy_by_id_drives_no_other_agent(ids, found):
+    def team(ids):
+        return ms.from_pettingzoo(Together(ids=ids))
+
+    policy = ms.TeamPolicy(team(["cat", "dog"]), {"cat": constant(1), "agents": constant(2)})
+    with pytest.raises(ms.SpecError, match=f"agent 'cat'.*found {found}"):
+        team(ids).rollout(1, policy)
+    assert team(["cat", "owl"]).rollout(1, policy)["agents", "action"].tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("form", [Together, InTurns])
+@pytest.mark.parametrize("envs", [0, 2])
+def test_each_item_of_a_list_obeys_the_mask(form, envs):
+    raws = [form(LISTER, LISTER, masks="info") for _ in range(envs or 1)]
+    env = vector(*map(ms.from_pettingzoo, raws)) if envs else ms.from_pettingzoo(raws[0])
+
+    def playing(pick):
+        def act(rows):
+            return [[mask.argmax(), pick(mask)] for mask in rows["action_mask"].int()]
+
+        env.set_seed(0)
+        return next(iter(env.batches(6, ms.TeamPolicy(env, {"agents": act}))))
+
+    assert playing(torch.argmax)["agents", "action"].values().any()
+    with pytest.raises(ms.SpecError, match=r"action_mask allows, found \d at \[1\]"):
+        playing(torch.argmin)
+
+
 @pytest.mark.parametrize(
     "policies, error, message",
     [

@@ -138,3 +138,23 @@ def test_options_may_lie_along_the_agents_dim():
     spec = ms.CompositeSpec(leader=ms.OneHotDiscreteTensorSpec(3), shape=(3,))
     view, data = ms.Padded(spec), spec.rand((2,))
     assert_same(view.inverse(view(data)), data)
+
+
+@pytest.mark.parametrize("nvecs", [([2, 3], [3, 3]), ([2, 3], [3, 2]), ([1], [2, 1, 2], [1])])
+@pytest.mark.parametrize("value", [0, 4])
+def test_an_envs_mask_lines_up_with_the_padded_options(nvecs, value):
+    def agent(nvec):
+        mask = ms.BinaryDiscreteTensorSpec(sum(nvec), dtype=torch.bool)
+        return ms.CompositeSpec(action=ms.MultiDiscreteTensorSpec(nvec), action_mask=mask)
+
+    team = torch.stack([agent(nvec) for nvec in nvecs])
+    view, data = ms.Padded(team, value), team.rand((8,))
+    dense = view(data)
+    elements = dense["action_mask"].split(view.spec["action"].nvec.reshape(-1).tolist(), -1)
+    for i, nvec in enumerate(nvecs):
+        own = data[:, i]["action_mask"]
+        for padded, real in zip(elements, own.split(nvec, -1)):
+            assert padded[:, i, : real.shape[1]].equal(real)
+        assert dense["action_mask"][:, i].sum() == own.sum()
+        assert view.inverse(dense)[:, i]["action_mask"].equal(own)
+    assert view.mask["action_mask"].equal(view.action_mask["action"]) and view.spec.is_in(dense)

@@ -1,6 +1,5 @@
 """An adapted env without its raw env, for a deployed policy: the caller brings the observations."""
 
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,11 +18,6 @@ from marlspec.envs.buffered import StandIn
 from marlspec.envs.sampling import Samplers
 from marlspec.envs.schema import Schema
 from marlspec.specs.composite import CompositeSpec
-
-_CAME_BACK = (
-    "an agent comes back, and as the policy was trained in a Parallel env, that starts a new life: "
-    "pass acting=raw.agents if it is one; to play by turns, train in the env's turn-based form"
-)
 
 
 class Blueprint(NamedTuple):
@@ -91,10 +85,16 @@ class AdaptedStandIn(StandIn):
         movers = self._checked(observations, infos, acting)
         present = movers if self._plan.all_act else list(self._plan.spaces)
         staying = set(present)
+        if acting is None and not is_first and self._gone & staying:
+            raise SpecError(
+                f"{show_some([agent for agent in movers if agent in self._gone])} comes back, "
+                "which starts a new life, as the policy was trained in a Parallel env: pass "
+                "acting=raw.agents if it is one; to play by turns, train in the turn-based form"
+            )
         left = [] if is_first else [agent for agent in self._present if agent not in staying]
         seen = {agent: observations[agent] for agent in (*present, *left) if agent in observations}
         ended = dict.fromkeys(left, True)
-        infos = self._plan.infos_by_agent(infos) if infos else {}
+        infos = self._infos(infos, {agent: observations[agent] for agent in movers})
         self._driver.raw_step = RawStep(seen, infos, {}, ended, {}, present, movers, left)
         if is_first:
             if not movers:
@@ -104,8 +104,6 @@ class AdaptedStandIn(StandIn):
             self._batch.step([0], {0: {}})
         self._present = present
         self._gone = set() if is_first else self._gone.union(left)
-        if acting is None and self._gone & staying:
-            warnings.warn(_CAME_BACK, stacklevel=4)
         self._edits()
         return self._result(self._served.at_step, anew=is_first)
 
@@ -131,6 +129,24 @@ class AdaptedStandIn(StandIn):
                 problem = "expected one for an agent who acts, found it missing"
                 raise SpecError(f"agent {show_id(agent)}, key 'observation': {problem}")
         return movers
+
+    def _infos(self, infos: Any, movers: Mapping[Hashable, Any]) -> Mapping[Any, Any]:
+        """The infos by agent. They may be left out only if the `movers` took nothing from them."""
+        by_agent = self._plan.infos_by_agent(infos) if infos else {}
+        if infos is not None and "action_mask" not in by_agent:
+            return by_agent
+        for kind in self._game.kind_writers:
+            for slot in (slot for slot in kind.slots if slot.name in movers):
+                needed = {key[0] for key in kind.targets} & {"action_mask", "info"}
+                if slot.codecs.sees_mask or slot.codecs.wraps(movers[slot.name]):
+                    needed.discard("action_mask")
+                if needed:
+                    found = "no infos" if infos is None else "one agent's info"
+                    raise SpecError(
+                        f"agent {show_id(slot.name)}, key {min(needed)!r}: expected it in the "
+                        f"infos, as in training, found {found}: pass the raw env's infos, by agent"
+                    )
+        return by_agent
 
     def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
         """`_see` has filled the buffer."""
