@@ -77,7 +77,12 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def act(self, kind, rows, greedy):
-        return self.head(kind, rows).mode if greedy else self.head(kind, rows).sample()
+        head = self.head(kind, rows)
+        if greedy:
+            return head.mode
+        # Kept now, since with --prefetch the actor changes before it learns from this step.
+        action = head.sample()
+        return {"action": action, "log_prob": head.log_prob(action)}
 
     def policies(self, greedy):
         return {kind: partial(self.act, kind, greedy=greedy) for kind in self.actors}
@@ -113,8 +118,6 @@ def learn(model, optimiser, data, speakers):
         data["agents"].update({"gain": advantage, "valid": valid})
         kinds, seen = model.view(data["agents"]).flatten(0, 1), seen.flatten(0, 1)
         target, valid = target.flatten(0, 1), valid.flatten(0, 1)
-        for kind, rows in kinds.items():
-            rows["log_prob"] = model.head(kind, rows).log_prob(rows["action"])
 
     for _ in range(EPOCHS):
         for steps in torch.randperm(len(seen)).chunk(math.ceil(len(seen) / MINIBATCH)):
@@ -152,7 +155,7 @@ def train(model, envs, args, progress):
     task = progress.add_task("training", total=args.steps, completed=steps)
     horizon = max(MIN_HORIZON, math.ceil(min(BATCH_STEPS, args.steps) / args.envs))
     policy = ms.TeamPolicy(envs, model.policies(greedy=False))
-    batches = envs.batches(horizon, policy, in_workers=args.in_workers)
+    batches = envs.batches(horizon, policy, in_workers=args.in_workers, prefetch=args.prefetch)
     while steps < args.steps:
         data = next(batches)[:, : math.ceil((args.steps - steps) / args.envs)]
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - steps / args.steps)
@@ -201,6 +204,7 @@ def parse_args():
     add("--out", type=Path, default=Path("runs/mappo"), help="folder for the results")
     add("--engine", choices=ENGINES, default="serial", help="where PettingZoo envs run")
     add("--in-workers", action="store_true", help="run the policy where the envs run")
+    add("--prefetch", action="store_true", help="collect the next batch during each update")
     add("--envs", type=int, default=20, help="envs to collect from")
     add("--episodes", type=int, default=200, help="episodes of each evaluation")
     add("--shared", action="store_true", help="one padded actor for all agents, not one per kind")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -13,6 +14,7 @@ from marlspec.data.shapes import ShapeLike, as_shape
 from marlspec.data.steps import Step
 from marlspec.data.values import describe, is_node
 from marlspec.envs import agents, checkpoints, stepping
+from marlspec.envs.batches import Batches
 from marlspec.envs.checkpoints import State
 from marlspec.envs.devices import default_specs, device_of_leaves, generator_on
 from marlspec.envs.episodes import MAX_STEPS, play_episodes
@@ -114,6 +116,10 @@ class EnvBase(ABC):
     _findings: list[Finding] | None = None
     _latest_data: Step | None = None
     """What the latest `reset` returned, or the latest `step` put under `"next"`."""
+    _one_thread: AbstractContextManager[None] = nullcontext()
+    """The innermost env's is held by whatever moves it or reads its state."""
+    _batch_ahead: object = None
+    """In the innermost env, stands for a prefetched batch until that is discarded."""
 
     def __init__(self, batch_size: ShapeLike = (), device: Device | None = None) -> None:
         self.batch_size = as_shape(batch_size)
@@ -272,7 +278,8 @@ class EnvBase(ABC):
             ValueError: The seed doesn't fit 64 bits.
         """
         seed = read_seed(seed)
-        with nesting(self._generator) as depth:
+        with self._innermost()._one_thread, nesting(self._generator) as depth:
+            self._discard_batch()
             self._seed_generators(seed, depth)
             self._inside(self._set_seed, seed)
 
@@ -293,10 +300,11 @@ class EnvBase(ABC):
             seed: Given to `set_seed` first.
             options: For the env, as `reset_options`.
         """
-        if seed is not None:
-            self.set_seed(seed)
-        given = None if tensordict is None else self._schema.form.split(tensordict)
-        return stepping.plain_start(self, given, options).tensordict()
+        with self._innermost()._one_thread:
+            if seed is not None:
+                self.set_seed(seed)
+            given = None if tensordict is None else self._schema.form.split(tensordict)
+            return stepping.plain_start(self, given, options).tensordict()
 
     @built_in
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
@@ -312,13 +320,14 @@ class EnvBase(ABC):
         if not is_node(tensordict):
             raise TypeError(f"expected a tensordict with the actions, found {describe(tensordict)}")
         form = self._schema.form
-        if stepping.is_built_in(self, "_step"):
-            now = form.split(tensordict, self._names_read())
-            after = stepping.plain_advance(self, now)
-        else:
-            result = stepping.result_of(self, "_step", tensordict)
-            written = form.split(tensordict.select("next", strict=False))
-            after = stepping.with_written(self, written, result)
+        with self._innermost()._one_thread:
+            if stepping.is_built_in(self, "_step"):
+                now = form.split(tensordict, self._names_read())
+                after = stepping.plain_advance(self, now)
+            else:
+                result = stepping.result_of(self, "_step", tensordict)
+                written = form.split(tensordict.select("next", strict=False))
+                after = stepping.with_written(self, written, result)
         return tensordict.set("next", after.tensordict())
 
     @built_in
@@ -397,7 +406,9 @@ class EnvBase(ABC):
         loop = Loop(
             self, policy, Plan(max_steps, not break_when_any_done, return_contiguous, options)
         )
-        recording, _ = loop.run(loop.start(tensordict) if auto_reset else loop.resume(tensordict))
+        with self._innermost()._one_thread:
+            first = loop.start(tensordict) if auto_reset else loop.resume(tensordict)
+            recording, _ = loop.run(first)
         return recording.finish()
 
     def batches(
@@ -408,6 +419,7 @@ class EnvBase(ABC):
         return_contiguous: bool = True,
         options: dict[str, Any] | None = None,
         in_workers: bool = False,
+        prefetch: bool = False,
     ) -> Iterator[TensorDictBase]:
         """Consecutive rollouts of `steps` steps each, without end. The others are as for `rollout`.
 
@@ -422,15 +434,25 @@ class EnvBase(ABC):
         its own envs, with its own copy of the policy and of the transforms around the vector. Any
         other env then collects in this process. Either way the data has no gradients.
 
-        - Before each batch the workers get the policy as it is then. What it changes in itself
-          there is lost. Where it refers to the env or its transforms, it finds the worker's.
-        - Each worker's `generator`, and torch's global one, is seeded from this env's `generator`
-          for each batch. So a run repeats for the same seed and number of workers.
-        - Each batch starts from this env's running statistics, and adds the workers' to them.
-        - Each call copies the transforms afresh. Their other state then stays in the workers, so
-          this env needs a `reset` before a `step`, after which these batches raise.
-          A later change to a transform doesn't reach them, and gets a warning.
-        - A batch may take `timeout` seconds for each of its steps.
+        - Before each batch the workers get the policy and the transforms as they are then, with
+          the globals and class attributes of your own modules, and tensordict's interaction type.
+          Where they refer to the env or its transforms, they find the worker's.
+        - Each random generator that they hold, the global ones and the worker's `generator` are
+          seeded from this env's `generator` for each worker and batch. So a run repeats for the
+          same seed and number of workers.
+        - Each batch starts from this env's running statistics, and adds the workers' to them. A
+          worker's change to a parameter, a buffer or another transform's `state_dict` is an error.
+          Its changes to other attributes and to globals don't come back.
+        - The episodes are the workers', so this env needs a `reset` before a `step`.
+
+        With `prefetch`, each batch starts just before the one before it is handed over, with the
+        policy and the statistics as they are then. So the data is one update behind, and has no
+        gradients. With `in_workers` the workers collect while you learn; otherwise the same data
+        is collected early. `state_dict` and `call` wait for that batch, and keep it. `set_seed`,
+        `reset`, `step`, `load_state_dict` and a new `batches` discard it, and the next batch then
+        starts with a reset. `close` doesn't wait.
+
+        After an error you may ask for another batch. If any env had moved, it starts with a reset.
 
         Raises:
             TypeError: With `in_workers`, if the policy or a transform can't be pickled or is on
@@ -442,7 +464,10 @@ class EnvBase(ABC):
         [[False, False], [True, False]]
         """
         loop = Loop(self, policy, Plan(steps, True, return_contiguous, options))
-        return self._innermost()._batches_in_workers(self, loop) if in_workers else loop.rollouts()
+        with self._innermost()._one_thread:
+            batches = self._innermost()._make_batches(self, loop, in_workers, prefetch)
+            self._discard_batch()
+        return batches
 
     def episodes(
         self,
@@ -472,7 +497,8 @@ class EnvBase(ABC):
         >>> games["next", "done"].sum((1, 2)).tolist(), games.names
         ([1, 1, 1, 1], [None, 'time'])
         """
-        return play_episodes(self, n, policy, max_steps, options)
+        with self._innermost()._one_thread:
+            return play_episodes(self, n, policy, max_steps, options)
 
     # Checkpoints
 
@@ -481,6 +507,7 @@ class EnvBase(ABC):
 
         A new env that loads it gives, from its next `reset()`, what this one gives from its next,
         if this one was seeded and draws only from its seeds. The running episode isn't kept.
+        After a failure has closed a vector, it is the state after the last whole batch.
 
         To keep more, such as a curriculum's level, override this and `load_state_dict`, and add
         entries to the dict that `super()` gives.
@@ -492,7 +519,9 @@ class EnvBase(ABC):
         >>> (env.rollout(3) == twin.rollout(3)).all()
         True
         """
-        return checkpoints.state_of(self)
+        with self._innermost()._one_thread:
+            self._innermost()._wait_for_batch()
+            return checkpoints.state_of(self)
 
     def load_state_dict(self, state: State) -> None:
         """Takes what `state_dict` gave. Call `reset`, or start a rollout, afterwards.
@@ -500,7 +529,10 @@ class EnvBase(ABC):
         Raises:
             SpecError: The state is that of an env with other specs or transforms. Nothing changes.
         """
-        checkpoints.load(self, state)
+        with self._innermost()._one_thread:
+            self._innermost()._wait_for_batch()
+            checkpoints.load(self, state)
+            self._discard_batch()
 
     def __repr__(self) -> str:
         if "_specs" not in vars(self):
@@ -554,13 +586,20 @@ class EnvBase(ABC):
         """An input with what it lacks of the latest result, if the env depends on that."""
         return now
 
-    def _batches_in_workers(self, env: "EnvBase", loop: Loop) -> Iterator[TensorDictBase]:
+    def _make_batches(
+        self, env: "EnvBase", loop: Loop, in_workers: bool, prefetch: bool
+    ) -> Batches:
         """The batches of `env`, whose innermost env this is. Without workers they are made here."""
-        batches = loop.rollouts()
-        while True:
-            with torch.no_grad():
-                batch = next(batches)
-            yield batch
+        return Batches(env, loop, prefetch, keeps_gradients=not (in_workers or prefetch))
+
+    def _wait_for_batch(self) -> None:  # noqa: B027
+        """Returns when no batch is running in workers. Its failure is left to its iterator."""
+
+    def _discard_batch(self) -> None:
+        """Ends a prefetched batch, which then isn't handed over."""
+        base = self._innermost()
+        base._wait_for_batch()
+        base._batch_ahead = None
 
     def _take_specs(self, specs: CompositeSpec) -> None:
         """Puts these in place of all five specs."""

@@ -131,6 +131,11 @@ class Loop:
             now = given.without(frozenset({NEXT}))
         return self._restarted(now, schema.finished(now) if self.plan.restart else None, given.next)
 
+    def following(self, last: Transition) -> Step:
+        """The input of the step after `last`. The envs that it has finished start again."""
+        now = stepping.carry(self._env, last.now, last.after)
+        return self._restarted(now, last.finished, last.now.next)
+
     def steps(self, now: Step, ends: Ends | None = None) -> Iterator[Transition]:
         """The steps from `now` on, without end. An env restarts when the next step is asked for."""
         env, schema, act = self._env, self._env._schema, actor(self._env, self.policy)
@@ -138,8 +143,9 @@ class Loop:
             now = schema.form.read(act(now))
             after = schema.form.read(stepping.advance(env, now))
             after, finished = (after, schema.finished(after)) if ends is None else ends(after)
-            yield Transition(now, after, finished)
-            now = self._restarted(stepping.carry(env, now, after), finished, now.next)
+            last = Transition(now, after, finished)
+            yield last
+            now = self.following(last)
 
     def run(
         self, now: Step, on_step: Callable[[Step], None] | None = None

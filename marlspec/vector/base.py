@@ -14,6 +14,7 @@ from marlspec.data.errors import SpecError, show_lines
 from marlspec.data.steps import Step
 from marlspec.envs.agents import kind_names
 from marlspec.envs.base import EnvBase, overrides
+from marlspec.envs.batches import OneThread
 from marlspec.envs.buffered import BufferEnv, StandIn
 from marlspec.envs.checkpoints import State
 from marlspec.envs.edits import Edits
@@ -35,8 +36,8 @@ class VectorEnv(BufferEnv):
     """`n` envs with equal specs as one of batch size `(n,)`. An engine says where they run."""
 
     _closed = False
-    _collecting: object = None
-    """Stands for the batches whose episodes are running in the workers, if any are."""
+    _failure: BaseException | None = None
+    """What closed it, unless the caller did."""
 
     @abstractmethod
     def _command(self, name: str, *arguments: Any) -> list[Any]:
@@ -55,6 +56,7 @@ class VectorEnv(BufferEnv):
         first = _agreed(descriptions)
         count = sum(map(len, descriptions))
         EnvBase.__init__(self, count, first.specs.device)  # The envs have chosen the device.
+        self._one_thread = OneThread()
         self._specs, self._samplers = first.specs.expand(count), first.samplers
         self.groups, self.kinds = first.groups, first.kinds
         self._follow_leaves()
@@ -101,12 +103,15 @@ class VectorEnv(BufferEnv):
             self._release()
 
     def _require_open(self) -> None:
+        """Also waits for a running batch, whose workers use the buffers."""
+        self._wait_for_batch()
         if self._closed:
-            raise RuntimeError(f"this {type(self).__name__} is closed")
+            raise RuntimeError(f"this {type(self).__name__} is closed") from self._failure
 
     def _call(self, name: str, *arguments: Any) -> list[Any]:
-        self._require_open()
-        return self._command(name, *arguments)
+        with self._one_thread:
+            self._require_open()
+            return self._command(name, *arguments)
 
     def _stand_in_maker(self) -> Callable[[], StandIn]:
         if isinstance(self._stand_in, str):
@@ -132,7 +137,7 @@ class VectorEnv(BufferEnv):
                 raise SpecError(refusal)
 
     def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
-        self._running, self._collecting = False, None
+        self._running = False
         self._call("reset", None if which is None else which.tolist(), options, given)
         self._ran()
 

@@ -157,14 +157,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = self._by_value_if_the_users(function)
         if reduced is NotImplemented:
             return reduced
-        _, (code, *_, closure), (attributes, slots), *rest = reduced
+        _, (code, *_, closure), state, _, _, fill = reduced
+        slots = state[1]
         home = function.__globals__.get("__name__", "")
         if getattr(sys.modules.get(home), "__dict__", None) is not function.__globals__:
             home = f"{home}_{id(function.__globals__)}"
         elif not _is_the_users(home):
             # Such as the wrapper that a library's decorator makes.
             slots["__globals__"] = {}
-            return _library_function, (code, sys.modules[home], closure), reduced[2], *rest
+            return _library_function, (code, sys.modules[home], closure), state, None, None, fill
         own, package = slots["__globals__"], function.__globals__.get("__package__")
         own.pop("__name__", None)
         self.globals |= {f"{home}.{name}": value for name, value in own.items()}
@@ -172,7 +173,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._names |= names
         imported = [sys.modules[name] for name in imports if _is_the_users(name)]
         arguments = code, home, package, closure, imported
-        return _users_function, arguments, (attributes, slots), *rest
+        return _users_function, arguments, state, None, None, partial(_fill_function, fill)
 
     def _class(self, cls: type) -> Any:
         reduced = self._by_value_if_the_users(cls)
@@ -194,7 +195,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
     def _attributes_to_send(self) -> Iterator[tuple[ModuleType, str, object]]:
-        """Only those that some code names, as a module may also hold a logger or a replay buffer."""
+        """Only those that some code names, as a module may also hold a log or a replay buffer."""
         for module, unsent in self._modules.items():
             for name in sorted(unsent & self._names):
                 unsent.remove(name)
@@ -311,13 +312,21 @@ def _import(
     return _copy_of(whole if fromlist else whole.partition(".")[0])
 
 
+_BUILTINS = vars(builtins) | {"__import__": _import}
+
+
 def _users_function(
     code: CodeType, home: str, package: str | None, closure: Any, imported: list[ModuleType]
 ) -> FunctionType:
+    """The `imported` modules are here only so that they travel."""
     scope = vars(_copy_of(home))
-    own_builtins = vars(builtins) | {"__import__": _import} if imported else vars(builtins)
-    scope.update(__package__=package, __builtins__=own_builtins)
+    scope.update(__package__=package, __builtins__=_BUILTINS)
     return FunctionType(_first_copy(code, home), scope, closure=closure)
+
+
+def _fill_function(fill: Callable[..., None], function: FunctionType, state: object) -> None:
+    fill(function, state)
+    function.__globals__["__builtins__"] = _BUILTINS  # cloudpickle has put its own there.
 
 
 def _library_function(code: CodeType, home: ModuleType, closure: Any) -> FunctionType:

@@ -4,15 +4,17 @@ import pickle
 import sys
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from tensordict import TensorDictBase
 
 from marlspec.data.buffer import Buffer
 from marlspec.envs.base import EnvBase
+from marlspec.envs.batches import Batches
+from marlspec.envs.checkpoints import State
 from marlspec.envs.findings import EnvFailure
 from marlspec.envs.loop import Loop
 from marlspec.envs.schema import Schema
@@ -25,9 +27,9 @@ from marlspec.vector.base import (
     show_envs,
     split_envs,
 )
-from marlspec.vector.collecting import batches_in_workers
+from marlspec.vector.collecting import BatchesInWorkers, BatchesOfSteps
 from marlspec.vector.pickling import dumps
-from marlspec.vector.serialization import SentBuffer
+from marlspec.vector.serialization import SentBuffer, unpacked_states
 from marlspec.vector.supervisor import GRACE
 from marlspec.vector.worker import Settings, Warned
 
@@ -39,6 +41,14 @@ class RemoteEnv(VectorEnv):
     """A vector whose envs live in workers. Any failure of one closes it."""
 
     _shares_memory: bool
+    _collecting: object = None
+    """Stands for the batches whose episodes are running in the workers, if any are."""
+    _finish_batch: Callable[[], None] | None = None
+    """While a batch is running in the workers, what takes their replies."""
+    _states: list[bytes]
+    """Each worker's envs' states, as of the latest whole batch, seeding, load or `state_dict`."""
+    _has_moved = False
+    """Whether the caller has changed the envs since then, other than by a batch that was lost."""
 
     def __init__(
         self,
@@ -64,6 +74,7 @@ class RemoteEnv(VectorEnv):
             given = [(path, settings, *own) for own in zip(pickles, self._spans)]
             timeout = self._timeout and self._timeout + STARTUP_ALLOWANCE
             self._set_up(self._ask_each("start", given, timeout))
+            self._keep_states()
         except BaseException:
             self.close()
             raise
@@ -109,6 +120,10 @@ class RemoteEnv(VectorEnv):
         return buffers
 
     def _command(self, name: str, *arguments: Any) -> list[Any]:
+        if name == "reset":
+            self._collecting = None
+        if name in ("step", "reset", "call"):
+            self._has_moved = True
         if name not in ("step", "reset"):
             requests = [dumps((name, arguments, []))] * len(self._spans)
         elif not self._sends_buffers:
@@ -128,21 +143,68 @@ class RemoteEnv(VectorEnv):
         wanted = [columns, written] if written else [columns] if columns else []
         return [SentBuffer.of(v, c, self._shares_memory) for v, c in zip(views, wanted)]
 
-    def _batches_in_workers(self, env: EnvBase, loop: Loop) -> Iterator[TensorDictBase]:
-        self._require_open()
-        return batches_in_workers(env, self, loop.policy, loop.plan)
+    def _set_seed(self, seed: int) -> None:
+        super()._set_seed(seed)
+        self._keep_states()
 
-    def _ask_each(self, name: str, arguments: Sequence[Any], timeout: float | None) -> list[Any]:
+    def _own_state(self) -> State:
+        if not self._closed:
+            # A worker that is found lost here has cost nothing yet. The next use raises its error.
+            with suppress(RuntimeError, TimeoutError):
+                self._keep_states()
+        elif self._has_moved and self._failure is None:
+            self._require_open()
+        return {"envs": [state for own in self._states for state in unpacked_states(own)]}
+
+    def _load_own(self, state: State) -> None:
+        super()._load_own(state)
+        self._keep_states()
+
+    def _keep_states(self) -> None:
+        self._states, self._has_moved = self._call("packed_states"), False
+
+    def _make_batches(self, env: EnvBase, loop: Loop, in_workers: bool, prefetch: bool) -> Batches:
+        if in_workers:
+            self._require_open()
+            return BatchesInWorkers(env, self, loop, prefetch)
+        return BatchesOfSteps(env, self, loop, prefetch)
+
+    def _wait_for_batch(self) -> None:
+        finish, self._finish_batch = self._finish_batch, None
+        if finish is not None:
+            finish()
+
+    def close(self) -> None:
+        super().close()
+        self._wait_for_batch()  # With the workers gone, it only marks the batch as lost.
+
+    def _ask_each(
+        self, name: str, arguments: Sequence[Any], timeout: float | None, common: bytes = b""
+    ) -> list[Any]:
         """Calls a method of each worker, with arguments of its own."""
-        self._require_open()
-        return self._ask([dumps((name, own, [])) for own in arguments], timeout)
+        self._request([dumps((name, own, [])) for own in arguments], timeout, common)
+        return self._results(timeout)
 
     def _ask(self, requests: list[bytes], timeout: float | None) -> list[Any]:
-        results: list[Any] = [None] * len(requests)
-        warned: list[Warned] = []
+        self._request(requests, timeout)
+        return self._results(timeout)
+
+    def _request(self, requests: list[bytes], timeout: float | None, common: bytes = b"") -> None:
+        """The first half of `_ask`."""
+        self._require_open()
         self._in_step = False
         try:
-            self._send(requests, b"", timeout)
+            self._send(requests, common, timeout)
+        except BaseException as error:
+            self._fail(error)
+            raise
+
+    def _results(self, timeout: float | None) -> list[Any]:
+        """The second half."""
+        self._require_open()
+        results: list[Any] = [None] * len(self._spans)
+        warned: list[Warned] = []
+        try:
             for i, reply in self._receive(timeout):
                 if reply:
                     succeeded, results[i], buffer, news = pickle.loads(reply)
@@ -154,14 +216,19 @@ class RemoteEnv(VectorEnv):
                     if buffer is not None:
                         buffer.write_to(self._views[i][0])
             self._in_step = True
-        except BaseException:
-            # Ctrl-C too: with replies still on their way, no later command could be trusted.
-            self.close()
+        except BaseException as error:
+            self._fail(error)
             raise
         finally:
             for warning in warned:
                 warnings.warn_explicit(*warning, registry=self._warned)
         return results
+
+    def _fail(self, error: BaseException) -> None:
+        """For Ctrl-C too: with replies still on their way, no later command could be trusted."""
+        # The error itself would keep the buffers alive, through its traceback.
+        self._failure = RuntimeError(f"it was closed by {type(error).__name__}: {error}")
+        self.close()
 
     def _release(self) -> None:
         if not self._end_workers(CLOSING_ALLOWANCE if self._in_step else GRACE) and self._in_step:

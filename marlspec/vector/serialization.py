@@ -1,8 +1,11 @@
-"""The data that travels between a vector and its workers: buffers and steps."""
+"""The data that travels between a vector and its workers: buffers, steps and states."""
 
-from collections.abc import Collection
-from typing import NamedTuple
+import io
+import pickle
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +14,7 @@ from marlspec.data.arrays import to_array
 from marlspec.data.buffer import Buffer
 from marlspec.data.ragged import Dims, Ragged, dims_of, items_of, packed, sizes_of
 from marlspec.data.steps import Address, Column, Objects, Step
+from marlspec.envs.checkpoints import State
 
 # A buffer, step by step
 
@@ -107,3 +111,30 @@ class SentStep(NamedTuple):
     def column(self, address: Address) -> Column | None:
         column = self.columns.get(address)
         return column.tensor() if isinstance(column, _SentTensor) else column
+
+
+# The envs' states, which come with each batch and are seldom read
+
+
+def packed_states(states: Callable[[], list[State]]) -> bytes:
+    """What `states` gives. If it raises, the error waits for a caller who wants them."""
+    file = io.BytesIO()
+    try:
+        _StatePickler(file, pickle.HIGHEST_PROTOCOL).dump(states())
+    except Exception as error:
+        return pickle.dumps(str(error))
+    return file.getvalue()
+
+
+def unpacked_states(data: bytes) -> list[State]:
+    states: list[State] | str = pickle.loads(data)
+    if isinstance(states, str):
+        raise RuntimeError(states)
+    return states
+
+
+class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is Tensor and value.is_cpu and value.dtype is torch.uint8:
+            return torch.from_numpy, (value.numpy(),)  # Many times as fast, for a generator's.
+        return super().reducer_override(value)

@@ -5,6 +5,7 @@ import pickle
 import select
 import socket
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -19,13 +20,13 @@ import numpy as np
 import torch
 
 from marlspec.data.buffer import Buffer
+from marlspec.data.errors import SpecError
 from marlspec.envs.findings import EnvFailure
-from marlspec.envs.loop import Plan
 from marlspec.envs.schema import Schema
 from marlspec.envs.seeding import derived
-from marlspec.vector.collecting import Collector, WorkerBatch
+from marlspec.vector.collecting import HEARTBEAT, Collector, Setup, WorkerBatch
 from marlspec.vector.pickling import dumps
-from marlspec.vector.serialization import SentBuffer
+from marlspec.vector.serialization import SentBuffer, packed_states
 from marlspec.vector.shard import Shard
 from marlspec.vector.shared_memory import shared_buffers
 
@@ -129,7 +130,8 @@ class Worker:
             if name in ("step", "reset"):
                 return self._move(name, arguments, buffers)
             handler = getattr(self, f"_{name}", None) or getattr(self._shard, name)
-            return self._reply(True, handler(*arguments))
+            result = handler(common, *arguments) if common else handler(*arguments)
+            return GOING_ON if result is GOING_ON else self._reply(True, result)
         except EnvFailure as failure:
             return self._reply(False, failure)
         except Exception:
@@ -137,7 +139,7 @@ class Worker:
 
     def go_on(self) -> bytes:
         """Collects more of the running batch. The reply is the batch, or `GOING_ON` again."""
-        return self.answer(dumps(("go_on", (), [])))
+        return self.answer(pickle.dumps(("go_on", (), [])))
 
     def close(self) -> None:
         warnings.showwarning = self._show_warning
@@ -202,17 +204,35 @@ class Worker:
         self._shard.attach(schema, *buffers, adapted)
         self._results = {*schema.at_reset, *schema.at_step}
 
-    def _prepare(self, count: int, layers: bytes, request: bytes, plan: Plan) -> str | None:
-        """Gets ready to collect, and returns what keeps it from that. No env moves."""
+    def _packed_states(self) -> bytes:
+        return packed_states(self._shard.states)
+
+    def _prepare(self, request: bytes, setup: Setup | None) -> str | None:
+        """Gets ready for a batch, and returns what keeps it from that. No env moves."""
         try:
-            self._collector = Collector(self._shard, self._envs, count, layers, plan)
+            if setup is not None:
+                self._collector = Collector(self._shard, self._envs, setup)
             self._collector.read(request)
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def _collect(self, request: bytes, seed: int) -> WorkerBatch:
-        return self._collector.collect(request, seed)
+    def _collect(self, seed: int) -> WorkerBatch | SpecError | bytes:
+        self._batch = self._collector.collect(seed)
+        return self._go_on()
+
+    def _go_on(self) -> WorkerBatch | SpecError | bytes:
+        """A `SpecError`, as of an illegal action, is a result: it has left the envs unharmed."""
+        end = time.monotonic() + HEARTBEAT
+        try:
+            for result in self._batch:
+                if result is not None:
+                    return result
+                if time.monotonic() > end:
+                    break
+        except SpecError as error:
+            return error
+        return GOING_ON
 
 
 def serve(channel: int, memory: int) -> None:
@@ -224,7 +244,7 @@ def serve(channel: int, memory: int) -> None:
         sys.stdout.reconfigure(line_buffering=True)  # What an env says before it hangs is seen.
     connection, worker = Connection(channel), Worker(memory)
     poller = select.poll()
-    poller.register(channel, select.POLLOUT)
+    poller.register(channel, select.POLLOUT | select.POLLIN)  # The second tells of a hang-up.
     with suppress(EOFError, OSError):
         while True:
             request, common = connection.recv_bytes(), b""
