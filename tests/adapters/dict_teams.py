@@ -11,14 +11,14 @@ SPACE_FORMS = ["dicts", "methods", "Dicts"]
 
 
 class InDicts(gymnasium.Env):
-    """Plays a `Script`. Some of those who are there get a turn, and anyone may get a reward.
+    """Plays a `Script`. Some of those who are there get a turn, and any may get a reward.
 
     A `terse` one leaves out false flags and some last observations.
     """
 
     def __init__(self, *roles, form="dicts", terse=False, **arguments):
         self.script = script = Script(*roles, **arguments)
-        self.terse = terse
+        self.terse, self.form = terse, form
         sees = {agent: script.observation_space(agent) for agent in script.roles}
         does = {agent: script.action_space(agent) for agent in script.roles}
         if form == "dicts":
@@ -46,12 +46,12 @@ class InDicts(gymnasium.Env):
         script.agents = [agent for agent in here if agent not in finished]
         self.movers = self._some(script.agents) or script.agents[:1]
         seen = self.movers + (self._some(finished) if self.terse else finished)
-        # One who has left may still be paid.
-        earners = [agent for agent, role in script.roles.items() if role.joins <= script.time]
-        rewards = self._each(script._reward, self._some(earners))
+        rewards = self._each(script._reward, self._some(here))
         ends = [{agent: pair[i] for agent, pair in flags.items()} for i in (0, 1)]
         if self.terse:
             ends = [{agent: True for agent in own if own[agent]} for own in ends]
+        if self.form == "Dicts":  # Without this, it would get actions for those who have finished.
+            ends[0]["__all__"] = False
         if self.terse and script.time >= script.length:
             ends[1] = {"__all__": True}
         return self._each(script._observation, seen), rewards, *ends, self._infos()

@@ -49,12 +49,12 @@ def after(data, key):
     return ["".join(agent for agent, flag in zip("abc", row) if flag) for row in flags]
 
 
-def test_turns_lives_and_late_rewards():
+def test_turns_lives_and_rewards():
     raw = Told(
         ({"a": 1}, {"b": 2}, {"c": True}),
         ({"b": 2, "a": 2}, {"a": 1}),
-        ({"b": 3}, {}, {"a": True}),
-        ({"a": 4, "b": 4}, {"a": 5}, {"a": True, "c": True}, END),
+        ({"b": 3}, {"a": 5}, {"a": True}),
+        ({"a": 4, "b": 4}, {"a": 0}, {"a": True, "c": True}, END),
     )
     data = play(raw)
     assert raw.movers == ["a", "a", "ba", "b"]
@@ -64,7 +64,7 @@ def test_turns_lives_and_late_rewards():
     assert after(data, "terminated") == ["", "", "a", "a"]
     assert after(data, "truncated") == ["", "", "", "b"]
     rewards = data["next", "agents", "reward"][..., 0]
-    assert rewards.T.tolist() == [[0, 1, 0, 5], [2, 0, 0, 0], [0, 0, 0, 0]]
+    assert rewards.T.tolist() == [[0, 1, 5, 0], [2, 0, 0, 0], [0, 0, 0, 0]]
     assert data["next", "truncated"].flatten().tolist() == [False, False, False, True]
     with pytest.warns(UserWarning, match="agent 'a', key 'observation'"):  # It leaves unobserved.
         ms.check_env_specs(ms.from_gymnasium(raw), steps=8)
@@ -87,17 +87,53 @@ def test_one_reward_and_flag_for_all_who_are_there(reward):
     assert after(data, "terminated") == ["", "ab"]
 
 
-def test_a_reward_for_all_beside_the_agents_own_is_warned_of():
-    with pytest.warns(UserWarning, match="dropped a reward for '__all__'"):
-        data = play(Told(({}, {"a": 1, "__all__": 3}, END)))
-    assert data["next", "agents", "reward"].flatten().tolist() == [1, 0, 0]
+def test_a_reward_for_all_beside_the_agents_own_is_refused():
+    with pytest.raises(ms.SpecError, match="no reward for '__all__'.*found 3: add it to the rew"):
+        play(Told(({}, {"a": 1, "__all__": 3}, END)))
 
 
 def test_one_who_has_finished_doesnt_come_back():
     raw = Told(({"b": 1}, {}, {"a": True}), ({"a": 2, "b": 2},), ({}, {}, {"b": True}))
-    with pytest.warns(UserWarning, match="dropped an observation for 'a'"):
-        assert after(play(raw), "present") == ["b", "b", ""]
+    assert after(play(raw), "present") == ["b", "b", ""]
     assert raw.movers == ["a", "b", "b"]
+
+
+def test_one_who_says_that_it_is_back_is_refused():
+    with pytest.raises(ms.SpecError, match="step 2.*agent 'a' to stay finished.*a new id"):
+        play(Told(({"b": 1}, {}, {"a": True}), ({"a": 2}, {}, {"a": False})))
+
+
+def test_a_step_may_be_nobodys():
+    raw = Told(({}, {"a": 1}), ({}, {"a": 2}), ({"a": 3},), ({"a": 4}, {"a": 4}, END))
+    data = play(raw)
+    assert raw.movers == ["a", "", "", "a"]
+    assert after(data, "present") == ["a", "a", "a", ""]
+    values = torch.zeros(4, 3)
+    assert ms.gae(data, values, values, gamma=1, lmbda=1)[0][:, 0].tolist() == [7, 0, 0, 4]
+
+
+def test_what_says_nothing_brings_nobody_in():
+    flags = {"z": False, "c": False}
+    data = play(Told(({"a": 1}, {"a": None, "b": None, "z": None}, flags, flags), ({}, {}, END)))
+    assert after(data, "present") == ["a", ""]
+    assert not data["next", "agents", "reward"].any()
+
+
+def test_the_episode_ends_when_all_who_came_have_finished():
+    data = play(Told(({"b": 1},), ({}, {}, {"a": True, "b": True, "__all__": False})))
+    assert data["next", "terminated"].flatten().tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "movers"),
+    [({"a": True}, ["ac", "ca", "c"]), ({"a": True, "__all__": 0}, ["ac", "c", "c"])],
+)
+def test_two_dicts_without_all_get_an_action_for_each_whom_they_observe(flags, movers):
+    both = {"a": 0, "c": 0}
+    steps = (both, {}, flags), ({"c": 2}, {}, flags), ({}, {}, {"c": True})
+    raw = Told(*steps, first=(both, {}), **NO_DICTS, **BOTH_DICTS)
+    assert not play(raw)["next", "agents", "mask"][:, 1].any()  # The agents are c and a.
+    assert raw.movers == movers
 
 
 NO_DICTS = {"observation_spaces": None, "action_spaces": None}
@@ -178,12 +214,9 @@ def test_infos_and_masks_by_agent_or_for_all():
     ("step", "problem"),
     [
         (({"z": 1},), "observations for the agents.*'a', 'b', 'c'.*found one for agent 'z'"),
-        (({"a": 1}, {"z": 0}), "rewards for the agents.*agent 'z'"),
-        (({"a": 1}, {}, {"z": False}), "terminated flags for the agents.*agent 'z'"),
+        (({"a": 1}, {"z": 1}), "rewards for the agents.*agent 'z'"),
+        (({"a": 1}, {}, {"z": True}), "terminated flags for the agents.*agent 'z'"),
         (({"a": 1}, {}, {}, {7: True}), "truncated flags for the agents.*agent 7"),
-        (({},), "an observation for an agent who acts next, found none for any of 'a', 'b'"),
-        (({"a": 1}, {}, {"a": True}), "an observation.*none for any of 'b'"),
-        (({}, {}, {"a": 1, "b": 1, "__all__": False}), "an observation.*none for a newcomer"),
         (((1, 2),), "a dict of observations by agent"),
         (({"a": 1}, [1, 2, 3]), r"one reward for all, or a dict.*shape \(3,\)"),
         (({"a": 1}, {}, None), "one terminated flag for all.*None"),

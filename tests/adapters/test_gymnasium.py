@@ -86,13 +86,17 @@ def test_rewards_for_each_or_for_all(reward, expected):
 
 
 def test_an_agent_with_its_own_flag_leaves_alone():
-    raw = Pair(terminated=lambda t: [t >= 1, False], truncated=lambda t: t == 3)
+    flags = {"terminated": lambda t: [t >= 1, False], "truncated": lambda t: t == 3}
+    with pytest.raises(ms.SpecError, match="no reward for 'agent_0', who has left"):
+        ms.from_gymnasium(Pair(**flags)).rollout(9)
+    raw = Pair(**flags, reward=lambda t: 5)
     env = ms.from_gymnasium(raw)
     data = env.rollout(9, lambda data: data.update(env.full_action_spec.one()))
     assert raw.actions == [(5, 1), (4, 1), (4, 1)]
     assert data["agents", "mask"].tolist() == [[True, True], [False, True], [False, True]]
     following = data["next"]
     assert following["agents", "observed"][:, 0].tolist() == [True, False, False]
+    assert following["agents", "reward"][..., 0].tolist() == [[5, 5], [0, 5], [0, 5]]
     assert following["agents", "truncated"][-1].flatten().tolist() == [False, True]
     assert following["truncated"].flatten().tolist() == [False, False, True]
     ms.check_env_specs(env, steps=5)

@@ -360,14 +360,14 @@ def test_a_graph_mask_in_the_form_that_sample_takes(per_edge):
     codec = codec_for(space)
     nodes, edges, _ = codec.mask_parts(mask)
     assert nodes.tolist() == [False, True, True] and edges.tolist() == [True, False]
-    assert nodes[graph.nodes].all() and not list(codec.unheeded(mask))
+    assert nodes[graph.nodes].all()
     assert space.sample(space_mask(space, {"nodes": nodes, "edges": edges})).nodes.all()
 
 
-def test_masks_that_differ_by_node_leave_what_all_allow():
+def test_masks_that_differ_by_node_are_refused():
     codec, mask = codec_for(gym.Graph(D3, None)), ((i8(0, 1, 1), i8(1, 1, 0)), None)
-    assert codec.mask_parts(mask)[0].tolist() == [False, True, False]
-    assert [key for key, _ in codec.unheeded(mask)] == [("nodes",)]
+    with pytest.raises(ValueError, match="'nodes'.*one mask for all items"):
+        codec.mask_parts(mask)
 
 
 @pytest.mark.newest

@@ -1,7 +1,6 @@
 import io
 import random
 import sys
-import warnings
 from itertools import islice
 
 import numpy as np
@@ -352,12 +351,18 @@ def test_a_primer_and_transforms_work_on_it():
 def test_infos_that_are_asked_for_and_those_that_come_late():
     wanted = ms.CompositeSpec(late=ms.UnboundedContinuousTensorSpec(1))
     data = ms.from_vmas(Race(), 2, info=wanted, fault="late").rollout(1)
-    assert set(data["agents", "info"].keys()) == {"late"}
+    assert set(data["agents", "info"].keys()) == {"late", "_late"}
     assert (data["agents", "info", "late"] == 0).all()
     assert (data["next", "agents", "info", "late"] == 1).all()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        ms.from_vmas(Race(), 2, info=True, fault="late").rollout(3, break_when_any_done=False)
-    assert [str(w.message)[:41] for w in caught] == ["agent 'a', key ('info', 'late'): ignored,"]
+    assert not data["agents", "info", "_late"].any()
+    assert data["next", "agents", "info", "_late"].all()
+    with pytest.raises(ms.SpecError, match=r"agent 'a', key \('info', 'late'\).*info=.key: spec"):
+        ms.from_vmas(Race(), 2, info=True, fault="late").rollout(3)
+
+
+def test_options_are_refused():
+    with pytest.raises(ValueError, match="expected no options.*'level'"):
+        ms.from_vmas(Race(), 2).reset(options={"level": 2})
 
 
 @pytest.mark.parametrize(

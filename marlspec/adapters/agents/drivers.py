@@ -11,7 +11,7 @@ EVERYONE = "__all__"
 
 
 class Remark(NamedTuple):
-    """Something that the env said about an agent, and that the data doesn't show as it was said."""
+    """How the driver read something ambiguous about an agent. Only a check tells of it."""
 
     agent: Any
     key: Key
@@ -36,8 +36,6 @@ class RawStep(NamedTuple):
     remarks: Sequence[Remark] = ()
     is_first: bool = False
     """Whether it is a reset's."""
-    notes: Sequence[Remark] = ()
-    """Remarks that only a check tells of."""
 
 
 class Driver(Protocol):

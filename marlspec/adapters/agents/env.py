@@ -44,6 +44,9 @@ class AdaptedEnv(BufferEnv):
         unwrapped: The raw env, as it was given or made.
     """
 
+    _has_root_infos = True
+    """Whether the raw env may give infos that are no agent's."""
+
     def __init__(
         self,
         env: Any,
@@ -68,8 +71,11 @@ class AdaptedEnv(BufferEnv):
         self._seeds: np.random.Generator | None = None
         # With a number as the roster, the first episode's seed decides which kinds there are.
         self._specs_follow_seed = isinstance(roster, Integral)
-        self._next_seed = 0 if self._specs_follow_seed else None
-        self._closed = self._needs_seeds = False
+        self._layout_seed = 0 if self._specs_follow_seed else None
+        self._next_seed: int | None = None
+        self._needs_seeds = self._specs_follow_seed
+        """Whether an unseeded reset gets a fresh seed, as `None` would fail or go on from ours."""
+        self._closed = False
         self._lay_out()
 
     @property
@@ -91,7 +97,7 @@ class AdaptedEnv(BufferEnv):
 
     def _probe(self) -> RawStep:
         """Resets the env and reads its spaces. Some envs can do so only after a seeded reset."""
-        seed = self._next_seed
+        seed = self._layout_seed
         try:
             return self._first_step(seed)
         except Exception as error:
@@ -146,7 +152,11 @@ class AdaptedEnv(BufferEnv):
         state_codec = codec_for(state_space_of(self.unwrapped)) if state else None
         if state_codec is not None:
             roles["observation"]["state"] = state_codec.spec
-        if info is True and "info" not in self.groups and self._has_shared_infos(first):
+        if info is True and self._has_root_infos:
+            if "info" in self.groups:
+                raise SpecError(
+                    "a group can't be named 'info' with info=True: give it another name"
+                )
             roles["observation"]["info"] = NonTensorSpec(())
         for role, entries in roles.items():
             self._specs.set(role, entries)
@@ -200,18 +210,12 @@ class AdaptedEnv(BufferEnv):
             for agent in first.present
         )
 
-    def _has_shared_infos(self, first: RawStep) -> bool:
-        names = (slot.name for slot in self._table.slots)
-        listed = getattr(self.unwrapped, "possible_agents", None)
-        agents = {*names, *first.present, *first.left, *(() if listed is None else listed)}
-        return not agents.issuperset(first.infos)
-
     # Running
 
     def _set_seed(self, seed: int) -> None:
-        differs = seed != self._next_seed
         self._next_seed = seed
-        if self._specs_follow_seed and differs:
+        if self._specs_follow_seed and seed != self._layout_seed:
+            self._layout_seed = seed
             self._lay_out()
 
     def _own_state(self) -> dict[str, Any]:
@@ -239,7 +243,13 @@ class AdaptedEnv(BufferEnv):
         elif self._needs_seeds:
             seed = _fresh_seed()
         self._running = self._specs_follow_seed = self._closed = False
-        return self._game.reset(seed, self._options(options))
+        first = self._game.reset(seed, self._options(options))
+        if self._seeds is None and self._layout_seed is not None:
+            # An env that draws its kinds fits its slots only in the episode that they are from.
+            seed, self._layout_seed = self._layout_seed, None
+            if not self._table.has_room_for(first.present):
+                first = self._game.reset(seed, self._options(options))
+        return first
 
     def _options(self, own: Any) -> Any:
         """A reset's own options, or a copy of the default, as an env may take entries out."""

@@ -3,19 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
-from marlspec.adapters.agents import api_warnings, infos
+import numpy as np
+
+from marlspec.adapters.agents import infos, notes
 from marlspec.adapters.agents.drivers import Driver, ParallelDriver, RawStep
 from marlspec.adapters.agents.kind_writer import KindWriter
+from marlspec.adapters.agents.masks import refuse_undeclared_mask
 from marlspec.adapters.agents.table import AgentTable, Slot, no_agents
 from marlspec.adapters.agents.value_writer import ALL, Target, ValueWriter
 from marlspec.adapters.spaces import Codec, Misfit
 from marlspec.data.buffer import Buffer
-from marlspec.data.errors import Code, Key, show_some
+from marlspec.data.errors import Code, Key, show_id
 from marlspec.data.values import MISSING
 from marlspec.envs.schema import Schema
 
 Columns = dict[tuple[Slot, ...], dict[Key, Target]]
 """The columns of each kind by their key within its group, and under `()` those of the root."""
+
+_BLIND = (
+    "expected an observation for an agent who acts, found it missing: give one, or "
+    "if only those who are observed act, as in RLlib, use from_gymnasium"
+)
 
 
 def columns_of(served: Schema, buffer: Buffer, groups: Mapping[str, list[Slot]]) -> Columns:
@@ -58,8 +66,8 @@ class Game:
     ) -> None:
         self._env, self.driver, self._table, self._writer = env, driver, table, writer
         self.groups = groups
-        self._masked, self._keeps_all_infos = masked, keeps_all_infos
-        self._obeys_all_masks = masked and all(slot.codecs.takes_masks for slot in table.slots)
+        self._keeps_all_infos = keeps_all_infos
+        self._lacks_masks = not masked and any(slot.codecs.takes_masks for slot in table.slots)
         self._state_codec = state_codec
         self._settled = False
         """Whether all who are present were observed in the latest step, and nobody left."""
@@ -68,6 +76,7 @@ class Game:
         """Hands this env's part of the columns to the writers of its kinds."""
         columns = columns_of(served, buffer, self.groups)
         self._root = columns.pop(())
+        self._root_infos = self._root.get(("info",))
         self.kind_writers = [
             KindWriter(list(slots), targets, self._writer, self._keeps_all_infos)
             for slots, targets in columns.items()
@@ -86,22 +95,23 @@ class Game:
 
     def take(self, raw_step: RawStep) -> bool:
         """Takes in a reset or a step, and returns whether the flags may have changed."""
-        writer, table = self._writer, self._table
-        observed = raw_step.observations.keys()
-        steady = raw_step.steady and self._settled and observed >= self._everyone
+        steady = (
+            raw_step.steady and self._settled and raw_step.observations.keys() >= self._everyone
+        )
         if not steady:
             self._fill_slots(raw_step)
-        everyone = self._everyone
-        if not (steady and len(observed) == len(everyone) and raw_step.rewards.keys() <= everyone):
-            api_warnings.warn_of_strangers(writer, table, raw_step)
-        if not self._obeys_all_masks:
-            api_warnings.warn_of_info_masks(writer, table, raw_step.infos, self._masked)
-        if writer.findings is not None:
+        if not raw_step.rewards.keys() <= self._everyone:
+            self._refuse_stray_rewards(raw_step.rewards)
+        if self._lacks_masks:
+            self._refuse_late_masks(raw_step.infos)
+        if self._writer.findings is not None:
             self._note_for_a_check(raw_step)
         for kind_writer in self.kind_writers:
             kind_writer.take(raw_step)
-        if self._keeps_all_infos:
-            self._take_shared_infos(raw_step.infos)
+        if self._root_infos is not None:
+            slots = self._table.slot_of
+            shared = {key: value for key, value in raw_step.infos.items() if key not in slots}
+            self._root_infos.array.fill(infos.copy_of(shared))
         if self._state_codec is not None:
             self._take_state(self._state_codec)
         return not steady
@@ -110,7 +120,7 @@ class Game:
         writer, table = self._writer, self._table
         table.release()
         if writer.findings is not None:
-            api_warnings.note_returns(writer, table, raw_step)
+            notes.note_arrivals(writer, table, raw_step)
         left = [table.admit(agent) for agent in raw_step.left]
         for slot in left + [table.admit(agent) for agent in raw_step.present]:
             slot.terminated = bool(raw_step.terminations.get(slot.agent))
@@ -120,17 +130,15 @@ class Game:
             if not (slot.terminated or slot.truncated):
                 slot.terminated = True
                 problem = "counted as terminated, as it left env.agents with neither flag"
-                writer.warn(slot, ("done",), problem, Code.MISSING)
-        for agent, key, problem, code in raw_step.remarks:
-            writer.warn(table.slot_of.get(agent), key, problem, code)
+                writer.note(slot, ("done",), problem, Code.MISSING, is_fault=False)
 
         self._everyone, acting = set(raw_step.present), set(raw_step.acting)
         self._settled = not left and raw_step.observations.keys() >= self._everyone
         for slot in self.slots:
             slot.acts = slot.present and slot.agent in acting
             slot.observed = (slot.present or slot.leaving) and slot.agent in raw_step.observations
-        if not self._settled:
-            api_warnings.warn_of_blind_moves(writer, table)
+            if slot.acts and not slot.observed:
+                writer.refuse(slot, ("observation",), _BLIND, Code.MISSING)
         for kind_writer in self.kind_writers:
             kind_writer.follow_slots()
         self.agents = [slot.agent for slot in self.slots]
@@ -141,25 +149,38 @@ class Game:
         truncated = over and any(slot.truncated for slot in left)
         self.ends = over, terminated, truncated
 
-    def _note_for_a_check(self, raw_step: RawStep) -> None:
-        api_warnings.note_missing_observations(self._writer, self._table)
-        for agent, key, problem, code in raw_step.notes:
-            self._writer.note(self._table.slot_of[agent], key, problem, code, is_fault=False)
-        if isinstance(self.driver, ParallelDriver) and not raw_step.is_first:
-            api_warnings.note_missing_results(self._writer, self._table, raw_step)
+    def _refuse_stray_rewards(self, rewards: Mapping[Any, Any]) -> None:
+        """A reward belongs to a life, which takes in the step in which it ends."""
+        table = self._table
+        for agent, reward in rewards.items():
+            slot = table.slot_of.get(agent)
+            is_there = slot is not None and (slot.present or slot.leaving)
+            if is_there or (isinstance(reward, int | float) and not reward) or not np.any(reward):
+                continue
+            if agent in table.ever_present:
+                who, cure = "has left", "keep the agent present until its last reward"
+            elif slot is None:
+                who, cure = "is not in the env", "add it to the rewards of the agents who earn it"
+            else:
+                continue  # It is yet to come, and the reward is kept in its place.
+            problem = f"expected no reward for {show_id(agent)}, who {who}, found {reward}: {cure}"
+            self._writer.refuse(slot, ("reward",), problem, Code.UNDECLARED)
 
-    def _take_shared_infos(self, given: Mapping[Any, Any]) -> None:
-        shared = {key: value for key, value in given.items() if key not in self._table.slot_of}
-        if (target := self._root.get(("info",))) is not None:
-            target.array.fill(infos.copy_of(shared))
-            return
-        lost = [key for key, value in shared.items() if type(value) is not dict or value]
-        if lost:
-            problem = (
-                f"dropped the infos under {show_some(lost)}, which is no agent in the env: "
-                "such keys are kept only if the first reset has any, and no group is named 'info'"
-            )
-            self._writer.warn(None, ("info",), problem, Code.UNDECLARED)
+    def _refuse_late_masks(self, given: Mapping[Any, Any]) -> None:
+        for agent, info in given.items():
+            if isinstance(info, (dict, Mapping)) and info.get("action_mask") is not None:
+                slot = self._table.slot_of.get(agent)
+                if slot is not None and slot.codecs.takes_masks:
+                    refuse_undeclared_mask(self._writer, slot, "info")
+
+    def _note_for_a_check(self, raw_step: RawStep) -> None:
+        writer, table = self._writer, self._table
+        notes.note_what_is_unused(writer, table, raw_step)
+        notes.note_missing_observations(writer, table)
+        for agent, key, problem, code in raw_step.remarks:
+            writer.note(table.slot_of.get(agent), key, problem, code, is_fault=False)
+        if isinstance(self.driver, ParallelDriver) and not raw_step.is_first:
+            notes.note_missing_results(writer, table, raw_step)
 
     def _take_state(self, codec: Codec) -> None:
         try:

@@ -1,6 +1,5 @@
 """The entries of an agent's info dict as columns."""
 
-import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from marlspec.adapters.agents.table import Slot
-from marlspec.adapters.agents.value_writer import Target, ValueWriter
+from marlspec.adapters.agents.value_writer import Target, ValueWriter, wider_info
 from marlspec.data.arrays import NUMPY_DTYPES, TORCH_DTYPES, as_numbers, cast
 from marlspec.data.errors import Code, Key, SpecError
 from marlspec.data.values import MISSING, describe, snapshot
@@ -17,9 +16,30 @@ from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
 from marlspec.specs.leaves.non_tensor import NonTensorSpec
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
-from marlspec.specs.mapping import SpecMapping
+from marlspec.specs.mapping import SpecMapping, leaves_of
 
 OTHER: Key = ("other",)
+
+
+def flag_of(key: Key) -> Key:
+    """The key of the bool that says whether an entry is there, as in Gymnasium's vectors."""
+    return (*key[:-1], f"_{key[-1]}")
+
+
+def is_flag(key: Key) -> bool:
+    return key[-1].startswith("_")
+
+
+def _with_flags(leaves: dict[Key, Leaf]) -> dict[Key, Leaf]:
+    """One agent's entries, with a flag beside each."""
+    flag = DiscreteTensorSpec(2, dtype=torch.bool)
+    flags = {flag_of(key): flag for key in leaves if not is_flag(key)}
+    if stray := [key for key in leaves if is_flag(key) and key not in flags]:
+        raise SpecError(
+            f"expected no name with a leading '_' in info, found {stray[0][-1]!r}: such names say "
+            "whether an entry is there; with info=True, this one is kept in 'other'"
+        )
+    return leaves | flags
 
 
 def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[Any]:
@@ -27,9 +47,9 @@ def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[A
     if info is None or info is False:
         return [None] * len(agents)
     if isinstance(info, SpecMapping) and info.shape == (len(agents),):
-        return list(info.unbind(0))
+        return [CompositeSpec(_with_flags(dict(leaves_of(own)))) for own in info.unbind(0)]
     if isinstance(info, Mapping) or (isinstance(info, CompositeSpec) and not info.shape):
-        return [CompositeSpec(info)] * len(agents)
+        return [CompositeSpec(_with_flags(dict(leaves_of(CompositeSpec(info)))))] * len(agents)
     if info is not True:
         raise SpecError(
             f"expected None, True or one agent's composite spec as info, found {describe(info)}"
@@ -52,7 +72,7 @@ def info_specs(info: Any, first: Mapping[Any, Any], agents: list[Any]) -> list[A
             for k, v in own.get(agent, {}).items()
             if k in shared and v.shape != shared[k].shape
         }
-        return CompositeSpec(shared | odd | {OTHER: NonTensorSpec(())})
+        return CompositeSpec(_with_flags(shared | odd) | {OTHER: NonTensorSpec(())})
 
     return [spec(agent) for agent in agents]
 
@@ -70,6 +90,11 @@ class InfoColumns:
         self._writer, self._has_masks = writer, has_masks
         self._targets = {target.key[1:]: target for target in targets}
         self._other = self._targets.pop(OTHER) if keeps_all else None
+        self._entries = [
+            (key, target, self._targets[flag_of(key)].array)
+            for key, target in self._targets.items()
+            if not is_flag(key)
+        ]
 
     def take(self, slots: Sequence[Slot], infos: Mapping[Any, Any]) -> None:
         for target in self._targets.values():
@@ -77,46 +102,41 @@ class InfoColumns:
         for row, slot in enumerate(slots):
             info = infos.get(slot.agent)
             if info is not None and not isinstance(info, (dict, Mapping)):
-                problem = f"ignored {describe(info)}, as an agent's info must be a dict"
-                self._writer.warn(slot, ("info",), problem, Code.TYPE)
-            if self._other is None:
-                self._take_named(row, slot, info)
-            else:
-                self._other.array[row] = remainder(info, self._take_exact(row, info))
+                problem = f"expected a dict as an agent's info, found {describe(info)}"
+                self._writer.refuse(slot, ("info",), problem, Code.TYPE)
+            taken: set[Key] = {("action_mask",)} if self._has_masks else set()
+            for key, target, is_there in self._entries:
+                value = lookup(info, key)
+                if value is not MISSING and self._write(target, row, slot, value):
+                    is_there[row] = True
+                    taken.add(key)
+            if self._other is not None:
+                self._other.array[row] = remainder(info, taken)
 
-    def _take_exact(self, row: int, info: object) -> set[Key]:
-        """Writes the entries that their columns hold unchanged, and returns the keys in columns."""
-        taken: set[Key] = {("action_mask",)} if self._has_masks else set()
-        for key, target in self._targets.items():
-            value = lookup(info, key)
-            if _held_exactly(value, target.array):
-                target.array[row] = as_numbers(value)
-                taken.add(key)
-        return taken
-
-    def _take_named(self, row: int, slot: Slot, info: object) -> None:
-        for key, target in self._targets.items():
-            if (value := lookup(info, key)) is MISSING:
-                continue
+    def _write(self, target: Target, row: int, slot: Slot, value: Any) -> bool:
+        """Writes an entry, unless it is for `OTHER`, as its column would change it."""
+        if self._other is None:
             self._writer.store(target, [row], [value], [slot])
-            numbers, dtype = as_numbers(value), target.array.dtype
-            if numbers is not None and _is_too_large(numbers, dtype):
-                problem = f"rounded {reprlib.repr(value)} to {dtype}: give its spec float64"
-                self._writer.warn(slot, target.key, problem, Code.DTYPE)
+            return True
+        numbers, dtype = as_numbers(value), target.array.dtype
+        if numbers is None or numbers.shape != target.array.shape[1:]:
+            return False
+        result, changed = cast(numbers, dtype)
+        if changed is not None and numbers.dtype.kind == "f":
+            problem = f"expected values that {dtype} holds, as at the first reset, found {changed}"
+            self._writer.refuse(
+                slot, target.key, f"{problem}: {wider_info(target.key)}", Code.DTYPE
+            )
+        if changed is not None or _is_too_large(numbers, dtype):
+            return False
+        target.array[row] = result
+        return True
 
 
 def lookup(info: Any, key: Key) -> Any:
     for name in key:
         info = info.get(name, MISSING) if isinstance(info, (dict, Mapping)) else MISSING
     return info
-
-
-def _held_exactly(value: Any, array: np.ndarray) -> bool:
-    """Whether a row of `array` can take `value` without changing it."""
-    numbers = None if value is MISSING else as_numbers(value)
-    if numbers is None or numbers.shape != array.shape[1:]:
-        return False
-    return cast(numbers, array.dtype)[1] is None and not _is_too_large(numbers, array.dtype)
 
 
 def _is_too_large(numbers: np.ndarray, dtype: np.dtype[Any]) -> bool:
@@ -152,7 +172,7 @@ def _numbers(info: Any, above: Key) -> Iterator[tuple[Key, Leaf]]:
         return
     for name, value in info.items():
         key = (*above, name)
-        if not isinstance(name, str) or key in (OTHER, ("action_mask",)):
+        if not isinstance(name, str) or is_flag(key) or key in (OTHER, ("action_mask",)):
             continue
         if isinstance(value, Mapping):
             yield from _numbers(value, key)

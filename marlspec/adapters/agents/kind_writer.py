@@ -8,7 +8,7 @@ from typing import Any
 
 from marlspec.adapters.agents.drivers import RawStep
 from marlspec.adapters.agents.infos import InfoColumns
-from marlspec.adapters.agents.masks import MaskColumns, warn_of_ignored_mask
+from marlspec.adapters.agents.masks import MaskColumns, refuse_undeclared_mask
 from marlspec.adapters.agents.table import Slot
 from marlspec.adapters.agents.value_writer import ALL, Rows, Target, ValueWriter
 from marlspec.adapters.spaces import Misfit
@@ -113,7 +113,7 @@ class KindWriter:
     def _parts(self, slot: Slot, observation: Any) -> Iterable[Any]:
         if self._mask_columns is None and slot.codecs.wraps(observation):
             if observation["action_mask"] is not None:
-                warn_of_ignored_mask(self._writer, slot, "observations")
+                refuse_undeclared_mask(self._writer, slot, "observation")
             observation = observation["observation"]
         if observation is not MISSING:
             try:

@@ -9,6 +9,7 @@ from marlspec.adapters.agents.infos import lookup
 from marlspec.adapters.agents.table import Slot
 from marlspec.adapters.agents.value_writer import Target, ValueWriter
 from marlspec.adapters.spaces import Misfit
+from marlspec.adapters.spaces.codec import Masks
 from marlspec.data.errors import Code, Key
 from marlspec.data.values import MISSING, describe
 from marlspec.specs.leaves.interface import choices_of
@@ -44,38 +45,48 @@ class MaskColumns:
             if is_wrapped or codecs.sees_mask:
                 seen = self._entry(slot, observation, "action_mask")
                 if seen is not MISSING and seen is not None:
-                    parts = self._preferred(slot, self._parts(slot, seen), parts)
+                    parts = self._both(slot, self._parts(slot, seen), parts)
             if is_wrapped:
                 values[i] = self._unwrapped(slot, observation)
             self._write(row, slot, parts)
 
-    def _parts(self, slot: Slot, mask: Any) -> Any:
-        codec = slot.codecs.action
+    def _parts(self, slot: Slot, mask: Any) -> Masks | None:
         try:
-            parts = codec.mask_parts(mask)
+            return slot.codecs.action.mask_parts(mask)
         except Misfit as misfit:
             self._writer.refuse(slot, (*_MASK, *misfit.key), misfit.problem, misfit.code)
             return None
-        if not codec.is_plain:
-            for key, what in codec.unheeded(mask):
-                self._writer.warn(slot, (*_MASK, *key), f"ignored {what}", Code.UNDECLARED)
+
+    def _both(self, slot: Slot, seen: Masks | None, told: Masks | None) -> Masks | None:
+        """What the mask in the observation and the one in the info both allow."""
+        if seen is None or told is None:
+            return seen or told
+        parts: Masks = []
+        for (key, _), first, second in zip(slot.codecs.action.leaves, seen, told):
+            if first is None or second is None:
+                parts.append(second if first is None else first)
+                continue
+            parts.append(both := first & second)
+            if not slot.acts or self._leaves_a_choice(key, both):
+                continue
+            if self._leaves_a_choice(key, first) and self._leaves_a_choice(key, second):
+                problem = (
+                    "expected an action that the masks in the observation and in the info "
+                    "both allow, found none: make them agree, or give only one"
+                )
+                self._writer.refuse(slot, (*_MASK, *key), problem, Code.MASK)
         return parts
 
-    def _preferred(self, slot: Slot, seen: Any, told: Any) -> Any:
-        if seen and told and not all(map(np.array_equal, seen, told)):
-            problem = "ignored the mask in the infos, which differs from the observation's"
-            self._writer.warn(slot, _MASK, problem, Code.VALUE)
-        return seen
-
-    def _write(self, row: int, slot: Slot, parts: Any) -> None:
+    def _write(self, row: int, slot: Slot, parts: Masks | None) -> None:
         for i, (key, _) in enumerate(slot.codecs.action.leaves):
-            target, part = self._targets.get(key), parts and parts[i]
+            target, part = self._targets.get(key), parts[i] if parts else None
             if target is None:
                 continue
             target.array[row] = True if part is None else part
-            if part is not None and slot.acts and not self._leaves_a_choice(key, part):
-                problem = "ignored a mask with nothing legal for an agent who must act"
-                self._writer.warn(slot, target.key, problem, Code.MASK)
+            is_checked = self._writer.findings is not None and slot.acts
+            if is_checked and part is not None and not self._leaves_a_choice(key, part):
+                problem = "nothing is legal for an agent who must act, so any action is taken"
+                self._writer.note(slot, target.key, problem, Code.MASK, is_fault=False)
 
     def _leaves_a_choice(self, key: Key, mask: np.ndarray) -> bool:
         starts = self._starts[key]
@@ -87,8 +98,8 @@ class MaskColumns:
         inner = self._entry(slot, observation, "observation")
         if inner is not MISSING and observation.keys() != {"observation", *_MASK}:
             for extra in observation.keys() - {"observation", *_MASK}:
-                key, problem = ("observation", str(extra)), "undeclared: no space has this key"
-                self._writer.warn(slot, key, problem, Code.UNDECLARED, is_fault=True)
+                problem = "undeclared: add this key to the observation space, or leave it out"
+                self._writer.refuse(slot, ("observation", str(extra)), problem, Code.UNDECLARED)
         return inner
 
     def _entry(self, slot: Slot, observation: Any, name: str) -> Any:
@@ -99,10 +110,11 @@ class MaskColumns:
         return value
 
 
-def warn_of_ignored_mask(writer: ValueWriter, slot: Slot, source: str) -> None:
-    """Tells of a mask for an agent who has no columns for one."""
-    if slot.codecs.takes_masks:
-        problem = f"undeclared: ignored the masks in the {source}, as the first reset gave none"
-    else:
-        problem = f"ignored the masks in the {source}, as the action has no options to mask"
-    writer.warn(slot, _MASK, problem, Code.UNDECLARED, is_fault=slot.codecs.takes_masks)
+def refuse_undeclared_mask(writer: ValueWriter, slot: Slot, source: str) -> None:
+    """Refuses a mask for an agent who has no columns for one."""
+    cure = "the first reset gave none: give some agent an 'action_mask' there; None will do"
+    if not slot.codecs.takes_masks:
+        cure = "the action has no options to mask: declare it in the observation space"
+    writer.refuse(
+        slot, _MASK, f"undeclared: found a mask in the {source}, but {cure}", Code.UNDECLARED
+    )

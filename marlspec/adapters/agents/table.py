@@ -1,7 +1,9 @@
 """The places that an adapted env has for agents, and who is in them."""
 
 import heapq
+import math
 import operator
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -15,7 +17,7 @@ from marlspec.adapters.spaces.leaves import ObjectCodec
 from marlspec.adapters.spaces.records import FieldsCodec
 from marlspec.data.errors import SpecError, show_id
 from marlspec.data.values import MISSING, describe
-from marlspec.specs.leaves.interface import takes_mask
+from marlspec.specs.leaves.interface import choices_of, takes_mask
 
 _WRAPPING = {"observation", "action_mask"}
 
@@ -51,6 +53,8 @@ class AgentCodecs:
         self.takes_masks = any(takes_mask(leaf) for _, leaf in self.action.leaves)
         names = set(observation_space.spaces) if isinstance(observation_space, spaces.Dict) else ()
         self.sees_mask = self.takes_masks and "action_mask" in names
+        if self.sees_mask and _is_over_combinations(observation_space["action_mask"], self.action):
+            self.sees_mask = False  # We mask each choice by itself, so it stays in the observation.
         self.is_wrapped = self.sees_mask and names == _WRAPPING
         inner = observation_space["observation"] if self.is_wrapped else observation_space
         self.observation = codec_for(inner)
@@ -65,6 +69,15 @@ class AgentCodecs:
         return self.is_wrapped or (
             self._may_wrap and isinstance(observation, Mapping) and observation.keys() == _WRAPPING
         )
+
+
+def _is_over_combinations(mask_space: Space[Any], action: Codec) -> bool:
+    """Whether a mask has a value for each combination of an action's choices."""
+    leaves = [leaf for _, leaf in action.leaves if takes_mask(leaf)]
+    sizes = [size for leaf in leaves for size in choices_of(leaf).sizes]
+    if mask_space.shape is None or len(sizes) < 2:
+        return False
+    return math.prod(mask_space.shape) == math.prod(sizes) != sum(sizes)
 
 
 def _object_spaces(codec: Codec) -> list[Any]:
@@ -183,6 +196,17 @@ class AgentTable:
             self.slot_of[agent] = slot
             self.ever_present.add(agent)
         return slot
+
+    def codecs_now(self, agents: Sequence[Any]) -> list[AgentCodecs]:
+        """Each agent's codecs, by the spaces that the env gives for it now."""
+        found = list(map(self._codecs_of, agents))
+        self._codecs.clear()
+        return found
+
+    def has_room_for(self, agents: Sequence[Any]) -> bool:
+        """Whether there is a free slot of its kind for each of these agents."""
+        wanted = Counter(codecs.kind for codecs in self.codecs_now(agents))
+        return all(len(self._free.get(kind, ())) >= count for kind, count in wanted.items())
 
     def _free_slot(self, agent: Any) -> Slot:
         who = f"agent {show_id(agent)}"

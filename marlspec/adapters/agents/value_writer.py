@@ -1,6 +1,5 @@
 """Copying what an env gives into arrays of its specs' shapes and dtypes."""
 
-import warnings
 from collections.abc import Sequence
 from operator import attrgetter, countOf
 from typing import Any
@@ -34,6 +33,10 @@ class Target:
         self.key, self.leaf, self.array = key, leaf, array
         self._dtype = array.dtype
         self._row_shape = None if array.dtype.hasobject else array.shape[1:]
+        self._item_shape = None
+        """The shape of a list's items, if only the leaf's first dim is dynamic."""
+        if leaf.dtype is not None and leaf.shape[:1] == (-1,) and -1 not in leaf.shape[1:]:
+            self._dtype, self._item_shape = NUMPY_DTYPES[leaf.dtype], tuple(leaf.shape[1:])
 
     def clear(self, row: int | slice = ALL) -> None:
         self.array[row, ...].fill(blank(self.leaf))
@@ -44,13 +47,16 @@ class Target:
         Some of the rows may have been written even so.
         """
         try:
+            if self._item_shape is not None:
+                return self._fill_lists(rows, values)
             if type(values[0]) is not np.ndarray:
                 values = np.array(values)
             elif len(values) > 1 and countOf(map(_DTYPE, values), values[0].dtype) < len(values):
                 return False
             shape, dtype = values[0].shape, values[0].dtype
-            exact = dtype is self._dtype or dtype.kind == self._dtype.kind == "f"
-            if not exact or shape != self._row_shape:
+            if dtype is not self._dtype:
+                values = self._rounded(np.array(values))
+            if shape != self._row_shape:
                 return False
             if isinstance(rows, slice):
                 self.array[...] = values  # It raises if the values differ in shape.
@@ -60,9 +66,24 @@ class Target:
                 if value.shape != shape:
                     return False
                 self.array[row] = value
-        except (AttributeError, ValueError, TypeError, RuntimeError):
+        except (AttributeError, ValueError, TypeError, RuntimeError, FloatingPointError):
             return False
         return True
+
+    def _fill_lists(self, rows: Rows, values: Sequence[Any] | np.ndarray) -> bool:
+        array, dtype, item_shape = self.array, self._dtype, self._item_shape
+        for row, value in enumerate(values) if rows is ALL else zip(rows, values):  # type: ignore[arg-type]
+            if type(value) is not np.ndarray or not value.ndim or value.shape[1:] != item_shape:
+                return False
+            array[row] = value.copy() if value.dtype is dtype else self._rounded(value)
+        return True
+
+    @np.errstate(over="raise")
+    def _rounded(self, floats: np.ndarray) -> np.ndarray:
+        """A copy in the column's dtype. It raises if that takes more than rounding floats."""
+        if not floats.dtype.kind == self._dtype.kind == "f":
+            raise TypeError
+        return floats.astype(self._dtype)
 
 
 class ValueWriter:
@@ -73,7 +94,6 @@ class ValueWriter:
 
     def __init__(self) -> None:
         self.findings: list[Finding] | None = None
-        self._told: set[tuple[Key, Code, bool]] = set()
 
     def note(
         self,
@@ -84,19 +104,9 @@ class ValueWriter:
         *,
         is_fault: bool = True,
     ) -> None:
-        """Something that the adapter can live with."""
+        """Something that only a check tells of, as the data is right all the same."""
         if self.findings is not None:
             self.findings.append(_finding(slot, key, problem, code, is_fault))
-
-    def warn(
-        self, slot: Slot | None, key: Key, problem: str, code: Code, *, is_fault: bool = False
-    ) -> None:
-        """Something that makes the data differ from what the env said. Each sort is told once."""
-        self.note(slot, key, problem, code, is_fault=is_fault)
-        if (key, code, is_fault) not in self._told:
-            if self.findings is None:
-                warnings.warn(str(_finding(slot, key, problem, code, is_fault)), stacklevel=2)
-            self._told.add((key, code, is_fault))
 
     def refuse(self, slot: Slot | None, key: Key, problem: str, code: Code) -> None:
         """Something that the data can't hold."""
@@ -146,14 +156,24 @@ class ValueWriter:
             self.refuse(slot, key, f"expected shape {shape}, found {array.shape}", Code.SHAPE)
             return None
         result, changed = cast(array, dtype)
-        if changed is not None and dtype.kind != "f":
-            problem = f"expected values that {dtype} holds, found {changed}"
-            self.warn(slot, key, problem, Code.DTYPE, is_fault=True)
-            return result if self.findings is None else None
+        if dtype.kind == "f" and array.dtype != dtype:
+            overflows = np.isinf(result) & np.isfinite(array)
+            changed = array[overflows][0] if overflows.any() else None
+        if changed is not None:
+            cure = "give its space a dtype that does" if has_space else wider_info(key)
+            problem = f"expected values that {dtype} holds, found {changed}: {cure}"
+            self.refuse(slot, key, problem, Code.DTYPE)
+            return None
         is_plain_integer = isinstance(value, int) and dtype.kind != "f"
         if has_space and array.dtype != dtype and not is_plain_integer:
             self.note(slot, key, f"cast from {array.dtype} to {dtype}", Code.DTYPE, is_fault=False)
         return result
+
+
+def wider_info(key: Key) -> str:
+    """What to do about an entry, under `"info"`, that its column's dtype can't hold."""
+    name = key[1] if len(key) == 2 else key[1:]
+    return f"pass info={{{name!r}: spec}}, with a spec whose dtype does"
 
 
 def _stand_in(leaf: Leaf) -> np.ndarray:

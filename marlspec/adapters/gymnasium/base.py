@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from marlspec.adapters.agents.drivers import close
+from marlspec.adapters.spaces import codec_for
+from marlspec.data.arrays import to_array
 from marlspec.data.errors import SpecError
 from marlspec.data.values import describe
 
@@ -73,6 +75,18 @@ class GymnasiumTeam:
 
     def _reseed_lent(self, seed: int) -> None:
         self._lent.bit_generator.state = np.random.PCG64(seed).state
+
+
+def idle_action(space: Any) -> Any:
+    """For a finished agent of an env that wants all actions: a first option, or about 0."""
+    codec = codec_for(space)
+    samplers = codec.samplers
+    return codec.join(
+        [
+            samplers[i](0) if i in samplers else to_array(leaf.project(leaf.zero()))
+            for i, (_, leaf) in enumerate(codec.leaves)
+        ]
+    )
 
 
 def innermost(env: Any) -> Any:

@@ -21,6 +21,8 @@ class GymnasiumEnv(AdaptedEnv):
         unwrapped: The Gymnasium env, as it was given or made.
     """
 
+    _has_root_infos = False
+
     def __init__(
         self,
         env: Any,
@@ -66,11 +68,14 @@ def from_gymnasium(
       `get_action_space(id)`, or two `Dict`s with the same keys. The agents are `possible_agents`,
       or else the keys of the spaces, or else `_agent_ids` or `agents`. A set of ids is sorted.
     - Those who get an observation, and haven't finished, act next, and only their actions are
-      sent. So the agents may take turns, and `"mask"` says whose it is.
+      sent. So the agents may take turns, `"mask"` says whose it is, and a step may be nobody's.
+      An env with two `Dict`s that never gives `"__all__"` also gets an action, as in tuples, for
+      a finished agent whom it goes on observing.
     - An agent is present from its first observation or reward until its own true flag or that of
       `"__all__"`, and doesn't come back. The episode ends when nobody is left.
-    - A reward may come for anyone at any time. A missing one is 0, and a missing flag is false.
-      One for all is a number, or the only entry, `"__all__"`; it goes to those who are present.
+    - A reward may come for anyone who hasn't left. A missing one, or `None`, is 0, and a missing
+      flag is false. One for all is a number, or the only entry, `"__all__"`; it goes to those who
+      are present.
 
     Args:
         env: An env, or an id. `"package:id"` first imports the package that registers it. One
@@ -89,8 +94,8 @@ def from_gymnasium(
 
     Raises:
         SpecError: For an unknown id, or an env that has no spaces for each agent. In a reset or a
-            step, for dicts that name an unknown agent, or that leave nobody to act while the
-            episode goes on.
+            step, for an observation, a reward or a true flag for an unknown agent, and for a
+            reward for one who has left.
 
     >>> env = from_gymnasium("lbforaging:Foraging-8x8-2p-1f-v3")
     >>> env.groups, env.reset()["agents", "observation"].shape

@@ -4,10 +4,17 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from marlspec.adapters.agents.drivers import EVERYONE, RawStep, flags_for_all
-from marlspec.adapters.gymnasium.base import GymnasiumTeam, attribute_of, infos_for_each, innermost
+from marlspec.adapters.gymnasium.base import (
+    GymnasiumTeam,
+    attribute_of,
+    idle_action,
+    infos_for_each,
+    innermost,
+)
 from marlspec.adapters.gymnasium.tuples import speaks_in_tuples
 from marlspec.data.arrays import as_numbers
 from marlspec.data.errors import SpecError, show_id, show_some
@@ -70,10 +77,14 @@ class DictDriver:
         self._acting: list[Any] = []
         self._gone: set[Any] = set()
         self._steps = 0
+        self._wants_all_actions = bool(_common_keys(team.env))
+        """As an env with two `Dict`s does, until it shows RLlib's protocol by naming `EVERYONE`."""
+        self._onlookers: list[Any] = []
+        """Those who have finished, and whom the latest step observed all the same."""
 
     def reset(self, seed: int | None, options: Any) -> RawStep:
         observations, info = self._team.raw_reset(seed, options)
-        self._gone, self._steps = set(), 0
+        self._gone, self._steps, self._onlookers = set(), 0, []
         self._check_observations(observations)
         if not observations:
             raise SpecError(
@@ -84,12 +95,19 @@ class DictDriver:
         return RawStep(observations, self._infos(info), {}, {}, {}, first, first, is_first=True)
 
     def step(self, actions: dict[Any, Any]) -> RawStep:
+        if self._wants_all_actions:
+            actions = actions | {
+                a: idle_action(self._team.action_space(a)) for a in self._onlookers
+            }
         observations, reward, terminated, truncated, info = self._team.raw_step(actions)
         self._steps += 1
         self._check_observations(observations)
         terminations = self._by_agent(terminated, "terminated flag")
         truncations = self._by_agent(truncated, "truncated flag")
         rewards = self._by_agent(reward, "reward")
+        rewards = {agent: own for agent, own in rewards.items() if own is not None}
+        if EVERYONE in terminations or EVERYONE in truncations:
+            self._wants_all_actions = False
 
         def finished(agent: Any) -> Any:
             return terminations.get(agent) or truncations.get(agent)
@@ -98,44 +116,27 @@ class DictDriver:
         here = [agent for agent in named if agent not in self._gone and agent != EVERYONE]
         if rewards.keys() == {EVERYONE}:
             rewards = dict.fromkeys(here, rewards[EVERYONE])
-        if self._gone:
-            # An env may go on showing one who has finished. Without its flag, that is warned of.
-            observations = {
-                agent: observation
-                for agent, observation in observations.items()
-                if not (agent in self._gone and (finished(agent) or finished(EVERYONE)))
-            }
         if finished(EVERYONE):
             terminations, truncations = flags_for_all(here, terminations, truncations)
+        else:
+            for agent in self._gone:
+                if agent in observations and agent in terminations and not finished(agent):
+                    raise SpecError(
+                        f"{self._when()}: expected agent {show_id(agent)} to stay finished, found "
+                        "an observation and false flags for it: give one who comes back a new id"
+                    )
 
         left = [agent for agent in here if finished(agent)]
         self._gone.update(left)
         present = [agent for agent in here if agent not in self._gone]
         acting = [agent for agent in observations if agent not in self._gone]
-        if not acting and (present or self._awaits_others(terminations, truncations)):
-            raise self._nobody_acts(present)
+        self._onlookers = [agent for agent in observations if agent in self._gone]
         steady = not left and present == self._present and acting == self._acting
         self._present, self._acting = present, acting
         # A flag for one who isn't there says nothing.
         flags = [{agent: own.get(agent) for agent in left} for own in (terminations, truncations)]
         tables = observations, self._infos(info), rewards, flags[0], flags[1]
         return RawStep(*tables, present, acting, left, steady)
-
-    def _awaits_others(
-        self, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]
-    ) -> bool:
-        """Whether the env says that its episode goes on, and has agents who are yet to come."""
-        goes_on = EVERYONE in terminations and not (
-            terminations[EVERYONE] or truncations.get(EVERYONE)
-        )
-        return goes_on and len(self._gone) < len(self._agents)
-
-    def _nobody_acts(self, present: list[Any]) -> SpecError:
-        who = f"for any of {show_some(present)}" if present else "for a newcomer"
-        return SpecError(
-            f"{self._when()}: expected an observation for an agent who acts next, found none "
-            f"{who}, though the episode goes on: give one, or end it with a true {EVERYONE!r} flag"
-        )
 
     def _check_observations(self, observations: Any) -> None:
         if not isinstance(observations, dict | Mapping):
@@ -148,7 +149,10 @@ class DictDriver:
     def _by_agent(self, given: Any, noun: str) -> Mapping[Any, Any]:
         """Rewards or flags as a dict, in which one for all is under `EVERYONE`."""
         if isinstance(given, dict | Mapping):
-            self._refuse_strangers(given.keys() - self._agents - {EVERYONE}, noun)
+            strangers = given.keys() - self._agents - {EVERYONE}
+            self._refuse_strangers({agent for agent in strangers if np.any(given[agent])}, noun)
+            if strangers:  # A false flag, or no reward, says nothing.
+                return {agent: own for agent, own in given.items() if agent not in strangers}
             return given
         array = as_numbers(given)
         if array is None or array.size != 1:

@@ -6,9 +6,8 @@ from typing import Any
 
 from gymnasium import spaces
 
-from marlspec.adapters.gymnasium.base import GymnasiumTeam, infos_for_each
-from marlspec.adapters.spaces import codec_for
-from marlspec.data.arrays import as_numbers, to_array
+from marlspec.adapters.gymnasium.base import GymnasiumTeam, idle_action, infos_for_each
+from marlspec.data.arrays import as_numbers
 from marlspec.data.errors import SpecError
 from marlspec.data.values import describe
 
@@ -33,16 +32,12 @@ class TupleTeam(GymnasiumTeam):
         self.possible_agents = [f"agent_{i}" for i in range(len(actions))]
         self.infos_by_agent = partial(_infos, self.possible_agents)
         self.agents: list[str] = []
-        pairs = zip(observations.spaces, actions.spaces)
-        self._spaces: dict[str, tuple[spaces.Space[Any], spaces.Space[Any]]]
-        self._spaces = dict(zip(self.possible_agents, pairs))
-        self._latest_actions: dict[str, Any] = {}
 
-    def observation_space(self, agent: str) -> spaces.Space[Any]:
-        return self._spaces[agent][0]
+    def observation_space(self, agent: str) -> Any:
+        return self.env.observation_space[self.possible_agents.index(agent)]
 
-    def action_space(self, agent: str) -> spaces.Space[Any]:
-        return self._spaces[agent][1]
+    def action_space(self, agent: str) -> Any:
+        return self.env.action_space[self.possible_agents.index(agent)]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         observations, info = self.raw_reset(seed, options)
@@ -52,32 +47,25 @@ class TupleTeam(GymnasiumTeam):
         )
 
     def step(self, actions: dict[str, Any]) -> tuple[Any, ...]:
-        self._latest_actions |= actions
-        everyone = (actions[a] if a in actions else self._idle(a) for a in self.possible_agents)
-        observations, reward, *flags, info = self.raw_step(tuple(everyone))
+        agents = self.possible_agents
+        whole = (actions[a] if a in actions else idle_action(self.action_space(a)) for a in agents)
+        observations, reward, *flags, info = self.raw_step(tuple(whole))
         terminated, truncated = (self._numbers(flag, "flag") for flag in flags)
-        self.agents = [a for a in self.possible_agents if not (terminated[a] or truncated[a])]
-        by_agent = [
-            _each(self.possible_agents, observations, "an observation"),
-            terminated,
-            truncated,
-        ]
-        if len(actions) < len(self.possible_agents):
-            involved = dict.fromkeys([*actions, *self.agents])
-            by_agent = [{agent: values[agent] for agent in involved} for values in by_agent]
-        return (
-            by_agent[0],
+        self.agents = [a for a in agents if not (terminated[a] or truncated[a])]
+        seen, rewards = (
+            _each(agents, observations, "an observation"),
             self._numbers(reward, "reward"),
-            *by_agent[1:],
-            self.infos_by_agent(info),
         )
-
-    def _idle(self, agent: str) -> Any:
-        """The env takes a whole tuple, so one who has finished gets a first option, or about 0."""
-        codec = codec_for(self.action_space(agent))
-        if any(leaf.dtype is None for _, leaf in codec.leaves):
-            return self._latest_actions[agent]
-        return codec.join([to_array(leaf.project(leaf.zero())) for _, leaf in codec.leaves])
+        if len(actions) < len(agents):
+            involved = dict.fromkeys([*actions, *self.agents])
+            seen, terminated, truncated = (
+                {agent: values[agent] for agent in involved}
+                for values in (seen, terminated, truncated)
+            )
+            shared = as_numbers(reward)
+            if shared is not None and shared.size == 1:
+                rewards = {agent: rewards[agent] for agent in involved}
+        return seen, rewards, terminated, truncated, self.infos_by_agent(info)
 
     def _numbers(self, given: Any, noun: str) -> dict[str, Any]:
         array, count = as_numbers(given), len(self.possible_agents)

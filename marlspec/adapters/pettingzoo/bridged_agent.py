@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from tensordict import TensorDict
 
@@ -87,7 +88,7 @@ class BridgedAgent:
             given = as_plain(self._info_spec, own.get("info"))
             given = given if isinstance(given, dict) else {"info": given}
             other = given.pop("other") if isinstance(given.get("other"), dict) else {}
-            info |= _overlaid(given, other)
+            info |= _overlaid(_those_there(given), other)
         if self._mask_spec is not None and (mask := self._mask(own)) is not None:
             info["action_mask"] = mask
         return info
@@ -137,6 +138,19 @@ def _codecs(env: EnvBase, group: str, position: int) -> AgentCodecs | None:
 def read_flag(data: Any, name: str, default: bool = False) -> bool:
     flag = data.get(name, None)
     return default if flag is None else bool(flag.any())
+
+
+def _those_there(entries: dict[str, Any]) -> dict[str, Any]:
+    """An info without the flags, and without the entries whose flag says that they are missing."""
+    flags = {f"_{name}" for name in entries}
+    kept = {}
+    for name, value in entries.items():
+        if isinstance(value, dict) and f"_{name}" not in entries:
+            if inner := _those_there(value):
+                kept[name] = inner
+        elif name not in flags and entries.get(f"_{name}") is not np.False_:
+            kept[name] = value
+    return kept
 
 
 def _overlaid(numbers: dict[Any, Any], other: dict[Any, Any]) -> dict[Any, Any]:

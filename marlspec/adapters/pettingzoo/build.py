@@ -40,15 +40,17 @@ def from_pettingzoo(
     - **Turns.** A finished agent's flags are set at once. It leaves, with its last observation,
       when the env gives it its `None` turn, as a rule in the same step. The episode lasts as long
       as `agent_iter()`, so all the games of a `MultiEpisodeEnv` are one.
-    - **Infos.** An entry that a step lacks is zero. With `info=True`, integers stay integers, and a
-      value that no longer fits its tensor, as 0.5 after an integer, is zero there and goes to
-      `"other"`. A float past `2**24` doesn't fit float32: it gets float64 if the first reset has
-      it, and else goes to `"other"`. A spec is one agent's, or has a member for each.
+    - **Infos.** A bool `"_name"` beside each entry says whether it is there; if not, the entry is
+      zero. With `info=True`, integers stay integers, and a fraction after them is a `SpecError`.
+      Any other value that no longer fits its tensor goes to `"other"`, as do names with a leading
+      `_`. A float past `2**24` doesn't fit float32: it gets float64 if the first reset has it. A
+      spec is one agent's, or has a member for each.
     - **Seeds.** An env that was never seeded is reset with `seed=None`. If it raises in that first
       reset, or in giving its spaces, it is tried again with a seed from the system's entropy, and
       from then on gets a new one in place of `None`.
     - **A number as the roster** takes the kinds of seed 0, or of a seed that is set before the
-      first `reset`. The specs change with that seed.
+      first `reset`. The specs change with that seed. An env that was never seeded gets a new seed
+      for each episode, but replays seed 0 first if its kinds would otherwise have no slots.
 
     Args:
         env: An env, a module name (`"mpe2.simple_tag_v4"`), `"module:factory"`, a factory, or an

@@ -39,11 +39,6 @@ class TurnRewards:
         if not all(np.array_equal(x, self._latest.get(agent, 0)) for agent, x in amounts.items()):
             self._book(amounts)
 
-    @property
-    def unsettled(self) -> Iterable[Any]:
-        """Who has been paid since its last turn."""
-        return self._since_turn.keys()
-
     def paid(self, agent: Any) -> Amount:
         """What `env.rewards` gave an agent since its last turn."""
         return sum(self._since_turn.get(agent, ()), 0.0)

@@ -82,8 +82,9 @@ class TurnDriver:
         acting = [] if told.mover is MISSING else [told.mover]
         tables = told.observations, told.infos, rewards, told.terminations, told.truncations
         left = list(told.left)
-        notes = list(self._rewards.unequal_sums(left)) if left else ()
-        return RawStep(*tables, self._present, acting, left, remarks=remarks, notes=notes)
+        if left:
+            remarks += self._rewards.unequal_sums(left)
+        return RawStep(*tables, self._present, acting, left, remarks=remarks)
 
     def _next_move(self) -> _Told:
         """Goes on to the next turn of a live agent, and works out who is still there."""
@@ -99,9 +100,6 @@ class TurnDriver:
             self._end(told, present)
         elif present != self._present:
             self._write_off(told, self._present, present)
-        if gone:
-            for agent in gone.intersection(self._rewards.unsettled):
-                self._rewards.write_off(agent, None)
         self._present = [] if told.mover is MISSING else present
         return told
 

@@ -74,6 +74,11 @@ class Codec(ABC):
         return False
 
     @property
+    def is_one_part(self) -> bool:
+        """Whether a value that is an array is, as it stands, the only part."""
+        return self.is_plain
+
+    @property
     def samplers(self) -> dict[int, Sampler]:
         """By position, a function from a seed to a part, where the leaf's `rand` won't do."""
         return {}
@@ -100,7 +105,7 @@ class Codec(ABC):
         Raises:
             Misfit: One of them has the wrong structure. `split` tells which.
         """
-        return [values] if self.is_plain else list(zip(*map(self.split, values)))
+        return [values] if self.is_one_part else list(zip(*map(self.split, values)))
 
     # Several values at once, with one more dim in front of each part
 
@@ -111,7 +116,7 @@ class Codec(ABC):
         if not len(values):
             return [empty(leaf, (0, *leaf.shape)) for _, leaf in self.leaves]
         columns = []
-        for (key, leaf), column in zip(self.leaves, zip(*map(self.split, values))):
+        for (key, leaf), column in zip(self.leaves, self.split_columns(tuple(values))):
             array = as_numbers(column)
             if array is None:
                 problem = f"expected numbers of shape {tuple(leaf.shape)} in each item"
@@ -156,18 +161,17 @@ class Codec(ABC):
         return self._nested_masks(mask) if array is None else self._flat_masks(array)
 
     def shared_mask_parts(self, mask: Any) -> Masks:
-        """`mask_parts` for one mask of all items, or for one of each: what they all allow."""
+        """`mask_parts` for one mask of all items, or for equal ones, one for each."""
         try:
             return self.mask_parts(mask)
         except Misfit:
             if not (isinstance(mask, tuple | list) and mask and np.iterable(mask[0])):
                 raise
-        each = zip(*map(self.mask_parts, mask))
-        return [None if parts[0] is None else np.logical_and.reduce(parts) for parts in each]
-
-    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
-        """Where a sound mask says something that `mask_parts` can't hold, and what that is."""
-        return iter(())
+        first, *rest = map(self.mask_parts, mask)
+        if not all(np.array_equal(a, b) for other in rest for a, b in zip(first, other)):  # type: ignore[arg-type]
+            problem = "expected one mask for all items, found masks that differ"
+            raise Misfit((), f"{problem}: put those into the observation", Code.MASK)
+        return first
 
     def _nested_masks(self, mask: Any) -> Masks:
         raise Misfit((), f"expected an array as the mask, found {type(mask).__name__}")

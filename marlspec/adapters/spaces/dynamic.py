@@ -1,17 +1,16 @@
 """Codecs for the spaces whose values vary in length."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import GraphInstance
-from gymnasium.utils.env_checker import data_equivalence
 
-from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty, is_nested
+from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty
 from marlspec.adapters.spaces.records import FieldsCodec, items_of
-from marlspec.data.errors import Key
+from marlspec.data.errors import Code
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 
@@ -27,6 +26,10 @@ class SequenceCodec(Codec):
     def spec(self) -> TensorSpec:
         return _lengthened(self.item.spec)
 
+    @cached_property
+    def is_one_part(self) -> bool:
+        return self.stacked and self.item.is_plain
+
     def split(self, value: Any) -> list[Any]:
         return self.item.split_batch(value) if self.stacked else self.item.split_each(value)
 
@@ -38,22 +41,11 @@ class SequenceCodec(Codec):
         return self.item.join_batch(parts) if self.stacked else self.item.join_each(parts)
 
     def _nested_masks(self, mask: Any) -> Masks:
-        _, item_mask = items_of(mask, 2)
-        return self.item.shared_mask_parts(item_mask)
-
-    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
-        length, item_mask = mask if is_nested(mask) else (None, None)
+        length, item_mask = items_of(mask, 2)
         if length is not None:
-            yield (), "the length in a mask, which a spec has no way to restrict"
-        if item_mask is not None and self._differs_by_item(item_mask):
-            yield (), "what only some items' masks allow, as one mask serves all"
-
-    def _differs_by_item(self, mask: Any) -> bool:
-        try:
-            self.item.mask_parts(mask)
-        except Misfit:
-            return _has_unlike_items(mask)
-        return False
+            problem = f"expected None as the length in a mask, found {length}"
+            raise Misfit((), f"{problem}: put the length into the observation", Code.MASK)
+        return self.item.shared_mask_parts(item_mask)
 
     def _flat_masks(self, array: np.ndarray) -> Masks:
         return self.item.mask_parts(array)
@@ -98,20 +90,10 @@ class GraphCodec(FieldsCodec):
     def _nested_masks(self, mask: Any) -> Masks:
         return self._field_masks(_as_sequence_masks(mask))
 
-    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
-        return self._unheeded_in_fields(_as_sequence_masks(mask) if is_nested(mask) else ())
-
 
 def _as_sequence_masks(mask: Any) -> list[Any]:
     """A graph's `(node mask, edge mask)` as the masks of its fields."""
     return [(None, item) for item in (*items_of(mask, 2), None)]
-
-
-def _has_unlike_items(masks: Any) -> bool:
-    """Whether the masks of a batch of items, a tuple or a dict of tuples, differ."""
-    if isinstance(masks, Mapping):
-        return any(map(_has_unlike_items, masks.values()))
-    return masks is not None and not all(data_equivalence(mask, masks[0]) for mask in masks)
 
 
 def _lengthened(spec: TensorSpec) -> TensorSpec:

@@ -1,7 +1,7 @@
 """Codecs for the spaces that become one leaf."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler
 from marlspec.data.arrays import as_numbers
-from marlspec.data.errors import Key
+from marlspec.data.errors import Code
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import choices_of
 from marlspec.specs.leaves.non_tensor import NonTensorSpec
@@ -137,10 +137,11 @@ class ObjectCodec(Codec):
         return parts[0]
 
     def mask_parts(self, mask: Any) -> Masks:
+        if mask is not None:
+            name = type(self.space).__name__
+            problem = f"expected None as the mask for {name}, whose values aren't tensors"
+            raise Misfit((), f"{problem}: put that mask into the observation", Code.MASK)
         return [None]
-
-    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
-        yield (), f"a mask for {type(self.space).__name__}, whose values aren't tensors"
 
     def _sample(self, seed: int) -> Any:
         space = copy.deepcopy(self.space)  # The env's own generator stays as it is.

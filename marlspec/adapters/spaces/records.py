@@ -1,7 +1,7 @@
 """Codecs for the spaces that are made of named or numbered spaces."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty, is_nested, under
+from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty, under
 from marlspec.data.arrays import as_numbers, to_array
-from marlspec.data.errors import Code, Key, show_some
+from marlspec.data.errors import Code, show_some
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.leaves.base import Leaf
 
@@ -62,13 +62,6 @@ class FieldsCodec(Codec):
     def _field_masks(self, masks: Any) -> Masks:
         return self._split_fields(lambda field, mask: field.mask_parts(mask), masks)
 
-    def _unheeded_in_fields(self, masks: Any) -> Iterator[tuple[Key, str]]:
-        for name, field, mask in zip(self.names, self.fields, masks):
-            if mask is None:
-                continue
-            for key, what in field.unheeded(mask):
-                yield (name, *key), what
-
 
 @dataclass(frozen=True)
 class ProductCodec(FieldsCodec):
@@ -101,9 +94,6 @@ class ProductCodec(FieldsCodec):
         except Misfit:
             masks = self._unpack(mask)
         return self._split_fields(lambda field, own: field.shared_mask_parts(own), masks)
-
-    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
-        return self._unheeded_in_fields(self._unpack(mask) if is_nested(mask) else ())
 
 
 @dataclass(frozen=True)
@@ -146,7 +136,7 @@ class DictCodec(ProductCodec):
 
     @cached_property
     def _is_flat(self) -> bool:
-        return all(field.is_plain for field in self.fields)
+        return all(field.is_one_part for field in self.fields)
 
     @cached_property
     def _getters(self) -> list[Callable[[Any], Any]]:
@@ -186,9 +176,6 @@ class OneOfCodec(FieldsCodec):
 
     def _nested_masks(self, mask: Any) -> Masks:
         return self._field_masks([None, *items_of(mask, len(self.fields) - 1)])
-
-    def unheeded(self, mask: Any) -> Iterator[tuple[Key, str]]:
-        return self._unheeded_in_fields([None, *mask] if is_nested(mask) else ())
 
     def _chosen(self, index: Any) -> int:
         number, last = as_numbers(index), len(self.fields) - 2

@@ -49,7 +49,8 @@ def from_vmas(
         groups: `"all"`, `"kind"`, `"name"`, `"agent"` or a dict, as for `from_pettingzoo`.
         kinds: `"name"` or a dict, as for `from_pettingzoo`.
         info: `None` drops infos. A composite spec names the entries wanted of each agent. `True`
-            keeps those that the first reset reports, as tensors, and warns of later ones.
+            keeps those that the first reset reports, as tensors, and refuses later ones. A bool
+            `"_name"` beside each entry says whether it is there.
         device: Where the simulation runs and the data lies.
         **kwargs: For `vmas.make_env` and the scenario, such as `max_steps`, `continuous_actions`
             or `n_agents`. `grad_enabled` is true unless given. `render_mode` says what

@@ -1,6 +1,5 @@
 """A VMAS env behind the `EnvBase` API."""
 
-import warnings
 from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
@@ -85,7 +84,10 @@ class VmasEnv(StepEnv):
         edits, _ = self._edits()
         raw, chosen = self.unwrapped, reset_mask(now, self.batch_size)
         if self.reset_options:
-            warnings.warn("ignored the reset's options, as VMAS takes none", stacklevel=3)
+            raise ValueError(
+                f"expected no options, as VMAS's reset takes none, found {self.reset_options!r}: "
+                "set them on the scenario, env.unwrapped.scenario"
+            )
         ends, self._ends = self._ends, None
         with self._stream.in_use():
             if chosen is None or chosen.all():

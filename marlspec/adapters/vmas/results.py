@@ -1,14 +1,14 @@
 """What VMAS gives for each agent, as blocks."""
 
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from marlspec.adapters.agents.infos import lookup
+from marlspec.adapters.agents.infos import is_flag, lookup
 from marlspec.adapters.agents.table import Slot
+from marlspec.adapters.agents.value_writer import wider_info
 from marlspec.adapters.vmas.specs import finding
 from marlspec.data.errors import Code, Key, show_dtype
 from marlspec.data.steps import Step
@@ -35,7 +35,6 @@ class Results:
     def __init__(self, served: Schema, slots: list[Slot], wants_all_infos: bool) -> None:
         self._served, self._slots = served, slots
         self._numbers = {slot.name: number for number, slot in enumerate(slots)}
-        self._warned: set[tuple[Hashable, Key]] = set()
         keys = [column.key for column in served.columns]
         names = (key[1] if key[0] in served.groups else key[0] for key in keys)
         self._flag_names = {i: name for i, name in enumerate(names) if name in _FLAGS}
@@ -59,7 +58,7 @@ class Results:
                 # VMAS has copied each value already.
                 found[i] = rows[0].unsqueeze(0) if len(rows) == 1 else torch.stack(rows)
         if self._info_keys is not None:
-            self._warn_of_other_infos(self._info_keys, world.infos)
+            self._refuse_other_infos(self._info_keys, world.infos)
         return served.step(found)
 
     def _flags(self, ends: Tensor) -> dict[int, Tensor]:
@@ -81,6 +80,9 @@ class Results:
         slot, shape, num_envs = self._slots[number], tuple(leaf.shape), leaf.shape[0]
         if name == "reward":
             value = MISSING if step.rewards is None else step.rewards[number]
+        elif name == "info" and is_flag(tuple(inner)):
+            is_there = lookup(step.infos[number], (*inner[:-1], inner[-1][1:])) is not MISSING
+            return torch.full(shape, is_there, device=leaf.device)
         elif name == "info":
             value = lookup(step.infos[number], tuple(inner))
             if value is MISSING:
@@ -102,27 +104,22 @@ class Results:
         if value.dtype is leaf.dtype:
             return value
         cast: Tensor = value.to(leaf.dtype)
-        if name == "info" and not cast.is_floating_point() and (cast != value).any():
-            problem = (
-                f"expected values that {show_dtype(leaf.dtype)} holds, found "
-                f"{value[cast != value][0].item()}: pass a spec with a wider dtype as info="
-            )
-            self._warn(finding(served, column, row, problem, Code.DTYPE))
+        if not cast.is_floating_point() and (changed := cast != value).any():
+            cure = wider_info((name, *inner)) if name == "info" else "keep to the first one's dtype"
+            problem = f"expected values that {show_dtype(leaf.dtype)} holds"
+            problem += f", found {value[changed][0].item()}: {cure}"
+            raise finding(served, column, row, problem, Code.DTYPE).error()
         return cast
 
-    def _warn_of_other_infos(self, kept: set[Key], infos: Sequence[Any]) -> None:
+    def _refuse_other_infos(self, kept: set[Key], infos: Sequence[Any]) -> None:
         for slot, info in zip(self._slots, infos):
-            for key in set(_keys(info, ())) - kept:
-                problem = (
-                    "ignored, as the first reset gave no value of it for each env: "
-                    "pass a spec that has it as info="
-                )
-                self._warn(Finding((slot.group, "info", *key), problem, slot.name))
-
-    def _warn(self, finding: Finding) -> None:
-        if (sort := (finding.code, finding.key[1:])) not in self._warned:
-            self._warned.add(sort)
-            warnings.warn(str(finding), stacklevel=2)
+            for key in _keys(info, ()):
+                if key not in kept:
+                    problem = (
+                        "undeclared: the first reset gave no value of it for each env: "
+                        "name the entries that you want, with info={key: spec}"
+                    )
+                    raise Finding((slot.group, "info", *key), problem, slot.name).error()
 
 
 def _keys(info: Any, above: Key) -> Iterator[Key]:

@@ -103,13 +103,6 @@ class NeverZeroed:
             self._cumulative_rewards[mover] = self._cumulative_rewards[mover] + held
 
 
-class TeamReward:
-    def step(self, actions):
-        result = super().step(actions)
-        result[1]["team"] = 1.0
-        return result
-
-
 class TeamObservation:
     def step(self, actions):
         result = super().step(actions)
@@ -117,7 +110,6 @@ class TeamObservation:
         return result
 
 
-QUIET = [NeedsSeed, NeedsOptions, UndeclaredMasks, VectorRewards, CommonInfos]
-"""Slips that lose nothing, and so get no warning."""
-LOUD_IN_TURNS = [Cleared, Tenfold, NeverZeroed]
-LOUD_TOGETHER = [TeamReward, TeamObservation]
+IN_BOTH = [NeedsSeed, NeedsOptions, UndeclaredMasks, VectorRewards, CommonInfos]
+IN_TURNS = [Cleared, Tenfold, NeverZeroed]
+TOGETHER = [TeamObservation]

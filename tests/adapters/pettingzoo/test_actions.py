@@ -128,8 +128,7 @@ def test_a_continuous_action_outside_its_bounds_is_passed_on(adapt):
 
 def test_a_mask_with_nothing_legal_is_ignored(adapt):
     env, raws = adapt(INDEX, mask=[0, 0, 0])
-    with pytest.warns(UserWarning, match="ignored a mask with nothing legal"):
-        env.step(with_action(env, env.rand_action(env.reset()), 2))
+    env.step(with_action(env, env.rand_action(env.reset()), 2))
     assert raws[-1].received[0]["a_1"] == 2
 
 

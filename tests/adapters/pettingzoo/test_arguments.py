@@ -242,6 +242,27 @@ def test_the_kinds_of_a_numbered_roster_follow_the_first_seed():
         env.reset(seed=2)
 
 
+def test_unseeded_envs_with_a_numbered_roster_play_episodes_of_their_own():
+    raws = [relay(), relay()]
+    for raw in raws:
+        env = from_pettingzoo(raw, roster=2)
+        env.reset(), env.reset()
+    seeds = [seed for raw in raws for seed, _ in raw.resets[1:]]
+    assert len({None, 0, *seeds}) == 6
+
+
+def test_an_unseeded_env_that_draws_its_kinds_first_plays_the_episode_of_its_slots():
+    class Drawing(Together):
+        def reset(self, seed=None, options=None):
+            self.roles = {"a": Role(box(3 if seed else 1))}
+            return super().reset(seed, options)
+
+    env = from_pettingzoo(Drawing(listed=False), roster=1)
+    assert env.reset()["agents", "observation"].shape == (1, 1)
+    with pytest.raises(SpecError, match="no slot for its kind"):
+        env.reset()
+
+
 # Infos
 
 
@@ -271,14 +292,16 @@ def test_numbers_become_tensors():
     infos = infos_of(tell)
     assert infos["id"].tolist() == [2**53 + 1, 0, 2**53 + 1]
     assert infos["at"].tolist() == [[0.1, 0.1], [0, 0], [0.1, 0.1]]
+    assert infos["_id"].tolist() == infos["fuel", "_left"].tolist() == [True, False, True]
     assert infos["hit"].dtype is torch.bool and infos["fuel", "left"].dtype is torch.float32
     assert list(infos["other"]) == [{3: 4, "other": 5}, {}, {3: 4, "other": 5}]
 
 
 def test_a_value_that_its_tensor_cannot_hold_goes_to_other():
-    infos = infos_of(lambda step: {"score": [1, 0.5, "none"][step % 3]})
+    infos = infos_of(lambda step: {"score": [1, [1, 2], "none"][step % 3]})
     assert infos["score"].tolist() == [1, 0, 0]
-    assert list(infos["other"]) == [{}, {"score": 0.5}, {"score": "none"}]
+    assert infos["_score"].tolist() == [True, False, False]
+    assert list(infos["other"]) == [{}, {"score": [1, 2]}, {"score": "none"}]
 
 
 @pytest.mark.parametrize("toy", BOTH_FORMS)
@@ -305,7 +328,8 @@ def test_infos_of_unlike_shapes_make_a_group_lazy():
 def test_a_spec_names_the_infos_wanted(shape):
     spec = CompositeSpec(score=UnboundedContinuousTensorSpec(1), tags=NonTensorSpec()).expand(shape)
     infos = infos_of(lambda step: {"score": 0.5, "tags": ["a", "b"], "x": 1} if step else {}, spec)
-    assert set(infos.keys()) == {"score", "tags"}
+    assert set(infos.keys()) == {"score", "tags", "_score", "_tags"}
+    assert infos["_score"].tolist() == infos["_tags"].tolist() == [False, True, True]
     assert infos["score"].tolist() == [[0], [0.5], [0.5]]
     assert infos.get("tags").tolist() == [[None], [["a", "b"]], [["a", "b"]]]
 

@@ -91,11 +91,11 @@ def test_a_mask_that_observe_puts_in_the_infos_is_fresh():
 
 
 @pytest.mark.parametrize("joins", [1, 3])
-def test_masks_that_the_first_reset_lacked_give_a_warning(joins):
+def test_masks_that_the_first_reset_lacked_are_refused(joins):
     def tell(step, agent):
         return {"action_mask": [0, 1, 0]} if agent == "a_1" else {}
 
-    with pytest.warns(UserWarning, match="ignored the masks in the infos"):
+    with pytest.raises(SpecError, match="'a_1'.*a mask in the info, but the first reset gave none"):
         from_pettingzoo(Together(Role(), Role(joins=joins), tell=tell)).rollout(5)
 
 
@@ -262,10 +262,19 @@ def test_a_wrong_shape_at_step_40():
     assert len(env.rollout(39)) == 39
 
 
-def test_an_integer_that_the_dtype_cannot_hold_gives_a_warning():
-    raw = Together(Role(spaces.Box(0, 255, (1,), np.uint8)), see=lambda *_: np.array([300]))
-    with pytest.warns(UserWarning, match="'a_0'.*expected values that uint8 holds, found 300"):
-        from_pettingzoo(raw).reset()
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+def test_a_list_has_the_dtype_of_the_spec_and_is_a_copy(dtype):
+    shared = np.zeros((3, 1), dtype)
+
+    def see(step, agent, _):
+        shared[:] = step + 10 * int(agent[-1])
+        return shared[:step]
+
+    role = Role(spaces.Sequence(box(1, high=99), stack=True))
+    raw = InTurns(role, role, see=see, open_eyed=True)
+    lists = next(from_pettingzoo(raw, observe_idle=True).batches(3))["agents", "observation"]
+    assert lists.dtype is torch.float32
+    assert lists.tolist() == [[[], []], [[[1]], [[11]]], [[[2], [2]], [[12], [12]]]]
 
 
 @pytest.mark.parametrize("widths", [(2, 2), (2, 3)], ids=["alike", "ragged"])
@@ -332,13 +341,12 @@ def test_a_single_number_serves_for_shape_one(form, space, expected):
     assert env.rollout(2)["next", "agents", "observation"].tolist() == [[[expected]]] * 2
 
 
-def test_an_agent_who_acts_unobserved_is_warned_of_once():
+def test_an_agent_who_acts_unobserved_is_refused():
     def hide(time, observations, *_):
         del observations[f"a_{time % 2}"]
 
-    with pytest.warns(UserWarning, match="agent 'a_1', key 'observation'.*from_gymnasium") as told:
+    with pytest.raises(SpecError, match="agent 'a_1', key 'observation'.*from_gymnasium"):
         from_pettingzoo(Together(edit=hide)).rollout(9)
-    assert len(told) == 1
 
 
 @both_forms

@@ -16,9 +16,6 @@ from tests.adapters.pettingzoo import mistakes
 from tests.adapters.pettingzoo.oracle import ParallelTwin, TurnTwin, play_beside, raw_action
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, box
 
-# The toys give a mask for whatever the action is, or part of one.
-pytestmark = pytest.mark.filterwarnings("ignore:.*ignored (the masks.*no options|a mask for)")
-
 sizes, starts = st.integers(1, 4), st.sampled_from([0, 0, -2, 3])
 shapes = st.lists(st.integers(0, 3), max_size=2).map(tuple)
 dtypes = st.sampled_from([np.float32, np.float64, np.float16, np.int32, np.uint8])
@@ -189,18 +186,17 @@ def test_batches_hold_the_lists_of_any_env_and_none_for_the_unobserved(toy, data
 @settings(phases=[Phase.generate], max_examples=settings.default.max_examples * 3 // 5)
 @given(st.sampled_from(BOTH_FORMS), st.data())
 def test_any_mix_of_mistakes_ends_in_the_documented_loops_data(toy, data):
-    quiet = data.draw(st.lists(st.sampled_from(mistakes.QUIET), unique=True), "quiet")
-    choices = mistakes.LOUD_IN_TURNS if toy is InTurns else mistakes.LOUD_TOGETHER
-    loud = data.draw(st.lists(st.sampled_from(choices), unique=True, max_size=2), "loud")
+    common = data.draw(st.lists(st.sampled_from(mistakes.IN_BOTH), unique=True), "common")
+    choices = mistakes.IN_TURNS if toy is InTurns else mistakes.TOGETHER
+    own = data.draw(st.lists(st.sampled_from(choices), unique=True, max_size=2), "own")
     lives = data.draw(st.lists(st.tuples(st.integers(0, 2), st.integers(2, 7)), max_size=2))
     roles = [Role(), *(Role(box(3), joins=joins, leaves=joins + stay) for joins, stay in lives)]
     hooks = {"pay": lambda step, _: step, "patient": data.draw(st.booleans())}
     ends_for_all = toy is not InTurns and data.draw(st.booleans())
-    raw = mistakes.mixed(toy, *[mistakes.EndsForAll] * ends_for_all, *loud, *quiet)(*roles, **hooks)
+    raw = mistakes.mixed(toy, *[mistakes.EndsForAll] * ends_for_all, *own, *common)(*roles, **hooks)
     # The documented loop knows no "__all__", so the twin ends in the usual way.
-    twin = mistakes.mixed(toy, *loud, *quiet)(*roles, **hooks)
+    twin = mistakes.mixed(toy, *own, *common)(*roles, **hooks)
     arguments = {"reset_options": {"level": 1}, "info": data.draw(st.sampled_from([None, True]))}
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="error"):
         env = from_pettingzoo(mistakes.Duck(raw) if data.draw(st.booleans()) else raw, **arguments)
         assert play_beside(env, twin, options={"level": 1})["done"]
-    assert bool(caught) == bool(loud), [str(warning.message) for warning in caught]

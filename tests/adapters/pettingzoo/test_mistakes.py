@@ -15,6 +15,7 @@ from pettingzoo.utils.wrappers import BaseParallelWrapper, MultiEpisodeEnv
 from shimmy import OpenSpielCompatibilityV0
 
 import marlspec as ms
+from marlspec.envs.check.specs import audit_env
 from tests.adapters.pettingzoo import mistakes
 from tests.adapters.pettingzoo.oracle import play_beside
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, InTurns, Role, Together, box
@@ -43,14 +44,14 @@ def test_the_result_that_is_no_dict_is_named():
         ms.from_pettingzoo(TeamReward()).rollout(1)
 
 
-def test_the_check_warns_of_a_reward_for_nobody():
+def test_the_check_finds_a_reward_for_nobody():
     class Typo(Clock):
         def step(self, actions):
             result = super().step(actions)
             result[1]["a0"] = 1.0
             return result
 
-    with pytest.warns(UserWarning, match="dropped a reward for 'a0'"):
+    with pytest.raises(ms.SpecError, match="expected no reward for 'a0'"):
         ms.check_env_specs(ms.from_pettingzoo(Typo()), steps=3)
 
 
@@ -69,11 +70,12 @@ def test_the_check_warns_of_an_agent_that_comes_back():
 
 
 def run(env, steps=100, **arguments):
-    """A seeded rollout, and the texts of its warnings."""
+    """A seeded rollout, which gives no warning, and the texts of a check's."""
     env.set_seed(0)
+    data = env.rollout(steps, **arguments)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        data = env.rollout(steps, **arguments)
-    return data, [str(warning.message) for warning in caught]
+        ms.check_env_specs(env, steps=len(data))
+    return data, "\n".join(str(warning.message) for warning in caught)
 
 
 def returns(data):
@@ -104,17 +106,14 @@ def test_last_is_the_truth_about_rewards(slip, expected, sums):
     env = ms.from_pettingzoo(rounds(slip))
     data, told = run(env)
     assert returns(data) == expected
-    assert len(told) == 1 and "but last() gives" in told[0]
-    assert run(env)[1] == []
-    with pytest.warns(UserWarning, match="last") as caught:
-        ms.check_env_specs(env, steps=6)
-    assert any(re.search(f"agent 'a_1', key 'reward'.*{sums}", str(w.message)) for w in caught)
+    assert "but last() gives" in told and re.search(f"agent 'a_1', key 'reward'.*{sums}", told)
 
 
 @pytest.mark.parametrize("unit", [np.float32(0.1), 1e-9, -np.inf, np.nan])
 def test_rounding_and_odd_numbers_are_no_disagreement(unit):
-    data, told = run(ms.from_pettingzoo(InTurns(pay=lambda step, _: unit * step)))
-    assert not told
+    env = ms.from_pettingzoo(InTurns(pay=lambda step, _: unit * step))
+    data = env.rollout(9)
+    assert not any("last()" in line for line in audit_env(env, steps=6).warnings)
     assert returns(data) == pytest.approx([21 * unit] * 2, nan_ok=True, abs=0, rel=1e-6)
 
 
@@ -134,7 +133,7 @@ def test_a_reward_that_a_none_step_declares_is_no_disagreement():
                 self._accumulate_rewards()
 
     data, told = run(ms.from_pettingzoo(Inheritance(length=2, pay=lambda *_: 1)))
-    assert (returns(data), told) == ([2, 7], [])
+    assert (returns(data), told) == ([2, 7], "")
 
 
 def test_an_env_without_the_table_that_last_reads_goes_by_its_rewards():
@@ -152,7 +151,7 @@ def test_an_env_without_the_table_that_last_reads_goes_by_its_rewards():
             del self._cumulative_rewards
 
     data, told = run(ms.from_pettingzoo(Bare(pay=lambda *_: 1)))
-    assert returns(data) == [6, 6] and len(told) == 1 and "last() raised" in told[0]
+    assert returns(data) == [6, 6] and "last() raised" in told
 
 
 def test_an_agent_that_gets_no_last_turn_keeps_its_reward():
@@ -162,10 +161,10 @@ def test_an_agent_that_gets_no_last_turn_keeps_its_reward():
             self.agents = [] if self.time == 2 else self.agents
 
     data, told = run(ms.from_pettingzoo(Abrupt(length=2, pay=lambda *_: 1)))
-    assert returns(data) == [2, 2] and len(told) == 1 and "no further turn" in told[0]
+    assert returns(data) == [2, 2] and "no further turn" in told
 
 
-def test_a_reward_after_the_last_turn_is_kept_with_a_warning():
+def test_a_reward_after_the_last_turn_is_refused():
     class Pension(InTurns):
         def step(self, action):
             super().step(action)
@@ -174,8 +173,8 @@ def test_a_reward_after_the_last_turn_is_kept_with_a_warning():
         def _accumulate_rewards(self):
             pass
 
-    data, told = run(ms.from_pettingzoo(Pension(Role(), Role(leaves=1), pay=lambda *_: 0)))
-    assert returns(data) == [0, 3] and len(told) == 1 and "no further turn" in told[0]
+    with pytest.raises(ms.SpecError, match="'a_1', who has left, found 3.0: keep the agent pres"):
+        run(ms.from_pettingzoo(Pension(Role(), Role(leaves=1), pay=lambda *_: 0)))
 
 
 def test_openspiel_pays_the_loser_twice():
@@ -187,7 +186,7 @@ def test_openspiel_pays_the_loser_twice():
 
     data, told = run(ms.from_pettingzoo(make()), policy=first_free)
     assert returns(data) == [1, -2]
-    assert len(told) == 1 and "add up to -1 between two turns, but last() gives -2" in told[0]
+    assert re.search("add up to -?1 between two turns, but last.. gives -?2", told)
 
 
 # The end of an episode
@@ -196,7 +195,7 @@ def test_openspiel_pays_the_loser_twice():
 def test_an_episode_lasts_as_long_as_agent_iter():
     data, told = run(ms.from_pettingzoo(MultiEpisodeEnv(simple_spread_v4.env(max_cycles=5), 3)))
     assert data["next", "done"].flatten().tolist() == [False] * 44 + [True]
-    assert len(told) == 1 and "came back at once" in told[0]
+    assert "came back at once" in told
 
 
 def test_an_agent_iter_of_its_own_is_obeyed_and_can_be_copied():
@@ -216,7 +215,7 @@ def test_all_ends_the_episode(toy, flag):
     raw.hooks["all_flag"] = flag
     data, told = run(ms.from_pettingzoo(raw))
     last, other = data["next"][-1], {"terminated", "truncated"}.difference([flag]).pop()
-    assert (len(data), told) == (3, [])
+    assert len(data) == 3 and "flag" not in told
     assert last[flag] and last["agents", flag].all() and not last["agents", other].any()
 
 
@@ -230,7 +229,7 @@ def test_all_may_be_the_only_key():
     ms.check_env_specs(env, steps=5)
 
 
-# What is ignored
+# What the data has no place for
 
 
 def from_step_3(part, **entries):
@@ -245,36 +244,119 @@ def masks_for(does, mask):
     return {"roles": [Role(does=does)], "tell": lambda *_: {"action_mask": mask}}
 
 
+def adapted(hooks):
+    hooks = dict(hooks)
+    info, roles = hooks.pop("info", None), hooks.pop("roles", ())
+    return ms.from_pettingzoo(Together(*roles, **hooks), info=info)
+
+
+def seeing(space, value, **hooks):
+    return {"roles": [Role(space)], "see": lambda *_: value} | hooks
+
+
+WRAPPED = {"observation": np.zeros(2, np.float32), "action_mask": np.int8([1, 0, 0])}
+TALK = spaces.Tuple([spaces.Discrete(2), spaces.Text(2)])
+BYTE, LIST = spaces.Box(0, 255, (1,), np.uint8), spaces.Sequence(box(1), stack=True)
+
+
+@pytest.mark.parametrize(
+    ("hooks", "problem"),
+    [
+        (from_step_3(4, a_1={"action_mask": [1, 0, 0]}), "'a_1'.*a mask in the info, but"),
+        ({"see": late_wrapping}, "a mask in the observation, but the first reset gave none"),
+        (masks_for(spaces.Sequence(spaces.Discrete(2)), (3, None)), "None as the length"),
+        (masks_for(TALK, (None, (1, None))), "None as the mask for Text"),
+        (
+            seeing(
+                box(2), WRAPPED, masks="observation", tell=lambda *_: {"action_mask": [0, 1, 1]}
+            ),
+            "both allow, found none",
+        ),
+        (seeing(box(2), WRAPPED | {"goal": 1}, masks="observation"), "'goal'.*undeclared"),
+        (seeing(BYTE, np.array([300])), "'a_0'.*values that uint8 holds, found 300"),
+        (seeing(BYTE, [0.9]), "values that uint8 holds, found 0.9"),
+        (seeing(spaces.MultiBinary(1), np.array([np.nan])), "values that int8 holds, found nan"),
+        (seeing(box(1), np.array([1e300])), r"values that float32 holds, found 1e\+300"),
+        (seeing(LIST, np.array([[1e300]])), r"values that float32 holds, found 1e\+300"),
+        (seeing(LIST, np.ones((2, 3), np.float32)), r"shape \(-1, 1\), found \(2, 3\)"),
+        (seeing(box(2), np.array([1, 2], object)), "found an array of dtype object"),
+        (from_step_3(1, team=1.0), "no reward for 'team', who is not in the env, found 1.0"),
+        (from_step_3(4, a_0="hit") | {"info": True}, "'a_0'.*a dict as an agent's info, found str"),
+        (
+            {"tell": lambda step, _: {"car": {"speed": 1.5 * step if step else 0}}, "info": True},
+            r"int64 holds.*found 1.5: pass info=.\('car', 'speed'\): spec",
+        ),
+    ],
+)
+def test_what_would_be_lost_is_refused(hooks, problem):
+    with pytest.raises(ms.SpecError, match=problem):
+        adapted(hooks).rollout(5, return_contiguous=False)
+
+
 @pytest.mark.parametrize(
     ("hooks", "warning"),
     [
-        (from_step_3(4, a_1={"action_mask": [1, 0, 0]}), "'a_1'.*ignored the masks in the infos"),
-        ({"see": late_wrapping}, "ignored the masks in the observations"),
-        (masks_for(box(2), [1, 0]), "no options to mask"),
-        (masks_for(spaces.Sequence(spaces.Discrete(2)), (3, None)), "ignored the length"),
-        (masks_for(spaces.Discrete(2), [0, 0]), "nothing legal"),
-        (masks_for(spaces.Discrete(9), [1] * 9) | {"masks": "observation"}, "differs from"),
-        (from_step_3(0, common=np.ones(2)), "dropped an observation for 'common'"),
-        (from_step_3(1, team=1.0), "dropped a reward for 'team'"),
-        (from_step_3(2, env=True), "dropped a flag for 'env'"),
-        (from_step_3(4, common={"score": 1}) | {"info": True}, "dropped the infos under 'common'"),
-        (from_step_3(4, a_0="hit") | {"info": True}, "'a_0'.*ignored str"),
+        (masks_for(box(2), [1, 0]) | {"see": lambda *told: told[-1]}, "no options to mask"),
+        (masks_for(spaces.Discrete(2), [0, 0]), "nothing is legal"),
+        (from_step_3(0, common=np.ones(2)), "'observation': left out what is under 'common'"),
+        (from_step_3(2, env=True), "'done': left out what is under 'env'"),
     ],
 )
-def test_what_is_ignored_gets_one_warning(hooks, warning):
-    hooks = dict(hooks)
-    info, roles = hooks.pop("info", None), hooks.pop("roles", ())
-    _, told = run(
-        ms.from_pettingzoo(Together(*roles, **hooks), info=info),
-        14,
-        break_when_any_done=False,
-        return_contiguous=False,
-    )
-    assert len(told) == 1 and re.search(warning, told[0]), told
+def test_only_the_check_tells_of_what_pettingzoos_loop_ignores_too(hooks, warning):
+    assert warning in run(adapted(hooks))[1]
 
 
-def test_infos_that_were_not_asked_for_get_none():
-    assert run(ms.from_pettingzoo(Together(**from_step_3(4, common=np.ones(2)))))[1] == []
+@pytest.mark.parametrize("roster", [None, 2])
+@pytest.mark.parametrize("reward", [1, np.float32([-1]), np.nan])
+def test_a_reward_for_one_who_has_left_is_refused(roster, reward):
+    def paying(amount):
+        raw = Together(Role(), Role(leaves=1), **from_step_3(1, a_1=amount))
+        return ms.from_pettingzoo(raw, roster=roster)
+
+    assert len(paying(0).rollout(9)) == 6
+    with pytest.raises(ms.SpecError, match="'a_1', who has left.*keep the agent present"):
+        paying(reward).rollout(9)
+
+
+def test_two_masks_both_hold():
+    seen = WRAPPED | {"action_mask": np.int8([1, 1, 0])}
+    hooks = seeing(box(2), seen, masks="observation", tell=lambda *_: {"action_mask": [0, 1, 1]})
+    data = adapted(hooks).rollout(3)["agents"]
+    assert data["action_mask"].tolist() == [[[False, True, False]]] * 3
+    assert (data["action"] == 1).all()
+
+
+@pytest.mark.parametrize("shape", [(3, 4), 12])
+def test_a_mask_over_combinations_stays_in_the_observation(shape):
+    sees = spaces.Dict(observation=box(2), action_mask=spaces.MultiBinary(shape))
+    env = ms.from_pettingzoo(Together(Role(sees, spaces.MultiDiscrete([3, 4]))))
+    agents = env.rollout(2)["agents"]
+    assert "action_mask" not in agents.keys()
+    assert agents["observation", "action_mask"].shape[2:] == sees["action_mask"].shape
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("later", "key"),
+    [(Role(does=spaces.Discrete(3, start=-1)), "action"), (Role(box(2, high=5)), "observation")],
+)
+def test_the_check_finds_a_space_that_changes_at_a_reset(toy, later, key):
+    class Levels(toy):
+        def reset(self, seed=None, options=None):
+            if self.received:
+                self.roles["a_1"] = later
+            return super().reset(seed, options)
+
+        def _take(self, actions):
+            self.received.append(actions)
+            self.time += 1
+
+    with pytest.raises(ms.SpecError, match=f"'a_1', key '{key}': expected the space of the first"):
+        ms.check_env_specs(ms.from_pettingzoo(Levels(length=2)), steps=4)
+
+
+def test_infos_that_were_not_asked_for_are_not_told_of():
+    assert run(ms.from_pettingzoo(Together(**from_step_3(4, common=np.ones(2)))))[1] == ""
 
 
 # Infos
@@ -290,6 +372,19 @@ def test_infos_that_are_no_agents_are_kept_at_the_root(toy):
         assert list(vector.reset()["info"]) == [{"common": {"time": 0}}] * 2
 
 
+def test_infos_that_are_no_agents_may_come_late():
+    data = adapted(from_step_3(4, common={"won": True}) | {"info": True}).rollout(3)
+    assert list(data["next", "info"]) == [{}, {}, {"common": {"won": True}}]
+
+
+def test_a_missing_info_is_missing_again_through_to_pettingzoo():
+    told = {"health": 0, "car": {"speed": 0.0}, "_health": "own"}
+    raw = Together(tell=lambda step, _: {} if step else told)
+    env = ms.to_pettingzoo(ms.from_pettingzoo(raw, info=True))
+    assert env.reset()[1]["a_0"] == told
+    assert env.step(dict.fromkeys(env.agents, 0))[4]["a_0"] == {}
+
+
 def test_large_floats_in_infos_stay_exact():
     def tell(step, agent):
         return {"time": 1766000000.25 + step if agent == "a_0" else 0.5, "gold": 0.5 + step * 2**24}
@@ -298,9 +393,7 @@ def test_large_floats_in_infos_stay_exact():
     assert info["time"].tolist() == [1766000000.25, 1766000001.25]
     assert info["gold"].dtype is torch.float32 and info["gold"].tolist() == [0.5, 0]
     assert list(info["other"]) == [{}, {"gold": 2**24 + 0.5}]
-    spec = ms.CompositeSpec(time=ms.UnboundedContinuousTensorSpec(()))
-    (told,) = run(ms.from_pettingzoo(Together(tell=tell), info=spec))[1]
-    assert "rounded 1766000000.25 to float32" in told
+    assert info["_gold"].tolist() == [True, False]
 
 
 # Resets

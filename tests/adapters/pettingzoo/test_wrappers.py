@@ -66,11 +66,11 @@ def _clearing(raw, step):
     return clearing_step
 
 
-def compare(make, expected=None):
+def compare(make):
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert play_beside(from_pettingzoo(make()), make())["done"]
     ours = [str(warning.message) for warning in caught if "marlspec" in warning.filename]
-    assert [expected in text for text in ours] == [True] if expected else not ours, ours
+    assert not ours
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -78,8 +78,7 @@ def test_pettingzoos_wrappers(name):
     arguments = next((given for start, given in ARGUMENTS.items() if name.startswith(start)), [])
     forms = [Together] if "Parallel" in name else [InTurns] + [Together] * ("FrameStack" in name)
     for form in forms:
-        expected = "came back at once" if name == "MultiEpisodeEnv" else None
-        compare(lambda form=form: getattr(wrappers, name)(toy(form, name), *arguments), expected)
+        compare(lambda form=form: getattr(wrappers, name)(toy(form, name), *arguments))
 
 
 def test_pettingzoos_conversions():
