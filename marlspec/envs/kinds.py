@@ -125,6 +125,14 @@ class Kind:
         observed = self.flag(step, "observed")
         return None if observed is None or observed.all() else observed.bool()
 
+    def alive(self, now: Step, after: Step) -> Tensor | None:
+        """For whom a step is part of a life; `None` if it is for everyone."""
+        was_present = self.present(now)
+        if was_present is None or was_present.all():
+            return None
+        is_present = self.present(after)
+        return None if is_present is None else was_present.logical_or(is_present)
+
     def arrivals(self, now: Step, after: Step) -> Tensor | None:
         """Who starts a life in a step; `None` for nobody."""
         if self._stays(now, after, "occupant") and self._stays(now, after, self._life_flag):

@@ -21,7 +21,7 @@ class Apply(Leafwise):
     """Puts every leaf under `key` through a function: a cast, a scale, a resize or a clip.
 
     The new spec is unbounded, with the shape and dtype of the result. An unobserved agent's
-    observations stay zero; rewards change for every agent.
+    observations stay zero, and an absent one's reward is zero.
 
     For a leaf with a dynamic dim, the rows are the items of all lists, as in `Ragged.values`.
 

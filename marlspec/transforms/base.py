@@ -1,16 +1,17 @@
 """The base classes of transforms, and how one is attached and called."""
 
-import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key, show_some
-from marlspec.data.steps import Step
+from marlspec.data.steps import Step, where
 from marlspec.envs.base import overrides
 from marlspec.envs.checkpoints import State, snapshot
+from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import ROLES, Schema
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.interface import keys_of
@@ -136,6 +137,9 @@ class StepTransform(Transform):
     transform that looks more than once first reads it into its own form.
     """
 
+    _given_too: Sequence[int] = ()
+    """The columns that it adds although the env has them, as under the same transform twice."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         if not cls.__module__.startswith("marlspec."):
             raise TypeError(
@@ -155,6 +159,30 @@ class StepTransform(Transform):
     def _on_input(self, now: Step) -> Step:
         """`_inv_call`."""
         return now
+
+    def _keep_the_envs_own(self, added: TensorSpec) -> None:
+        """Once attached: where the env has one of these entries, it must have the same values."""
+        require_same_forms(self, added)
+        own = {column.key for column in self._before.columns}
+        self._given_too = self._stage.layout.under([key for key in keys_of(added) if key in own])
+
+    def _require_same_values(self, given: Step, result: Step, envs: Tensor | None) -> None:
+        """Raises unless the result has what the env gave in `_given_too`, in these envs."""
+        schema = self._stage
+        given = schema.step(schema.values(given, self._given_too))
+        result = schema.step(schema.values(result, self._given_too))
+        if envs is not None:
+            result = where(envs, result, given)
+        for i in self._given_too:
+            own, new = schema.get(given, i), schema.get(result, i)
+            if own is None or new is None:
+                continue
+            # Sums of floats may have been rounded in another way.
+            tolerance = 1e-4 if new.is_floating_point() else 0
+            differs = ~torch.isclose(own.double(), new.double(), tolerance, tolerance, True)
+            if differs.any():
+                ours, theirs = (x.expand_as(differs)[differs][0].item() for x in (new, own))
+                raise _overwriting(self, schema.columns[i].key, str(ours), str(theirs))
 
     def forward(self, tensordict: Any) -> Any:
         raise RuntimeError(f"{type(self).__name__} works as an env runs: use a TransformedEnv")
@@ -196,7 +224,11 @@ def changed_result(transforms: Sequence[Transform], method: str, now: Step, resu
     for transform in transforms:
         if isinstance(transform, StepTransform):
             on_steps = transform._on_step if method == "_step" else transform._on_reset
-            result = on_steps(now, result)
+            earlier, result = result, on_steps(now, result)
+            if transform._given_too:
+                mask_of = step_mask if method == "_step" else reset_mask
+                envs = mask_of(now, transform._stage.specs.shape)
+                transform._require_same_values(earlier, result, envs)
         elif overrides(transform, Transform, method):
             given = now.tensordict() if given is None else given
             changed = applied(transform, method, given, result.tensordict())
@@ -225,14 +257,8 @@ def applied(transform: Transform, method: str, *arguments: Any) -> Any:
 # Adding entries for which the env may have no free place
 
 
-def report_clashes(transform: Transform, added: TensorSpec) -> None:
-    """Warns where a transform, once attached, has put an entry in place of one with another form.
-
-    One of the same form is taken over in silence, as when a transform is used twice.
-
-    Raises:
-        SpecError: If an added key lies under a leaf.
-    """
+def require_same_forms(transform: Transform, added: TensorSpec) -> None:
+    """Raises if a transform, once attached, has put an entry in place of one with another form."""
     name = type(transform).__name__
     old, new = _forms(transform._before), _forms(transform._stage)
     for key in keys_of(added):
@@ -245,11 +271,14 @@ def report_clashes(transform: Transform, added: TensorSpec) -> None:
         nested = any(len(other) > len(key) and other[: len(key)] == key for other in old)
         if nested or not old.get(key, set()) <= new[key]:
             was = "nested entries" if nested else " and ".join(sorted(old[key]))
-            warnings.warn(
-                f"{name} writes {show_key(key)} as {' and '.join(sorted(new[key]))}, in place of "
-                f"the env's own {was}: rename that entry to keep it",
-                stacklevel=2,
-            )
+            raise _overwriting(transform, key, " and ".join(sorted(new[key])), was)
+
+
+def _overwriting(transform: Transform, key: Key, ours: str, theirs: str) -> SpecError:
+    return SpecError(
+        f"{type(transform).__name__} would write {show_key(key)} as {ours}, in place of the env's "
+        f"own {theirs}: rename that entry, or leave the transform out"
+    )
 
 
 def require_one_row_each(transform: Transform, key: Key) -> None:

@@ -11,7 +11,7 @@ from marlspec.envs.kinds import Kind
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import keys_of, merged
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
-from marlspec.transforms.base import StepTransform, report_clashes, require_one_row_each
+from marlspec.transforms.base import StepTransform, require_one_row_each
 from marlspec.transforms.env import TransformedEnv
 
 
@@ -24,6 +24,7 @@ class InitTracker(StepTransform):
 
     Raises:
         SpecError: When attached, if a group has that name, or has more dims than envs and agents.
+            Also if the env has an `"is_init"` of its own that says something else.
 
     >>> from marlspec import TransformedEnv, from_pettingzoo
     >>> game = TransformedEnv(from_pettingzoo("classic/tictactoe-v3"), InitTracker()).rollout(3)
@@ -48,7 +49,7 @@ class InitTracker(StepTransform):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        report_clashes(self, self._added)
+        self._keep_the_envs_own(self._added)
         env._read_back.update(keys_of(self._added))
         schema = self._stage
         self._never: dict[int, Tensor] = {}

@@ -27,9 +27,9 @@ from marlspec.transforms.env import TransformedEnv
 
 Blocks = dict[int, Tensor]
 """Blocks by the number of their column."""
-RealFor = Literal["all", "present", "observed"]
-"""Whose values are real: everyone's, as rewards are, the observed agents', or, as infos are, also
-those of agents who wait for their turn."""
+RealFor = Literal["all", "alive", "present", "observed"]
+"""Whose values are real: everyone's; as rewards are, those of agents who live in the step; the
+observed agents'; or, as infos are, also those of agents who wait for their turn."""
 _REAL_FOR: dict[str, RealFor] = {"agent_index": "all", "info": "present"}
 _BOOKKEEPING = ("mask", "present", "observed", "occupant", "action_mask")
 
@@ -39,7 +39,6 @@ class Part(NamedTuple):
 
     kind: Kind
     real_for: RealFor
-    is_reward: bool
 
 
 class Rows(NamedTuple):
@@ -113,12 +112,13 @@ class Leafwise(StepTransform):
                 kind = kind.outer
             ndim = schema.layout.batch_ndims[i] if leaf.is_dynamic else len(kind.rows) - 1
             self._ndims[key] = ndim + 1 if members[0] else ndim
-            is_reward = key in schema.rewards
             real_for: RealFor = "all"
-            if in_group and not is_reward:
+            if key in schema.rewards:
+                real_for = "alive"
+            elif in_group:
                 real_for = _REAL_FOR.get(key[1], "observed")
-            self._parts.setdefault(Part(kind, real_for, is_reward), []).append(i)
-            if not is_reward:
+            self._parts.setdefault(Part(kind, real_for), []).append(i)
+            if real_for != "alive":
                 env._rewritten.add(key)
         super()._attach(env)
 
@@ -158,7 +158,9 @@ class Leafwise(StepTransform):
     def _on_reset(self, now: Step, fresh: Step) -> Step:
         schema = self._before
         fresh, chosen = schema.form.read(fresh), reset_mask(now, schema.specs.shape)
-        parts = [self._rows(part, fresh, chosen) for part in self._parts if not part.is_reward]
+        parts = [
+            self._rows(part, now, fresh, chosen) for part in self._parts if part.real_for != "alive"
+        ]
         if chosen is None:
             chosen = torch.ones(schema.specs.shape, dtype=torch.bool, device="cpu")
         return self._rewritten(fresh, parts, chosen)
@@ -166,13 +168,16 @@ class Leafwise(StepTransform):
     def _on_step(self, now: Step, after: Step) -> Step:
         schema = self._before
         after, moving = schema.form.read(after), step_mask(now, schema.specs.shape)
-        parts = [self._rows(part, after, moving) for part in self._parts]
+        parts = [self._rows(part, now, after, moving) for part in self._parts]
         return self._rewritten(after, parts, None)
 
-    def _rows(self, part: Part, step: Step, envs: Tensor | None) -> Rows:
-        """A part's values, in a step in which only `envs` have new ones."""
+    def _rows(self, part: Part, now: Step, step: Step, envs: Tensor | None) -> Rows:
+        """A part's values in the result of `now`, in which only `envs` have new ones."""
         kind, schema = part.kind, self._before
-        real = None if part.real_for == "all" else kind.observed(step)
+        if part.real_for == "alive":
+            real = kind.alive(now, step)
+        else:
+            real = None if part.real_for == "all" else kind.observed(step)
         if real is not None and part.real_for == "present":
             present = kind.present(step)
             real = None if present is None else real.logical_or(present)

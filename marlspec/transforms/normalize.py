@@ -29,7 +29,7 @@ class Normalize(WithStatistics):
 
     There is a running mean and variance for each kind and element. Each real observation counts
     once, before it is standardised, unless it is infinite or NaN. An unobserved agent shows zeros,
-    and an absent one's reward of 0 stays 0. An `"action_mask"` somewhere under `key` stays too,
+    and an absent one's reward is 0. An `"action_mask"` somewhere under `key` stays too,
     as do a graph's `"edge_links"`.
 
     For a leaf with a dynamic dim, the statistics are for each element of an item, over all real
@@ -43,7 +43,7 @@ class Normalize(WithStatistics):
         clip: The greatest size of a result; `None` for no limit.
         stats: The `stats` of another `Normalize`, to share with it.
         frozen: Whether to leave the statistics as they are. It may be changed at any time.
-            Statistics that are used frozen before they have had any value cause a warning.
+            Using them frozen before they have had any value is a `SpecError`.
 
     Attributes:
         stats: A mapping from a leaf's key, followed by its kind's name, to its `count`, `mean`
@@ -73,7 +73,7 @@ class Normalize(WithStatistics):
         super().__init__(key, clip, stats, frozen)
 
     def load_state_dict(self, state: State) -> None:
-        """Replaces the statistics, for all who share them. A frozen follower leaves them alone."""
+        """Replaces the statistics, for all who share them. A frozen follower refuses others."""
         # The first release also standardised masks.
         masks = {name for name in state if "'action_mask'" in str(name)}
         unused = masks - set(map(show_key, self.stats))
@@ -108,7 +108,7 @@ class Normalize(WithStatistics):
         return f"kind_{kind.number}", kind.positions
 
     def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
-        found = {i: self._flat(step, rows, i) for rows in parts for i in rows.blocks}
+        found = {i: self._flat(rows, i) for rows in parts for i in rows.blocks}
         for i, (values, real) in found.items():
             self._count(self._keys[i], values, real)
         changed: Blocks = {}
@@ -121,15 +121,13 @@ class Normalize(WithStatistics):
                     changed[i] = values.reshape(block.shape)
         return changed
 
-    def _flat(self, step: Step, rows: Rows, column: int) -> tuple[Tensor, Tensor | None]:
+    def _flat(self, rows: Rows, column: int) -> tuple[Tensor, Tensor | None]:
         """A block as float64 rows, and which of them count."""
         kind, block, real = rows.part.kind, rows.blocks[column], rows.real
         if isinstance(block, Ragged):
             return items_of(block).double(), None
         count, shape = math.prod(kind.rows), self._row_shape(kind, column)
         values = block.reshape(count, *shape).double()
-        if rows.part.is_reward:
-            real = _earned(kind, step, values, real)
         return values, None if real is None else real.reshape(count, *[1] * len(shape))
 
     def _standardised(self, values: Tensor, real: Tensor | None, moments: Moments) -> Tensor:
@@ -138,13 +136,3 @@ class Normalize(WithStatistics):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.key!r}, clip={self.clip}, frozen={self.frozen})"
-
-
-def _earned(kind: Kind, step: Step, rewards: Tensor, real: Tensor | None) -> Tensor | None:
-    """`real`, less the rows of absent agents, whose reward of 0 only fills their place."""
-    present, observed = kind.present(step), kind.observed(step)
-    if present is None or observed is None:
-        return real
-    paid = rewards.reshape(*present.shape, -1).any(-1)
-    earned = paid.logical_or(present).logical_or(observed)
-    return earned if real is None else earned & real

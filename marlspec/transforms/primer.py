@@ -21,7 +21,7 @@ from marlspec.specs.composite_stack import LazyStackedCompositeSpec
 from marlspec.specs.interface import keys_of, layout_of, merged
 from marlspec.specs.leaves.interface import drawn, encoded, nearest_zero
 from marlspec.specs.mapping import NestedKey, as_key
-from marlspec.transforms.base import StepTransform, report_clashes
+from marlspec.transforms.base import StepTransform, require_same_forms
 from marlspec.transforms.env import TransformedEnv
 
 
@@ -51,6 +51,9 @@ class TensorDictPrimer(StepTransform):
             episode, if they are tensors of a fixed shape. If false, it inherits what its place
             held.
         **specs: The primers, by name.
+
+    Raises:
+        SpecError: When attached, if the env has one of the keys with another shape or dtype.
 
     >>> from marlspec import TransformedEnv, UnboundedContinuousTensorSpec, from_pettingzoo
     >>> primer = TensorDictPrimer(memory=UnboundedContinuousTensorSpec(2), default_value=1.0)
@@ -106,7 +109,7 @@ class TensorDictPrimer(StepTransform):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        report_clashes(self, self._added)
+        require_same_forms(self, self._added)
         self._columns = self._stage.layout.under(keys_of(self._added))
         env._carried.append(self._layout)
         env._read_back.update(column.key for column in self._layout.columns)

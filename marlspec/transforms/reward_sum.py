@@ -7,11 +7,12 @@ from torch import Tensor
 
 from marlspec.data.steps import Step
 from marlspec.data.values import widened
+from marlspec.envs.schema import Schema
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.interface import is_composite, map_parts, merged, with_entries
+from marlspec.specs.interface import is_composite, keys_of, map_parts, merged, with_entries
 from marlspec.specs.leaves.interface import filled
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
-from marlspec.transforms.base import StepTransform, report_clashes
+from marlspec.transforms.base import StepTransform
 from marlspec.transforms.env import TransformedEnv
 from marlspec.transforms.leafwise import require_fixed_shape
 
@@ -21,10 +22,15 @@ class RewardSum(StepTransform):
 
     A reward under another name gets the same prefix. A sum starts afresh with each episode, when
     an agent comes back, and with each occupant of a slot, from the reward of the step of arrival.
-    Until then a leaver's sum stays. Narrow floats are summed in float32, and integers in int64.
+    Until then a leaver's sum stays, whatever lies in the place of its reward. Narrow floats are
+    summed in float32, and integers in int64.
+
+    The root's `"reward"` goes to those who are present: an agent with no `"reward"` of its own gets
+    an `"episode_reward"` with what the root got during its life.
 
     Raises:
-        SpecError: When attached, if a reward has a dynamic shape.
+        SpecError: When attached, if a reward has a dynamic shape. Also if the env has another
+            entry in the place of a sum, which may show only as it runs.
 
     >>> from marlspec import TransformedEnv, from_pettingzoo
     >>> after = TransformedEnv(from_pettingzoo("mpe2.simple_v3"), RewardSum()).rollout(5)["next"]
@@ -33,24 +39,29 @@ class RewardSum(StepTransform):
     """
 
     def transform_observation_spec(self, spec: Any) -> Any:
-        return merged([spec, _sums_spec(self.parent.full_reward_spec)])
+        env = self.parent
+        shares = _shares_spec(env, spec.shape)
+        self._added = merged([shares, _sums_spec(env.full_reward_spec)])
+        return merged([spec, self._added])
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        report_clashes(self, _sums_spec(env.full_reward_spec))
+        self._keep_the_envs_own(self._added)
         schema = self._stage
-        self._totals: dict[int, int] = {}
-        """The column of each reward's sum."""
+        self._rewards: dict[int, int] = {}
+        """For the column of each sum, that of its reward."""
         for reward in schema.playing("reward"):
             require_fixed_shape(self, schema.columns[reward])
-            key = schema.columns[reward].key
-            total = schema.beside(reward, f"episode_{key[-1]}")
+            total = schema.beside(reward, f"episode_{schema.columns[reward].key[-1]}")
             if total is not None:
-                self._totals[reward] = total
-                env._read_back.add(schema.columns[total].key)
+                self._rewards[total] = reward
+        for total in schema.layout.under(keys_of(self._added)):
+            if total not in self._rewards and (shared := _root_reward(schema)) is not None:
+                self._rewards[total] = shared
+        env._read_back.update(schema.columns[total].key for total in self._rewards)
 
     def _on_reset(self, now: Step, fresh: Step) -> Step:
-        columns = {i: self._stage.columns[i] for i in self._totals.values()}
+        columns = {i: self._stage.columns[i] for i in self._rewards}
         zeros = {i: filled(column.leaf, column.at(), 0) for i, column in columns.items()}
         return self._stage.write(fresh, zeros)
 
@@ -58,17 +69,43 @@ class RewardSum(StepTransform):
         schema = self._stage
         now, after = schema.form.read(now), schema.form.read(after)
         sums: dict[int, Tensor] = {}
-        for reward, total in self._totals.items():
+        for total, reward in self._rewards.items():
             earned, so_far = schema.get(after, reward), schema.get(now, total)
             if earned is None:
                 continue
-            earned = earned.to(_sum_dtype(earned.dtype))
+            kind, leaf = schema.kind_of[total], schema.columns[total].leaf
+            earned = earned.to(leaf.dtype)
+            if schema.kind_of[reward] is not kind:
+                earned = earned.expand(kind.rows[0], *earned.shape[1:])
+            if (alive := kind.alive(now, after)) is not None:
+                earned = earned.where(widened(alive, earned), 0)
             if so_far is None:
                 so_far = torch.zeros_like(earned)
-            elif (born := schema.kind_of[reward].arrivals(now, after)) is not None:
+            elif (born := kind.arrivals(now, after)) is not None:
                 so_far = so_far.masked_fill(widened(born, so_far), 0)
             sums[total] = so_far + earned
         return schema.write(after, sums)
+
+
+def _root_reward(schema: Schema) -> int | None:
+    column = schema.kinds[0].columns.get(("reward",))
+    return column if ("reward",) in schema.rewards else None
+
+
+def _shares_spec(env: TransformedEnv, batch: torch.Size) -> CompositeSpec:
+    """Each agent's sum of the root's reward, in the groups where some have none of their own."""
+    schema, shares = env._schema, CompositeSpec(shape=batch, device=env.device)
+    if (shared := _root_reward(schema)) is None:
+        return shares
+    leaf = schema.columns[shared].leaf
+    for name, ids in env.groups.items():
+        shape = (*batch, len(ids))
+        kinds = [kind for kind in schema.kinds if kind.path == (name,)]
+        if any(("reward",) not in kind.columns and kind.rows[1:] == batch for kind in kinds):
+            each = (*shape, *leaf.shape[len(batch) :])
+            sums = UnboundedContinuousTensorSpec(each, leaf.device, _sum_dtype(leaf.dtype))
+            shares[name] = CompositeSpec(episode_reward=sums, shape=shape)
+    return shares
 
 
 def _sums_spec(spec: Any) -> Any:

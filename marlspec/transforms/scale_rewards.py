@@ -19,7 +19,8 @@ class ScaleRewards(WithStatistics):
 
     A group has one scale, for all its kinds and all elements of a reward, so their rewards keep
     their proportions. The root's reward has its own, as has a reward under another name. Nothing
-    is subtracted, so no sign changes. The result is float32, or float64 if the reward was.
+    is subtracted, so no sign changes. An absent agent's reward is 0. The result is float32, or
+    float64 if the reward was.
 
     An agent's sum is discounted once for each of its moves, as `gae` does it, and starts afresh
     with each life. It counts in each step of the life, before that step's reward is scaled, unless
@@ -31,7 +32,7 @@ class ScaleRewards(WithStatistics):
         clip: The greatest size of a result; `None` for no limit.
         stats: The `stats` of another `ScaleRewards`, to share with it.
         frozen: Whether to leave the statistics as they are. It may be changed at any time.
-            Statistics that are used frozen before they have had any value cause a warning.
+            Using them frozen before they have had any value is a `SpecError`.
 
     Attributes:
         stats: A mapping from a reward's key to the `count`, `mean` and `var` of its sums. They
@@ -104,20 +105,19 @@ class ScaleRewards(WithStatistics):
         moving = step_mask(now, schema.specs.shape)
         rewards: Blocks = {}
         for part in self._parts:
-            _, blocks, stepped = self._rows(part, after, moving)
-            self._add_to_sums(part.kind, blocks, now, after, stepped)
+            _, blocks, real = self._rows(part, now, after, moving)
+            if real is not None:
+                blocks = {i: x.where(widened(real, x), x.new_zeros(())) for i, x in blocks.items()}
+            self._add_to_sums(part.kind, blocks, now, after, real)
             rewards |= blocks
         # All kinds are counted first, so that they get the same scale.
         return schema.write(after, {i: self._scaled(i, block) for i, block in rewards.items()})
 
     def _add_to_sums(
-        self, kind: Kind, rewards: Blocks, now: Step, after: Step, stepped: Tensor | None
+        self, kind: Kind, rewards: Blocks, now: Step, after: Step, real: Tensor | None
     ) -> None:
-        """Takes one kind's sums a step further, in the rows that `stepped`, and counts them."""
+        """Takes one kind's sums a step further, in the `real` rows, and counts them."""
         acting, born = kind.acting(now), kind.arrivals(now, after)
-        counted = _alive(kind, now, after)
-        if stepped is not None:
-            counted = stepped if counted is None else counted & stepped
         for i, reward in rewards.items():
             old = self._sums[i]
             sums = old * self.gamma
@@ -126,9 +126,9 @@ class ScaleRewards(WithStatistics):
             if born is not None:
                 sums = sums.masked_fill(widened(born, old), 0)
             sums = sums + reward.detach().reshape(old.shape)
-            self._sums[i] = sums if stepped is None else sums.where(widened(stepped, old), old)
-            real = None if counted is None else widened(counted, old).expand(old.shape).flatten()
-            self._count(self._before.columns[i].key, sums.flatten(), real)
+            self._sums[i] = sums if real is None else sums.where(widened(real, old), old)
+            counted = None if real is None else widened(real, old).expand(old.shape).flatten()
+            self._count(self._before.columns[i].key, sums.flatten(), counted)
 
     def _scaled(self, column: int, rewards: Tensor) -> Tensor:
         key, leaf, _ = self._before.columns[column]
@@ -140,11 +140,3 @@ class ScaleRewards(WithStatistics):
 
 def _result_dtype(leaf: Leaf) -> torch.dtype:
     return torch.float64 if leaf.dtype is torch.float64 else torch.float32
-
-
-def _alive(kind: Kind, now: Step, after: Step) -> Tensor | None:
-    """For whom a step is part of a life; `None` if it is for everyone."""
-    was_present, is_present = kind.present(now), kind.present(after)
-    if was_present is None or is_present is None or was_present.all():
-        return None
-    return was_present.logical_or(is_present)

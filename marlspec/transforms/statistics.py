@@ -1,7 +1,6 @@
 """Running means and variances, and the base of the transforms that keep them."""
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from marlspec.envs.checkpoints import State
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedContinuousTensorSpec
 from marlspec.specs.mapping import NestedKey
+from marlspec.transforms.env import TransformedEnv
 from marlspec.transforms.leafwise import Leafwise
 
 _EPSILON = 1e-8
@@ -186,9 +186,6 @@ class WithStatistics(Leafwise):
     Once attached, a subclass passes the leaves that it needs to `stats.serve`.
     """
 
-    _checked: frozenset[Key] = frozenset()
-    """The keys that need no further warning of being frozen while empty."""
-
     def __init__(
         self, key: NestedKey, clip: float | None, stats: Statistics | None, frozen: bool
     ) -> None:
@@ -200,25 +197,31 @@ class WithStatistics(Leafwise):
         super().__init__(key)
         self.clip, self.frozen = clip, frozen
         self.stats = Statistics() if stats is None else stats
-        self._borrowed = () if stats is None else (stats,)
+        self._borrowed = (self.stats,)
+        self._follows = stats is not None
+        """Whether the statistics began as another's."""
+
+    def _attach(self, env: TransformedEnv) -> None:
+        # Only a copy for a further env has a parent by now.
+        self._follows = self._follows or self.parent is not None
+        super()._attach(env)
 
     def state_dict(self) -> State:
         """A copy of the statistics."""
         return self.stats.state()
 
     def load_state_dict(self, state: State) -> None:
-        """Replaces the statistics, for all who share them. A frozen follower leaves them alone."""
+        """Replaces the statistics, for all who share them. A frozen follower refuses others."""
         name = type(self).__name__
         if state and not self.stats:
             raise SpecError(f"expected this {name} in a TransformedEnv before it loads a state")
         moments = self.stats.read(state)
-        if not (self.frozen and self._borrowed):
+        if not (self.frozen and self._follows):
             self.stats.moments = moments
         elif not all(all(map(torch.equal, self.stats[key], own)) for key, own in moments.items()):
-            warnings.warn(
-                f"a frozen {name} follows another's statistics, so those in the state aren't "
-                "loaded: if you want them, load them into the one that it follows",
-                stacklevel=2,
+            raise SpecError(
+                f"this frozen {name} follows another's statistics, and the state has different "
+                "ones: load the one that it follows first, or make it without stats="
             )
 
     def _count(self, key: Key, rows: Tensor, real: Tensor | None) -> None:
@@ -227,15 +230,13 @@ class WithStatistics(Leafwise):
             self.stats.count(key, Moments.of(rows.detach(), real))
             return
         moments = self.stats.moments[key] = self.stats[key].to(rows.device)
-        if key in self._checked or not rows.numel() or (real is not None and not real.any()):
+        if moments.count.any():
             return
-        self._checked |= {key}
-        if not moments.count.any():
-            self._checked = frozenset(self.stats)
-            warnings.warn(
-                f"a frozen {type(self).__name__} has no statistics of {show_key(key)}, so it only "
-                "clips: give it stats= from the one that you trained with, or load a state first",
-                stacklevel=2,
+        # Zeros stay zeros, as the rewards of a deployed policy do.
+        if (rows if real is None else rows.where(real, 0)).any():
+            raise SpecError(
+                f"a frozen {type(self).__name__} has no statistics of {show_key(key)}: give it "
+                "stats= from the one that you trained with, or load a state first"
             )
 
     def _clipped(self, values: Tensor) -> Tensor:

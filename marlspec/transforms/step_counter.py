@@ -11,7 +11,7 @@ from marlspec.envs.flags import FLAGS
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
 from marlspec.specs.leaves.ranges import UnboundedDiscreteTensorSpec
-from marlspec.transforms.base import StepTransform, report_clashes
+from marlspec.transforms.base import StepTransform
 from marlspec.transforms.env import TransformedEnv
 
 
@@ -20,6 +20,9 @@ class StepCounter(StepTransform):
 
     The cut sets `truncated` and `done` at the root, and for each agent that was still playing.
     As an env's own limit does, it clears `"present"` and `"mask"`, and leaves `"observed"`.
+
+    Raises:
+        SpecError: If the env has a `"step_count"` of its own that is anything but this count.
     """
 
     def __init__(self, max_steps: int | None = None) -> None:
@@ -35,7 +38,7 @@ class StepCounter(StepTransform):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
-        report_clashes(self, CompositeSpec(step_count=self._count))
+        self._keep_the_envs_own(CompositeSpec(step_count=self._count))
         env._read_back.add(("step_count",))
 
     def transform_done_spec(self, spec: Any) -> Any:

@@ -30,6 +30,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from marlspec.envs.schema import Schema
+from marlspec.transforms.statistics import Statistics
 
 RandomSource = random.Random | np.random.Generator | np.random.RandomState | torch.Generator | Space
 
@@ -51,6 +52,13 @@ def dumps(message: object) -> bytes:
     """Pickles a command or a reply. Only what no module has, such as a lambda, goes by value."""
     file = io.BytesIO()
     _MessagePickler(file, pickle.HIGHEST_PROTOCOL).dump(message)
+    return file.getvalue()
+
+
+def pickled_makers(makers: object) -> bytes:
+    """`dumps` for the functions that make a worker's envs."""
+    file = io.BytesIO()
+    _MakerPickler(file, pickle.HIGHEST_PROTOCOL).dump(makers)
     return file.getvalue()
 
 
@@ -274,6 +282,16 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type) and value in _RECEIVED_CLASSES and reduced is not NotImplemented:
             return reduced[:2]  # Else the copy's attributes would replace those of the caller's.
         return reduced
+
+
+class _MakerPickler(_MessagePickler):
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Statistics):
+            raise TypeError(
+                "it holds a transform's statistics, and a copy of them would go its own way: "
+                "put that transform around the vector, or make a new one inside make_env"
+            )
+        return super().reducer_override(value)
 
 
 def _copy_of(name: str) -> ModuleType:

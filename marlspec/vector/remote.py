@@ -28,7 +28,7 @@ from marlspec.vector.base import (
     split_envs,
 )
 from marlspec.vector.collecting import BatchesInWorkers, BatchesOfSteps
-from marlspec.vector.pickling import dumps
+from marlspec.vector.pickling import dumps, pickled_makers
 from marlspec.vector.serialization import SentBuffer, unpacked_states
 from marlspec.vector.supervisor import GRACE
 from marlspec.vector.worker import Settings, Warned
@@ -64,7 +64,7 @@ class RemoteEnv(VectorEnv):
         self._warned: dict[Any, Any] = {}
         makers = makers_of(n, make_env)
         try:
-            pickles = [dumps(makers[envs.start : envs.stop]) for envs in self._spans]
+            pickles = [pickled_makers(makers[envs.start : envs.stop]) for envs in self._spans]
         except (pickle.PicklingError, TypeError) as error:
             raise TypeError(f"make_env can't be sent to a worker: {error}") from error
         path = [str(Path(entry).absolute()) for entry in sys.path]

@@ -1,5 +1,7 @@
 """Each transform against a slow loop over one agent's lives."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
 from hypothesis import Phase, given, settings
@@ -36,6 +38,10 @@ def is_present(side, at):
 
 def is_observed(side, at):
     return "observed" not in side or side["observed"][at]
+
+
+def is_alive(agent, at):
+    return any(is_present(side, at) for side in agent)
 
 
 def arrives(agent, at):
@@ -90,7 +96,7 @@ def sums(agents, done):
             for e in envs:
                 if side == 0 or arrives(agent, (e, t)):
                     total[e] = torch.zeros(1)
-                if side == 1:
+                if side == 1 and is_alive(agent, (e, t)):
                     total[e] = total[e] + agent[1]["reward"][e, t]
                 yield (i, side, e, t), total[e]
 
@@ -124,12 +130,13 @@ def scaled(agents, done, pools, gamma):
                 total[i, e] = 0
             elif is_to_move(agent[0], (e, t)):
                 total[i, e] *= gamma
-            total[i, e] += agent[1]["reward"][e, t].item()
-            if any(is_present(own, (e, t)) for own in agent):
+            if is_alive(agent, (e, t)):
+                total[i, e] += agent[1]["reward"][e, t].item()
                 seen.setdefault(pools[e], []).append(total[i, e])
         for i, e, agent in now:
             var = np.var(seen[pools[e]]) if pools[e] in seen else 1
-            yield (i, e, t), (agent[1]["reward"][e, t] / (var + 1e-8) ** 0.5).clamp(-3, 3)
+            reward = agent[1]["reward"][e, t] * is_alive(agent, (e, t))
+            yield (i, e, t), (reward / (var + 1e-8) ** 0.5).clamp(-3, 3)
 
 
 def compare(found, done, key, expected, factor=1):
@@ -146,7 +153,8 @@ def compare(found, done, key, expected, factor=1):
 
 def built(make, place, *transforms):
     def wrapped(env):
-        for transform in transforms if place == "nested" else [ms.Compose(*transforms)]:
+        own = deepcopy(transforms)
+        for transform in own if place == "nested" else [ms.Compose(*own)]:
             env = ms.TransformedEnv(env, transform)
         return env
 
@@ -207,8 +215,9 @@ def test_apply(place, make, later):
     transforms = ms.Apply(looked_up), ms.Apply(lambda r: r.add_(1), "reward"), *followers(later)
     found, _ = run(built(make, place, *transforms))
     compare(found, done, "observation", each_value(raw, done, value_of), 1 + later)
-    for (_, before), (_, after) in zip(raw, found):
-        assert torch.equal(after["reward"], before["reward"] + 1)
+    for agent, (_, after) in zip(raw, found):
+        for at in np.ndindex(done.shape):
+            assert after["reward"][at] == (agent[1]["reward"][at] + 1) * is_alive(agent, at)
 
 
 @cases

@@ -1,11 +1,12 @@
 """Lives under `RewardSum`, and keys that clash with an env's own."""
 
 import warnings
+from itertools import islice
 
 import pytest
 import torch
 from gymnasium import spaces
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import Role, Together, box
@@ -99,9 +100,110 @@ def test_a_key_that_cannot_be_taken_over_is_refused(make, transform, message):
         ({}, ms.TensorDictPrimer(count=Floats(1)), "'count' as float32.*own int64"),
     ],
 )
-def test_replacing_an_entry_of_another_form_gives_a_warning(entries, transform, message):
-    with pytest.warns(UserWarning, match=message):
+def test_an_entry_of_another_form_is_not_replaced(entries, transform, message):
+    with pytest.raises(ms.SpecError, match=message):
         ms.TransformedEnv(showing(**entries), transform)
+
+
+class Adds(ms.Transform):
+    """Shows a constant, as an env's own observation."""
+
+    def __init__(self, key, value):
+        self.key, self.value = key, torch.tensor([value])
+
+    def transform_observation_spec(self, spec):
+        return spec.set(self.key, ms.UnboundedContinuousTensorSpec(1, dtype=self.value.dtype))
+
+    def _step(self, tensordict, result):
+        return result.set(self.key, self.value)
+
+    _reset = _step
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "transform"),
+    [
+        ("step_count", 50, ms.StepCounter),
+        ("step_count", 0, ms.StepCounter),
+        ("episode_reward", 0.0, ms.RewardSum),
+        ("is_init", False, ms.InitTracker),
+    ],
+)
+def test_an_entry_with_other_values_is_not_replaced(key, value, transform):
+    env = ms.TransformedEnv(Counting(), ms.Compose(Adds(key, value), transform()))
+    with pytest.raises(ms.SpecError, match=f"'{key}' as .* the env's own {value}: rename"):
+        env.rollout(2)
+
+
+def test_the_same_transforms_may_be_inside_and_around_envs_that_restart_or_rest():
+    def counted(env):
+        return ms.TransformedEnv(
+            env, ms.Compose(ms.StepCounter(), ms.RewardSum(), ms.InitTracker())
+        )
+
+    limits = iter([2, 3])
+    env = counted(ms.SerialEnv(2, lambda: counted(Counting(next(limits)))))
+    counts = env.rollout(4, break_when_any_done=False)["next", "step_count"]
+    assert counts[..., 0].tolist() == [[1, 2, 1, 2], [1, 2, 3, 1]]
+    resting = env.reset().set("_step", torch.tensor([[True], [False]]))
+    assert env.rand_step(resting)["next", "step_count"].tolist() == [[1], [0]]
+
+
+class Shift(ms.EnvBase):
+    """The root pays `first`, and then 1. Agent 1 lives in steps 2 to 4, and again from step 6."""
+
+    def __init__(self, first, widths):
+        super().__init__()
+        self.first, flag = first, ms.DiscreteTensorSpec(2, (), dtype=torch.bool)
+        self.observation_spec = {"agents": ms.CompositeSpec(present=flag.expand(2), shape=(2,))}
+        self.action_spec = {
+            "agents": torch.stack([ms.CompositeSpec(action=Floats(n)) for n in widths])
+        }
+
+    def _reset(self, tensordict=None):
+        self.time = 0
+        return self._shown()
+
+    def _step(self, tensordict):
+        self.time += 1
+        reward = torch.tensor([self.first if self.time == 1 else 1.0])
+        return self._shown().update({"reward": reward, "done": torch.tensor([self.time == 7])})
+
+    def _shown(self):
+        present = torch.tensor([True, self.time in (2, 3, 6, 7)])
+        return TensorDict(agents=TensorDict(present=present, batch_size=[2]))
+
+    def _set_seed(self, seed):
+        pass
+
+
+@pytest.mark.parametrize("widths", [(1, 1), (1, 2)])
+@pytest.mark.parametrize("first", [100.0, 1e9, torch.nan])
+def test_the_roots_reward_goes_to_those_who_are_present(first, widths):
+    env = ms.TransformedEnv(ms.SerialEnv(2, lambda: Shift(first, widths)), ms.RewardSum())
+    batches = list(islice(env.batches(3), 3))
+    after = torch.cat(batches, 1)["next"]
+    sums = after["agents", "episode_reward"]
+    assert sums[1, :, 1, 0].tolist() == [0, 1, 2, 3, 3, 1, 2, 0, 1]
+    torch.testing.assert_close(sums[:, :, 0], after["episode_reward"], equal_nan=True)
+    assert [ms.episode_returns(batch)[1].tolist() for batch in batches] == [[], [3, 3], [2, 2]]
+
+
+def test_an_agent_with_a_reward_of_its_own_sums_that_one():
+    class Tipped(Shift):
+        def _step(self, tensordict):
+            result = super()._step(tensordict)
+            result["agents"] = lazy_stack(result["agents"].unbind(0))
+            result["agents"][0]["reward"] = torch.tensor([5.0, 6.0])
+            return result
+
+    inner = Tipped(1.0, (1, 2))
+    inner.reward_spec = {
+        "reward": Floats(1),
+        "agents": torch.stack([ms.CompositeSpec(reward=Floats(2)), ms.CompositeSpec()]),
+    }
+    last = ms.TransformedEnv(inner, ms.RewardSum()).rollout(3)["next", "agents"][-1]
+    assert [agent["episode_reward"].tolist() for agent in last.unbind(0)] == [[15, 18], [2]]
 
 
 def test_a_transform_may_be_used_twice_and_an_existing_key_may_be_primed():

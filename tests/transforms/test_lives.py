@@ -1,6 +1,6 @@
 """`InitTracker` and `ScaleRewards` beyond the loops: roots, groups, resting envs and states."""
 
-import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def played(env, steps=12):
 
 @pytest.mark.parametrize(
     "make",
-    [Counting, lambda: Scripted((2, 3), ("present",), (3,)), lambda: Scripted((2, 2), (), (2, 2))],
+    [Counting, lambda: Scripted((2, 3), ("observed",), (3,)), lambda: Scripted((2, 2), (), (2, 2))],
 )
 def test_the_root_is_init_in_the_first_step_of_each_episode(make):
     env = tracked(make())
@@ -122,19 +122,46 @@ def test_a_scale_is_saved_and_followed_by_any_team():
 
 
 @pytest.mark.parametrize("make", [ms.Normalize, ms.ScaleRewards])
-def test_statistics_that_are_frozen_while_empty_give_one_warning(make):
+def test_statistics_that_are_frozen_while_empty_are_refused(make):
     def team(transform):
         return ms.TransformedEnv(Scripted((2, 3), ()), transform)
 
-    with pytest.warns(UserWarning, match=f"frozen {make.__name__} has no stat.*agents") as caught:
-        played(team(make(frozen=True)))
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        trained, loaded = team(make()), team(make(frozen=True))
-        follower = team(make(stats=trained.transform.stats, frozen=True))
-        played(trained)
-        loaded.load_state_dict(trained.state_dict())
-        assert_same(played(loaded), played(follower))
+    trained, loaded = team(make()), team(make(frozen=True))
+    follower = team(make(stats=trained.transform.stats, frozen=True))
+    for env in loaded, follower:
+        with pytest.raises(ms.SpecError, match=f"frozen {make.__name__} has no stat.*agents"):
+            played(env)
+    played(trained)
+    loaded.load_state_dict(trained.state_dict())
+    assert_same(played(loaded), played(follower))
+
+
+@pytest.mark.parametrize("make", [ms.Normalize, ms.ScaleRewards])
+def test_a_transform_in_several_envs_has_one_set_of_statistics(make):
+    def team():
+        return ms.TransformedEnv(Scripted((2, 2), ()), shared)
+
+    shared = ms.Compose(make())
+    first, vector = team(), ms.SerialEnv(2, team)
+    played(first)
+    (alone,) = shared[0].stats.values()
+    played(vector)
+    (together,) = shared[0].stats.values()
+    assert (together.count > 2 * alone.count).all()
+    judge = team()
+    judge.transform[0].frozen = True
+    played(judge)
+    assert judge.transform[0].stats is shared[0].stats
+    assert next(iter(shared[0].stats.values())) is together
+
+
+def test_the_callers_statistics_do_not_go_into_a_worker():
+    normalize = ms.Normalize()
+    ms.TransformedEnv(Scripted((2, 2), ()), normalize)
+    for transform in normalize, ms.Normalize(stats=normalize.stats, frozen=True):
+        make = partial(ms.TransformedEnv, Scripted((2, 2), ()), transform)
+        with pytest.raises(TypeError, match="statistics.*around the vector"):
+            ms.ParallelEnv(1, make, workers=1)
 
 
 def test_bad_input():

@@ -185,8 +185,6 @@ def test_a_frozen_follower_sees_the_statistics_live_and_leaves_them():
     follower = ms.Normalize(clip=None, stats=leader.stats, frozen=True)
     # In a vector, each env gets a copy of the transform.
     judges = under(clock(), follower), ms.SerialEnv(2, lambda: under(clock(), follower))
-    with pytest.warns(UserWarning, match="has no statistics"):
-        assert judges[0].rollout(2)["agents"][1, 0]["observation"].tolist() == [1, 1]
     training = under(ms.SerialEnv(3, clock), leader)
     training.rollout(4)
     for judge in judges:
@@ -335,7 +333,8 @@ def test_a_frozen_follower_never_loads_statistics_over_those_it_follows():
     judge = ms.TransformedEnv(toy(), ms.Normalize(stats=normalize.stats, frozen=True))
     early = judge.state_dict()
     trained.rollout(3)
-    with pytest.warns(UserWarning, match="follows another's statistics"):
+    judge.load_state_dict(judge.state_dict())
+    with pytest.raises(ms.SpecError, match="follows another's statistics"):
         judge.load_state_dict(early)
     assert (normalize.stats["agents", "observation", "kind_0"].count == 8).all()
     with pytest.raises(ms.SpecError, match="in a TransformedEnv before it loads"):
