@@ -93,6 +93,24 @@ def _gain(base: Collector, other: Collector, pause: float = 0) -> float:
     return first / second
 
 
+def prefetch_gain() -> float:
+    """How much faster training is with `prefetch`, on one worker, if an update lasts a batch."""
+
+    def train(collect: Collector, update: float) -> None:
+        for _ in range(8):
+            collect()
+            end = time.thread_time() + update
+            while time.thread_time() < end:
+                pass
+
+    make = partial(ms.ParallelEnv, ENVS // WORKERS, partial(adapted, collection.SPEAKER), workers=1)
+    with make() as first, make() as second:
+        waiting = collection.ours(first, in_workers=True)
+        ahead = collection.ours(second, in_workers=True, prefetch=True)
+        (update,) = alternate(waiting, rounds=3, clock=time.perf_counter)
+        return _gain(partial(train, waiting, update), partial(train, ahead, update))
+
+
 def costs() -> Iterator[tuple[str, float]]:
     """The seconds of each part of one worker's batch of speaker-listener."""
     with ms.SerialEnv(ENVS // WORKERS, partial(adapted, collection.SPEAKER)) as env:
@@ -140,6 +158,9 @@ def main() -> None:
     table = Table(f"a batch of {ENVS // WORKERS} envs and {STEPS} steps", "time")
     for part, seconds in costs():
         table.add_row(part, show_seconds(seconds))
+    console.print(table)
+    table = Table("one worker, and an update as long as a batch", "times as fast as without")
+    table.add_row("prefetch", f"{prefetch_gain():.2f}")
     console.print(table)
     console.print(f"episodes takes {episodes_cost():.2f} times as long as batches")
 
