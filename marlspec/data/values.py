@@ -56,6 +56,8 @@ def describe(value: Any) -> str:
         return f"a Ragged of shape {whole_shape(value)}"
     if is_plain(value):
         return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
+        return f"an array of dtype {value.dtype} and shape {value.shape}"
     return type(value).__name__
 
 
