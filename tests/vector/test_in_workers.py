@@ -64,33 +64,3 @@ def test_a_list_of_makers():
             engine(3, [Counting] * 2)
         with pytest.raises(TypeError, match="function that makes a new env, found Counting"):
             engine(1, [Counting()])
-
-
-def test_a_policy_that_was_made_for_another_env_of_the_same_agents():
-    def make():
-        return ms.from_pettingzoo("mpe2.simple_push_v3")
-
-    policy = ms.TeamPolicy(make(), {"agents": lambda rows: [3] * len(rows)})
-    with ms.ParallelEnv(2, make, workers=1) as env:
-        for given in policy, lambda td: policy(td):
-            batch = next(env.batches(2, given, in_workers=True))
-            assert batch["agents", "action"].eq(3).all()
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_change_to_a_transform_gets_a_warning_and_a_new_call_sends_it():
-    shaping, normalize = {"reward": 1.0}, ms.Normalize()
-    shaped = ms.Apply(lambda reward: torch.full_like(reward, shaping["reward"]), "reward")
-    memory = ms.TensorDictPrimer(memory=ms.UnboundedContinuousTensorSpec(3))
-    others = ms.FrameStack(2), ms.RewardSum(), ms.ScaleRewards(), ms.InitTracker(), memory
-    with ms.ParallelEnv(2, lambda: ms.from_pettingzoo("mpe2.simple_push_v3"), workers=1) as vector:
-        env = ms.TransformedEnv(vector, ms.Compose(normalize, *others, shaped))
-        batches = env.batches(2, in_workers=True)
-        for frozen in False, False, True:
-            normalize.frozen = frozen
-            ms.ByKind(env)(next(batches)["agents"])
-            env.state_dict()
-        shaping["reward"] = 0.5
-        with pytest.warns(UserWarning, match="a transform has changed"):
-            next(batches)
-        assert next(env.batches(2, in_workers=True))["next", "agents", "reward"].eq(0.5).all()

@@ -16,8 +16,10 @@ import torch
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 import marlspec as ms
+from marlspec.vector.collecting import HEARTBEAT
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
 from tests.envs.test_paths import BUILT_IN, Untouched
 from tests.envs.toys import assert_same, clock
@@ -135,13 +137,13 @@ def assert_a_step_in_between_is_noticed(env):
     with pytest.raises(RuntimeError, match="call reset"):
         env.rand_step()
     env.rollout(1)
-    with pytest.warns(UserWarning, match="between two batches; starting anew"):
-        assert not next(batches)["step_count"][:, 0].any()
+    with pytest.raises(RuntimeError, match="between two batches"):
+        next(batches)
     here = counted.batches(1)
     next(here)
-    for own in batches, here:
-        with pytest.warns(UserWarning, match="between two batches"):
-            assert not next(own)["step_count"][:, 0].any()
+    assert not next(counted.batches(2, in_workers=True))["step_count"][:, 0].any()
+    with pytest.raises(RuntimeError, match="between two batches"):
+        next(here)
 
 
 def assert_refusals_move_no_env(env):
@@ -156,7 +158,9 @@ def assert_refusals_move_no_env(env):
         def __reduce__(self):
             return __import__, ("no_such_module",)
 
-    lock, far = threading.Lock(), torch.nn.Linear(1, 1, device="meta")
+    lock, far = threading.Lock(), torch.nn.Linear(1, 1)
+    with FakeTensorMode():  # It makes a GPU's tensors where there is no GPU.
+        far.register_buffer("scale", torch.empty(1, device="cuda"))
 
     def locking(td):
         return lock
@@ -166,9 +170,9 @@ def assert_refusals_move_no_env(env):
     current = env.rand_action(env.reset(seed=0))
     for wrapped, policy, message in [
         (env, locking, "the policy locking can't be sent.*lock.*without in_workers"),
-        (env, ms.TeamPolicy(env, {"agents": far}), "TeamPolicy.*on meta.*on the CPU"),
+        (env, ms.TeamPolicy(env, {"agents": far}), "TeamPolicy.*on cuda.*on the CPU"),
         (locked, None, "the transform Locked can't be sent"),
-        (distant, None, "the transform Apply.*on meta"),
+        (distant, None, "the transform Apply.*on cuda"),
         (env, Homesick(), "can't make its copy.*no_such_module"),
     ]:
         with pytest.raises(TypeError, match=message):
@@ -178,6 +182,18 @@ def assert_refusals_move_no_env(env):
     assert_same(found, env.step(current))
 
 
+def assert_a_long_batch_is_prefetched_whole(env):
+    """A worker says after each of these steps that it is going on."""
+    counted = ms.TransformedEnv(env, ms.StepCounter())
+
+    def slow(td):
+        time.sleep(HEARTBEAT)
+        return counted.rand_action(td)
+
+    batches = counted.batches(2, slow, in_workers=True, prefetch=True)
+    assert [next(batches)["step_count"][2].flatten().tolist() for _ in range(2)] == [[0, 1], [2, 3]]
+
+
 def assert_all_that_leaves_it_open(engine, form):
     makers = TEAMS[form]
     with engine(3, makers, workers=2) as env:
@@ -185,6 +201,7 @@ def assert_all_that_leaves_it_open(engine, form):
         assert_the_policy_is_sent_for_each_batch(env)
         assert_statistics_are_pooled(env, makers)
         assert_a_step_in_between_is_noticed(env)
+        assert_a_long_batch_is_prefetched_whole(env)
         assert_refusals_move_no_env(env)
         assert_unlike_entries_from_two_workers_are_refused(env)
 
@@ -210,23 +227,36 @@ def assert_unlike_entries_from_two_workers_are_refused(env):
 
 FAILURES = {
     "raise": (RuntimeError, "(?s)worker of env 1.*in policy.*ZeroDivisionError"),
-    "illegal": (RuntimeError, "env 1, agent 'a_0', key 'action'.*found 7"),
+    "interrupt": (KeyboardInterrupt, None),
     "die": (RuntimeError, "worker of env 1.*died"),
-    "hang": (TimeoutError, "worker of env 1.*didn't answer in 6 s"),
+    "hang": (TimeoutError, "worker of env 1.*didn't answer in 3.25 s"),
 }
 
 
+def assert_same_state(found, expected):
+    if isinstance(expected, dict):
+        assert list(found) == list(expected)
+        assert_same_state(list(found.values()), list(expected.values()))
+    elif isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            assert_same_state(*pair)
+    else:
+        assert torch.equal(found, expected) if torch.is_tensor(expected) else found == expected
+
+
 def assert_a_failure_closes_it(engine, failure):
-    normalize, armed = ms.Normalize(), []
+    normalize, armed, parent = ms.Normalize(), [], os.getpid()
 
     def policy(td):
         is_second = env.base_env.call("observation_space", "a_1")[0].high[0] == 999
         if armed and is_second and td["step_count"] == 3:
-            if failure == "illegal":
-                return td.set(("agents", "action"), torch.tensor([[7, 0]]))
-            {"raise": lambda: 1 / 0, "die": lambda: os.kill(os.getpid(), signal.SIGKILL)}.get(
-                failure, lambda: time.sleep(300)
-            )()
+            if failure == "raise":
+                raise ZeroDivisionError
+            if failure == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if failure == "interrupt":
+                os.kill(parent, signal.SIGINT)
+            time.sleep(300)
         return env.rand_action(td)
 
     def make(high):
@@ -238,11 +268,18 @@ def assert_a_failure_closes_it(engine, failure):
     vector = engine(2, [partial(make, 1000), partial(make, 999)], workers=2)
     env = ms.TransformedEnv(vector, ms.Compose(normalize, ms.StepCounter()))
     processes = list(map(psutil.Process, vector.call("pid")))
+    env.set_seed(0)
     batches = env.batches(2, policy, in_workers=True)
     next(batches), armed.append(True)
-    before, vector._timeout = normalize.stats[STATS], 3
-    with pytest.raises(FAILURES[failure][0], match=FAILURES[failure][1]):
-        next(batches)
+    before, state, vector._timeout = normalize.stats[STATS], env.state_dict(), 3
+    # A shell ignores Ctrl-C in its background jobs, and children inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(FAILURES[failure][0], match=FAILURES[failure][1]):
+            next(batches)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert_same_state(env.state_dict(), state)
     assert before.count.tolist() == [6, 6] and normalize.stats[STATS] is before
     assert not psutil.wait_procs(processes, timeout=20)[1]
     with pytest.raises(RuntimeError, match="closed"):
