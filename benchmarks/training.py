@@ -55,13 +55,14 @@ def _advantages(envs: int, steps: int) -> tuple[float, float]:
 
     torch.manual_seed(0)
     short = ms.from_pettingzoo(IdleEnv(AGENTS))
-    episodes = ms.TransformedEnv(short, ms.StepCounter(50)).rollout(128, break_when_any_done=False)
-    rollout = episodes[torch.arange(steps).remainder(128).expand(envs, steps)]
+    episodes = ms.TransformedEnv(short, ms.StepCounter(50)).rollout(
+        steps, break_when_any_done=False
+    )
+    rollout = episodes[torch.arange(steps).expand(envs, steps)]
     rollout.names = [None, "time"]
     rollout["next", "agents", "reward"] = torch.randn(envs, steps, AGENTS, 1)
     values, next_values = torch.randn(2, envs, steps, AGENTS, 1)
     following = {name: rollout["next", "agents", name] for name in ("reward", "done", "terminated")}
-    # Each repeat of the 128 steps ends in mid-episode, for both alike.
     dense = TensorDict(
         state_value=values, next={**following, "state_value": next_values}, batch_size=(envs, steps)
     )

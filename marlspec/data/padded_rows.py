@@ -8,9 +8,11 @@ from tensordict import TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from marlspec.data.arrays import SIGNED, take_rows
+from marlspec.data.errors import SpecError
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.ragged import Ragged, emptied
 from marlspec.data.values import (
+    describe,
     is_lazy,
     is_node,
     lazy_stack,
@@ -28,6 +30,11 @@ def padded_rows(rollout: TensorDictBase, index: Tensor, filled: Tensor) -> Tenso
 
     Both tensors have shape `(rows, time)`.
     """
+    if "filled" in rollout.keys():
+        raise SpecError(
+            "key 'filled': expected no entry of the env's own under the key that marks padding, "
+            f"found {describe(rollout.get('filled'))}: rename the entry"
+        )
     data: TensorDictBase = take_steps(rollout, index, rollout.ndim, filled)
     data.set("filled", filled)
     data.names = [None, "time"]

@@ -229,7 +229,8 @@ def _refuse(operation: str) -> NoReturn:
     # Python would swallow the text of a TypeError from an operator.
     raise RuntimeError(
         f"a Ragged is read-only, and doesn't support {operation}: work on its values() or on "
-        "padded(), and make a new one with with_values()"
+        "padded(), and make a new one with with_values(). For a storage that writes in place, "
+        "give the env fixed shapes with PadSequences"
     )
 
 
@@ -300,6 +301,16 @@ def items_of(lists: Ragged) -> Tensor:
         return lists._pool
     counts = _counts(lists._sizes).flatten()
     return take_rows(lists._pool, _rows(lists._starts.flatten(), counts))
+
+
+def first_items(lists: Ragged, index: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """For the lists at an index, the number of items, and the first item or zeros."""
+    counts, pool = _counts([size[index] for size in lists._sizes]), lists._pool
+    if not len(pool):
+        return counts, pool.new_zeros(*counts.shape, *pool.shape[1:])
+    items = take_rows(pool, lists._starts[index].clamp(max=len(pool) - 1).flatten())
+    empty = (counts == 0).reshape(-1, *[1] * (pool.ndim - 1))
+    return counts, items.where(~empty, pool.new_zeros(())).unflatten(0, counts.shape)
 
 
 def _rows(starts: Tensor, counts: Tensor) -> Tensor:

@@ -4,12 +4,12 @@ import torch
 from tensordict import TensorDictBase
 from torch.nn.functional import pad
 
-from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.over_time import densified
 from marlspec.data.padded_rows import padded_rows
-from marlspec.data.values import describe, require_count
+from marlspec.data.values import is_node, require_count
+from marlspec.training.gaps import require_consecutive
 from marlspec.training.rollouts import filled_steps, groups_of, require_steps
-from marlspec.training.timeline import Timeline
+from marlspec.training.timeline import Timeline, root_timeline
 
 
 def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
@@ -24,7 +24,6 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
     Args:
         rollout: Any tensordict with batch size `(*envs, time)`. The last dim is time, named or
             not, and no entry is required. So add advantages first, and they are cut along.
-            Steps that plainly don't follow each other, as after a flatten, get a warning.
         length: The steps in a chunk.
 
     Returns:
@@ -34,7 +33,8 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
 
     Raises:
         ValueError: If `length` is below 1, or the rollout has no batch dim or no step.
-        SpecError: If another dim than the last is named `"time"`, or `"filled"` has another form.
+        SpecError: If the steps don't follow each other, as after a flatten, another dim than the
+            last is named `"time"`, or the env has a `"filled"` of its own.
 
     >>> from marlspec import from_pettingzoo
     >>> pieces = chunks(from_pettingzoo("mpe2.simple_push_v3").rollout(5), 3)
@@ -44,13 +44,15 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
     length = require_count("length", length)
     require_steps(rollout)
     rollout = densified(rollout)
-    if rollout.names[-1] != "time" and "next" in rollout.keys():
-        for group in groups_of(rollout):
-            Timeline(rollout, group).warn_of_gaps()
+    if is_node(following := rollout.get("next", None)):
+        groups = [group for group in groups_of(rollout) if group in following.keys()]
+        for timeline in [Timeline(rollout, group) for group in groups] or [root_timeline(rollout)]:
+            require_consecutive(rollout, timeline)
     filled = filled_steps(rollout)
     if filled is None:
-        _refuse_other_filled(rollout)
         filled = torch.ones(rollout.batch_size, dtype=torch.bool, device=rollout.device)
+    else:
+        rollout = rollout.exclude("filled")
 
     steps = rollout.batch_size[-1]
     filled = pad(filled.reshape(-1, steps), (0, -steps % length), value=False)
@@ -61,14 +63,3 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
     if not used.any():
         raise ValueError("expected a rollout of at least one step, found only padding")
     return padded_rows(rollout, index[used], filled[used])
-
-
-def _refuse_other_filled(rollout: TensorDictBase) -> None:
-    found = rollout.get("filled", None)
-    if found is None:
-        return
-    dtype = f" and dtype {show_dtype(found.dtype)}" if isinstance(found, torch.Tensor) else ""
-    raise SpecError(
-        f"key 'filled': expected bools of shape {tuple(rollout.batch_size)} that mark padding, "
-        f"found {describe(found)}{dtype}: rename the entry if it means something else"
-    )

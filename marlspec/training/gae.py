@@ -1,6 +1,5 @@
 """Generalised advantage estimates along each agent's own moves."""
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.values import describe
-from marlspec.training.rollouts import agent_error, flags_and_rewards, require_share
+from marlspec.training.gaps import require_consecutive
+from marlspec.training.rollouts import agent_error, dense_steps, require_share
 from marlspec.training.timeline import TIME, Timeline, all_true
 
 
@@ -36,7 +36,7 @@ def gae(
     A move's reward is what the agent gets from that step to its outcome: the first step after
     which it is to move again, or in which its life ends. There the return goes on from
     `next_values`, or from 0 if the agent was terminated. The chain of advantages stays within
-    the life and the rollout. A reward after a life's end is in no move, and gets a warning.
+    the life and the rollout. A reward before a life's first move or after its end is in no move.
     A NaN or an infinity reaches only the moves whose returns hold it. Where everyone always acts,
     the result is that of TorchRL's `GAE`.
 
@@ -58,7 +58,8 @@ def gae(
         `"observed"`. Elsewhere `advantage` is 0 and `target` is `values`.
 
     Raises:
-        SpecError: If the values have another shape, or the rewards are vectors.
+        SpecError: If the steps don't follow each other, as after a flatten, the values have
+            another shape, or the rewards are vectors.
         KeyError: If the rollout lacks the group or a reward.
 
     >>> from marlspec import from_pettingzoo
@@ -73,18 +74,13 @@ def gae(
     """
     require_share("gamma", gamma)
     require_share("lmbda", lmbda)
-    timeline = Timeline(flags_and_rewards(rollout, group), group)
+    timeline = Timeline(dense_steps(rollout, group), group)
     timeline.require_free_slots()
-    timeline.warn_of_gaps()
-    if "discount" in timeline.after.root.keys() and "valid" in timeline.before.group.keys():
-        message = "the rollout has the entries that n_step adds: give gae the original"
-        warnings.warn(message, stacklevel=2)
+    require_consecutive(timeline.before.root, timeline)
     shape = tuple(timeline.alive.shape)
     _check_values(values, next_values, shape)
     dtype = torch.promote_types(values.dtype, torch.float32)
     reward = _scalar_rewards(timeline, dtype)
-    if timeline.is_late(reward, slice(None)):
-        timeline.warn_of_late_rewards()
 
     valid, bootstraps, chained = timeline.return_flags()
     now, later = (x.detach().reshape(shape).to(reward.device) for x in (values, next_values))

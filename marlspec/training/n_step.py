@@ -23,15 +23,23 @@ from marlspec.data.values import (
     tensordict_of,
     widened,
 )
+from marlspec.training.gaps import require_consecutive
 from marlspec.training.rollouts import (
-    agent_error,
     as_group,
     following_of,
     groups_of,
+    names_in,
     require_share,
     require_steps,
 )
-from marlspec.training.timeline import TIME, Snapshot, Timeline, all_true, last_true, root_timeline
+from marlspec.training.timeline import (
+    TIME,
+    Snapshot,
+    Timeline,
+    all_true,
+    root_timeline,
+    sum_by_move,
+)
 
 
 def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDictBase:
@@ -47,17 +55,18 @@ def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDic
     `gamma ** k`, or 0 if the agent was then terminated or the step isn't valid. Without those
     models, the first is shaped like the group, and the second has a further 1.
 
-    The other entries of a step that isn't valid stay. The root counts as one more agent, which
-    moves in every step, so `"state"` and a shared reward follow, with `("next", "discount")`. A
-    group without rewards of its own gains `("next", group, "reward")`: the root's, summed over
-    each agent's moves. Padding, where the root's `"filled"` is false, is skipped, and cuts a row
-    as its end does. A reward after a life's end is in no move, and gets a warning.
+    The other entries of a step that isn't valid stay, but an absent agent's reward is 0. The root
+    counts as one more agent, which moves in every step, so `"state"` and a shared reward follow,
+    with `("next", "discount")`. A group without rewards of its own gains `("next", group,
+    "reward")`: the root's, summed over each agent's moves. Padding, where the root's `"filled"` is
+    false, is skipped, and cuts a row as its end does. A reward before a life's first move is in no
+    move.
 
     Every root entry with one batch dim more than the rollout is a group. Dense and lazy groups
     keep their form, with uneven and exclusive keys, and an entry whose size changes from step to
     step is a `Ragged`. Only entries named `"reward"` are summed: vectors by component, and
-    integers as floats. Gradients flow through. The result is no rollout, so give `gae` and
-    `episode_returns` the original.
+    integers as floats. Gradients flow through. The result is no rollout, so `gae`, `chunks` and
+    their like refuse it.
 
     Args:
         rollout: Steps with batch size `(*envs, time)`.
@@ -66,7 +75,8 @@ def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDic
 
     Raises:
         ValueError: If `n` is below 1, `gamma` isn't in [0, 1], or there is no time dim or no step.
-        SpecError: If there is a `"discount"` already, as after an earlier call.
+        SpecError: If the steps don't follow each other, as after a flatten, or there is a
+            `"discount"` or a `"valid"` already, as after an earlier call.
         KeyError: If the rollout lacks `"next"` or a reward.
 
     >>> from marlspec import from_pettingzoo
@@ -84,14 +94,13 @@ def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDic
     following, groups = following_of(rollout), groups_of(rollout)
     root, timelines = root_timeline(rollout), [Timeline(rollout, group) for group in groups]
     _check_entries(following, [root, *timelines])
+    for timeline in timelines or [root]:
+        timeline.require_free_slots()
+        require_consecutive(rollout, timeline)
 
     result: TensorDictBase = rollout.exclude("next", *groups).clone()
     after = _root_ahead(following.exclude(*groups), root, n, gamma)
     for timeline in timelines:
-        timeline.require_free_slots()
-        timeline.warn_of_gaps()
-        if _has_late_reward(timeline):
-            timeline.warn_of_late_rewards()
         own_before, own_after = _group_ahead(timeline, n, gamma)
         result.set(timeline.group, own_before)
         after.set(timeline.group, own_after)
@@ -227,11 +236,8 @@ def _rewards_of_moves(timeline: Timeline, agents: slice | Tensor, reward: Tensor
     """At each move of these agents, the sum of the rewards from there to its outcome."""
     if all_true(timeline.stops[..., agents]):
         return reward
-    outcomes = timeline.outcomes[..., agents]
-    latest = last_true(timeline.moves[..., agents], TIME).clamp(min=0)
-    in_move = widened(outcomes.gather(TIME, latest) == outcomes, reward)
-    owners = widened(latest, reward).expand_as(reward)
-    return torch.zeros_like(reward).scatter_add(timeline.axis - 1, owners, reward.where(in_move, 0))
+    moves, outcomes = timeline.moves[..., agents], timeline.outcomes[..., agents]
+    return sum_by_move(reward, moves, outcomes, timeline.axis - 1)
 
 
 def _take_by_agent(node: Any, steps: Tensor) -> Any:
@@ -292,15 +298,6 @@ def _has_reward(timeline: Timeline) -> bool:
     return "reward" in timeline.after.root.keys() or "reward" in timeline.after.group.keys()
 
 
-def _has_late_reward(timeline: Timeline) -> bool:
-    """The root's reward doesn't count, as the root's own sum has all of it."""
-    kinds, found = timeline.after.tensors("reward")
-    for members, index, own in zip(kinds.members, kinds.indices, found):
-        if own is not None and timeline.is_late(timeline.reward(own, len(members)), index):
-            return True
-    return False
-
-
 def _check_entries(following: TensorDictBase, timelines: list[Timeline]) -> None:
     reward = following.get("reward", None)
     if reward is not None and not is_plain(reward):
@@ -309,11 +306,10 @@ def _check_entries(following: TensorDictBase, timelines: list[Timeline]) -> None
         )
     if not any(map(_has_reward, timelines)):
         raise KeyError("expected a rollout with a reward, under ('next', 'reward') or in a group")
-    problem = "expected no such entry, found one: call n_step once, or rename the env's entry"
+    problem = "expected no such entry, found one: call n_step once, or rename the entry"
     if "discount" in following.keys():
         raise SpecError(f"key {show_key(('next', 'discount'))}: {problem}")
     for timeline in timelines:
-        kinds, found = timeline.after.tensors("discount")
-        for members, own in zip(kinds.members, found):
-            if own is not None:
-                raise agent_error((*timeline.after.key, "discount"), members[0], problem)
+        for side, name in (timeline.after, "discount"), (timeline.before, "valid"):
+            if name in names_in(side.group):
+                raise SpecError(f"key {show_key((*side.key, name))}: {problem}")

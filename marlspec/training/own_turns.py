@@ -1,13 +1,14 @@
 """A rollout as each agent lived it, with a row for each of its moves."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
-from torch.nn.functional import pad
 
 from marlspec.data.arrays import take_rows
 from marlspec.data.errors import Key, SpecError, show_dtype
@@ -24,10 +25,10 @@ from marlspec.data.values import (
     tensordict_of,
     unwrap_objects,
     whole_shape,
-    widened,
     wrap_objects,
 )
 from marlspec.envs.flags import FLAGS
+from marlspec.training.gaps import Ending, Source, require_consecutive
 from marlspec.training.rollouts import (
     agent_error,
     filled_steps,
@@ -35,7 +36,7 @@ from marlspec.training.rollouts import (
     require_group,
     require_steps,
 )
-from marlspec.training.timeline import Snapshot, Timeline, last_true, next_true
+from marlspec.training.timeline import Snapshot, Timeline, next_true, sum_by_move
 
 _START_ANEW = "pass consecutive rollouts of one env, as env.batches gives, or make a new OwnTurns"
 
@@ -70,8 +71,7 @@ class OwnTurns:
 
     A move is given out by the call whose rollout has its outcome, and is kept until then, without
     gradients. Its outcome is the agent's next turn or its end, and its reward is all that the agent
-    gets until then. Reward from before a life's first move goes into that move's row. A reward
-    after a life's end is in no row, and gets one warning.
+    gets until then. A reward before a life's first move or after its end is in no row.
 
     Each call gives a flat tensordict for each agent, by env and then by time. It may have no rows,
     which TorchRL's replay buffers refuse, so test `if len(rows)`. A row has the agent's entries at
@@ -79,8 +79,8 @@ class OwnTurns:
 
     Pass consecutive rollouts, batched or not, as `env.batches` gives them, and make a new
     `OwnTurns` after a reset. A rollout with other envs, agents or entries than the last is a
-    `SpecError`, and the kept moves stay. So is one that starts with other agents present or to move
-    while a move is open.
+    `SpecError`, and the kept moves stay. So is one whose steps don't follow each other, or, while a
+    move is open, the last rollout's.
 
     Args:
         group: The agents' group.
@@ -94,7 +94,6 @@ class OwnTurns:
     def __init__(self, group: str = "agents") -> None:
         self.group = group
         self._last: _LastRollout | None = None
-        self._has_warned = False
 
     def __call__(self, rollout: TensorDictBase) -> list[TensorDictBase]:
         """The moves whose outcome is in this rollout.
@@ -112,14 +111,14 @@ class OwnTurns:
             KeyError: If it lacks the group or a reward.
         """
         require_group(rollout, self.group)
-        timeline, last = Timeline(densified(rollout), self.group), self._last
+        rollout = densified(rollout)
+        timeline, last = Timeline(rollout, self.group), self._last
         if timeline.filled is not None:
             raise SpecError(
                 "key 'filled': expected consecutive rollouts, as env.batches gives, found padded "
                 "rows, which go on from no others: use n_step, or own_turns on each row"
             )
         timeline.require_free_slots()
-        timeline.warn_of_gaps()
         if last is not None:
             last.require_same_agents(timeline)
         kinds = _like_agents(timeline) if last is None else last.kinds
@@ -128,18 +127,18 @@ class OwnTurns:
         if last is not None:
             last.require_same_entries(forms)
             last.require_followed_by(timeline)
+        earlier = None if last is None else Ending(last.samples, last.waits())
+        samples = require_consecutive(rollout, timeline, earlier)
 
-        parts, kept, is_late = [], [], False
+        parts, kept = [], []
         for kind, own in enumerate(steps):
-            is_late = is_late or timeline.is_late(own.reward, own.agents)
             rows, still_open = _close_moves(timeline, own, last.kept[kind] if last else None)
             parts.append(rows)
             kept.append(still_open)
-        if is_late and not self._has_warned:
-            timeline.warn_of_late_rewards()
-            self._has_warned = True
         present, to_act = timeline.is_present[..., -1, :], timeline.to_act[..., -1, :]
-        self._last = _LastRollout(kinds, forms, kept, present.clone(), to_act.clone())
+        self._last = _LastRollout(
+            kinds, forms, kept, present.clone(), to_act.clone(), deepcopy(samples)
+        )
         return kinds.by_member(parts)
 
     def __repr__(self) -> str:
@@ -172,7 +171,7 @@ class _OpenMoves(NamedTuple):
     rows: TensorDictBase | None
     """The agent's entries at each of those moves; `None` if there are none."""
     reward: Tensor
-    """For each track, what that move has got so far, or what came before the first move."""
+    """For each track, what that move has got so far."""
 
 
 class _LastRollout(NamedTuple):
@@ -184,6 +183,12 @@ class _LastRollout(NamedTuple):
     present: Tensor
     """After the last step, as `(*envs, agents)`."""
     to_act: Tensor
+    samples: dict[Source, np.ndarray]
+
+    def waits(self) -> Tensor:
+        """The envs with an open move. In the others, a new start in between does no harm."""
+        is_open = torch.cat([kept.is_open for kept in self.kept])
+        return is_open.reshape(-1, *self.present.shape[:-1]).any(0)
 
     def require_same_agents(self, timeline: Timeline) -> None:
         shapes = self.present.shape, timeline.alive[..., 0, :].shape
@@ -199,15 +204,10 @@ class _LastRollout(NamedTuple):
                     raise agent_error(key, members[0], _differs(was, now))
 
     def require_followed_by(self, timeline: Timeline) -> None:
-        """Where nothing was kept, an env that started again in between does no harm."""
         envs = self.present.shape[:-1]
-        waits = torch.zeros(envs, dtype=torch.bool, device=self.present.device)
-        for kept in self.kept:
-            has_reward = kept.reward.reshape(len(kept.is_open), -1).bool().any(-1)
-            waits |= (kept.is_open | has_reward).reshape(-1, *envs).any(0)
         changed = self.present != timeline.was_present[..., 0, :]
         changed |= self.to_act != timeline.was_to_act[..., 0, :]
-        broken = changed.any(-1) & waits
+        broken = changed.any(-1) & self.waits()
         if broken.any():
             env = f" in env {', '.join(map(str, broken.nonzero()[0].tolist()))}" if envs else ""
             raise SpecError(
@@ -260,9 +260,7 @@ def _steps_by_kind(timeline: Timeline, kinds: Kinds) -> list[_KindSteps]:
     timeline.after.tensors("reward")  # It raises for a reward that is no plain tensor.
     parts = zip(kinds.indices, _split(timeline.before, kinds), _split(timeline.after, kinds))
     return [
-        _KindSteps(
-            index, before, after, timeline.reward(after.get("reward", None), after.shape[-1])
-        )
+        _KindSteps(index, before, after, timeline.reward(after.get("reward", None), index))
         for index, before, after in parts
     ]
 
@@ -292,13 +290,9 @@ def _close_moves(
     def by_track(values: Tensor) -> Tensor:
         return values.movedim(axis, 0).flatten(0, axis - 1)
 
-    moves, born, stops, alive, ends = (
-        by_track(flags[..., own.agents])
-        for flags in (timeline.moves, timeline.born, timeline.stops, timeline.alive, timeline.ends)
-    )
+    moves, stops = (by_track(flags[..., own.agents]) for flags in (timeline.moves, timeline.stops))
     positions = by_track(torch.arange(shape.numel(), device=moves.device).reshape(shape))
     reward = by_track(own.reward)
-    reward = reward.masked_fill(~widened(alive, reward), 0)
 
     never = moves.new_zeros(len(moves))
     if kept is None:
@@ -313,16 +307,16 @@ def _close_moves(
         new_rows = len(kept_rows) + torch.arange(len(new), device=moves.device)
 
     # What was kept becomes one more step, in front of the others.
-    moves, born = _in_front(kept.is_open, moves), _in_front(never, born)
-    stops, reward = _in_front(never, stops), _in_front(kept.reward, reward)
-    earned = _sum_by_owner(reward, _owners(moves, born))
+    moves, reward = _in_front(kept.is_open, moves), _in_front(kept.reward, reward)
+    next_stop = next_true(_in_front(never, stops), 1)
+    earned = sum_by_move(reward, moves, next_stop, 1)
 
     # From here on there is a value for each move, ordered by track and then by time.
     track, time = moves.nonzero(as_tuple=True)
     is_kept, row = time == 0, torch.empty_like(time)
     row.masked_scatter_(is_kept, kept_rows)
     row.masked_scatter_(~is_kept, new_rows)
-    outcome, move_reward = next_true(stops, 1)[track, time] - 1, earned[track, time]
+    outcome, move_reward = next_stop[track, time] - 1, earned[track, time]
     closed, unclosed = (outcome < steps).nonzero()[:, 0], (outcome == steps).nonzero()[:, 0]
 
     outcomes = positions.take(take_rows(track * steps + outcome, closed))
@@ -335,11 +329,7 @@ def _close_moves(
     rows = take_steps(source, take_rows(row, closed), source.ndim).set("next", following)
     counts = torch.bincount(take_rows(track, closed), minlength=len(moves))
 
-    # A track without an open move keeps what a life has got before its first move.
-    before_first_move = earned[:, steps + 1].detach()
-    stays = alive[:, -1] & ~ends[:, -1]
-    carried = before_first_move.masked_fill(~widened(stays, before_first_move), 0)
-    open_tracks = track[unclosed]
+    open_tracks, carried = track[unclosed], torch.zeros_like(kept.reward)
     carried[open_tracks] = move_reward[unclosed].detach()
     open_rows = None
     if len(open_tracks):
@@ -351,26 +341,6 @@ def _close_moves(
 
 def _in_front(first: Tensor, steps: Tensor) -> Tensor:
     return torch.cat([first.unsqueeze(1), steps], 1)
-
-
-def _owners(moves: Tensor, born: Tensor) -> Tensor:
-    """For each step, the time of the move that gets its reward: the life's latest, or its first.
-
-    If that first move may still come, it is the number of steps; if it never came, one more.
-    """
-    steps = moves.shape[1]
-    latest, coming = last_true(moves, 1), next_true(moves, 1)
-    has_moved = latest >= last_true(born, 1).clamp(min=0)
-    # The end of the rollout counts as the start of a life.
-    next_life = next_true(pad(born[:, 1:], (0, 1), value=True), 1) + 1
-    may_move = (coming < next_life) | (next_life == steps)
-    return latest.where(has_moved, coming.where(may_move, steps + 1))
-
-
-def _sum_by_owner(reward: Tensor, owners: Tensor) -> Tensor:
-    """The sum of the rewards, which have time as dim 1, that each value of `owners` gets."""
-    sums = reward.new_zeros(len(reward), reward.shape[1] + 2, *reward.shape[2:])
-    return sums.scatter_add(1, widened(owners, reward).expand_as(reward), reward)
 
 
 def _cut_rows(entry: Any, counts: list[int]) -> Sequence[Any]:

@@ -1,6 +1,6 @@
 """Checking a rollout, bringing its groups into the one form, and reading their entries."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from marlspec.data.teams import with_agent_dim
 from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain, table_of
 
 _ROOT_FLAGS = ("done", "terminated")
-_GROUP_FLAGS = (*_ROOT_FLAGS, "mask", "present", "observed", "occupant", "valid")
+_GROUP_ENTRIES = (*_ROOT_FLAGS, "mask", "present", "observed", "occupant", "valid", "observation")
 _REWARDS = ("reward", "episode_reward", "discount")
+_ROOT_ENTRIES = ("reward", "filled", "_step", "step_count", "observation", "state")
 
 
 def require_share(name: str, factor: float) -> None:
@@ -54,8 +55,8 @@ def require_group(rollout: TensorDictBase, group: str) -> None:
         )
 
 
-def flags_and_rewards(rollout: TensorDictBase, group: str) -> TensorDictBase:
-    """The rollout, dense in its steps, with at least the root's and a group's flags and rewards.
+def dense_steps(rollout: TensorDictBase, group: str) -> TensorDictBase:
+    """The rollout, dense in its steps, with at least the flags, rewards and observations.
 
     If the data has to be copied for that, all else is left out, and so may differ among steps.
     """
@@ -64,11 +65,11 @@ def flags_and_rewards(rollout: TensorDictBase, group: str) -> TensorDictBase:
     nodes = rollout, following, rollout.get(group), following.get(group, None)
     if all(node is None or is_in_one_form(node, rollout.ndim) for node in nodes):
         return rollout
-    keys: list[Key] = [("filled",), ("_step",)]
+    keys: list[Key] = []
     for prefix, root in ((), rollout), (("next",), following):
         keys += [(*prefix, *key) for name in _ROOT_FLAGS for key in _flag_keys(root, name)]
-        keys += [(*prefix, name) for name in _REWARDS]
-        keys += [(*prefix, group, name) for name in (*_GROUP_FLAGS, *_REWARDS)]
+        keys += [(*prefix, name) for name in _ROOT_ENTRIES]
+        keys += [(*prefix, group, name) for name in (*_GROUP_ENTRIES, *_REWARDS)]
     selected = densified(rollout.select(*keys, strict=False))
     # A group given as a dict may have no leaf left that tells the number of agents.
     if selected.get(group).ndim == rollout.ndim:
@@ -86,11 +87,11 @@ def following_of(rollout: TensorDictBase) -> TensorDictBase:
 
 
 def filled_steps(rollout: TensorDictBase) -> Tensor | None:
-    """Which steps aren't padding. A `"filled"` of another form is the env's own entry."""
+    """Which steps aren't padding. The env's own `"filled"` has another form, or a `"next"`."""
     filled = rollout.get("filled", None)
-    if is_plain(filled) and filled.dtype is torch.bool and filled.shape == rollout.shape:
-        return filled
-    return None
+    if not is_plain(filled) or filled.dtype is not torch.bool or filled.shape != rollout.shape:
+        return None
+    return None if ("next", "filled") in rollout.keys(True) else filled
 
 
 # The root's flags, as `(*envs, time)`
@@ -189,6 +190,13 @@ def _count_agents(node: TensorDictBase, ndim: int, key: Key) -> int:
 def kinds_in(group: Any) -> Kinds:
     """The kinds among which a group's own entries differ. A dense group has one."""
     return group.group.kinds if type(group) is GroupStack else one_kind(group.batch_size[-1])
+
+
+def names_in(group: Any) -> Collection[str]:
+    """The keys that any agent has."""
+    if type(group) is not GroupStack:
+        return table_of(group).keys()
+    return {name for holder in group.group.tensordicts for name in table_of(holder)}
 
 
 def entry_of(group: Any, name: str, agent: int) -> tuple[Any, int]:

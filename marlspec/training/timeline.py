@@ -1,9 +1,8 @@
 """Lives, moves and outcomes: who is there in each step of a rollout, and who acts."""
 
-import warnings
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -13,19 +12,15 @@ from torch.nn.functional import pad
 from marlspec.data.errors import Key, Place
 from marlspec.data.group import joined
 from marlspec.data.kinds import Kinds, crossed
-from marlspec.data.ragged import Ragged, sizes_of
 from marlspec.data.values import is_plain, tensordict_of, widened
 from marlspec.training.rollouts import (
     agent_error,
     any_flag,
     as_group,
-    entry_of,
     env_flag,
     everywhere,
     filled_steps,
     following_of,
-    is_in_one_form,
-    kinds_in,
     tensors_by_kind,
 )
 
@@ -58,7 +53,7 @@ class Snapshot(NamedTuple):
             elif (further := own.shape[len(shape) :]).numel() != 1:
                 problem = f"expected one flag for each agent, found shape {tuple(further)}"
                 raise agent_error((*self.key, name), kinds.members[kind][0], problem)
-            flags.append(own.bool().reshape(own.shape[: len(shape)]))
+            flags.append((own.reshape(own.shape[: len(shape)]) if further else own).bool())
         return joined(flags, kinds, axis, axis)  # type: ignore[no-any-return]
 
     def done_flag(self, name: str) -> Tensor:
@@ -102,7 +97,6 @@ class Timeline:
         episode_ends: The env's episode ends in this step.
         was_to_act: The agent's mask is true in this step.
         to_act: It is true after this step, and the env doesn't rest in the next.
-        born: A life begins in this step, or an episode does. The first step doesn't count as such.
         alive: The step is part of a life.
         moves: The agent acts, in a life, and its env doesn't rest.
         stops: After this step the agent is to move again, or is gone.
@@ -136,14 +130,6 @@ class Timeline:
             self.to_act = self.to_act & ~in_next_step(resting)
         gone = self.episode_ends | ~self.is_present
         self.stops, self.ends = gone | self.to_act, gone & self.alive
-
-    @cached_property
-    def born(self) -> Tensor:
-        born = self.is_present & ~self.was_present
-        if self._new_occupant is not None:
-            born |= self._new_occupant
-        born[..., 1:, :] |= self.episode_ends[..., :-1, :]
-        return born
 
     @cached_property
     def outcomes(self) -> Tensor:
@@ -181,22 +167,18 @@ class Timeline:
     def rewards(self) -> tuple[Kinds, list[Tensor]]:
         """The kinds among which rewards differ in form, and `reward` for each."""
         kinds, found = self.after.tensors("reward")
-        return kinds, [self.reward(own, len(members)) for own, members in zip(found, kinds.members)]
+        return kinds, [self.reward(own, index) for own, index in zip(found, kinds.indices)]
 
-    def reward(self, own: Tensor | None, agents: int) -> Tensor:
-        """The rewards of so many agents: their `own`, or else the root's. Padding has none."""
+    def reward(self, own: Tensor | None, agents: slice | Tensor) -> Tensor:
+        """The rewards of some agents: their `own`, or else the root's. Outside a life it is 0."""
+        alive = self.alive[..., agents]
         if own is None:
             shared = self.after.root.get("reward", None)
             if not is_plain(shared):
                 keys = f"{('next', self.group, 'reward')} or ('next', 'reward')"
                 raise KeyError(f"expected a rollout with a reward, under {keys}")
-            own = self.after.for_all(shared, agents)
-        return own if self.filled is None else own.where(widened(self.filled, own), 0)
-
-    def is_late(self, reward: Tensor, agents: slice | Tensor) -> bool:
-        """Whether any of these agents has a reward outside its lives."""
-        alive = self.alive[..., agents]
-        return not all_true(alive) and bool((reward.bool() & ~widened(alive, reward)).any())
+            own = self.after.for_all(shared, alive.shape[-1])
+        return own if all_true(alive) else own.where(widened(alive, own), own.new_zeros(()))
 
     # Faults in the data
 
@@ -212,53 +194,6 @@ class Timeline:
                 "expected an agent to leave before its slot is taken, "
                 f"found a new occupant in step {time} while it was still present",
             )
-
-    def warn_of_gaps(self) -> None:
-        """Warns the caller of the caller if the last dim plainly isn't time, as after a flatten."""
-        if self.before.root.names[-1] == "time":
-            return
-        # One agent of each kind tells. All would take longer than the advantages do.
-        if any(self._has_gaps(members[0]) for members in kinds_in(self.before.group).members):
-            warnings.warn(
-                "the last batch dim isn't named 'time', and along it a step's observations "
-                "aren't those under 'next' in the step before: pass (*envs, time), unflattened",
-                stacklevel=3,
-            )
-
-    def warn_of_late_rewards(self) -> None:
-        """Warns the caller of the caller. The text doesn't vary, so Python shows it once."""
-        warnings.warn(
-            f"an agent of {self.group!r} got a reward after its life's end, or before its start, "
-            "and that reward is in no move: have the env pay it by the step in which the agent "
-            "leaves, or keep the agent present until then",
-            stacklevel=3,
-        )
-
-    def _has_gaps(self, agent: int) -> bool:
-        old = self._first_tensor(self.before.group, "observation", agent)
-        new = self._first_tensor(self.after.group, "observation", agent)
-        if old is None or new is None or old.shape != new.shape:
-            return False
-        shape = (*self.before.root.batch_size, -1)
-        old, new = old.reshape(shape)[..., 1:, :], new.reshape(shape)[..., :-1, :]
-        is_nan = new != new
-        differs = ((old != new) & ~is_nan).any(-1, keepdim=True) & ~self.episode_ends[..., :-1, :]
-        if self.filled is not None:
-            differs &= self.filled[..., 1:, :] & self.filled[..., :-1, :]
-        return bool(differs.any())
-
-    def _first_tensor(self, group: Any, name: str, agent: int) -> Tensor | None:
-        """An agent's entry, or the first tensor under it. Lists stand for their lengths."""
-        entry, place = entry_of(group, name, agent)
-        if isinstance(entry, Ragged):
-            entry = sizes_of(entry)[0]
-        if isinstance(entry, Tensor):
-            return entry.select(self.axis, place) if entry.numel() else None
-        if is_in_one_form(entry, self.axis):
-            for inner in sorted(entry.keys()):
-                if (found := self._first_tensor(entry, inner, place)) is not None:
-                    return found
-        return None
 
     def _unless_padding(self, flags: Tensor) -> Tensor:
         return flags if self.filled is None else flags & self.filled
@@ -296,12 +231,21 @@ def root_timeline(rollout: TensorDictBase) -> Timeline:
     ends = {name: env_flag(following, name) for name in ("done", "terminated")}
     present = torch.ones_like(ends["done"])[..., None]
     agent = tensordict_of({"present": present}, present.shape)
-    before = {name: rollout.get(name) for name in ("filled", "_step") if name in rollout.keys()}
+    marks = {"filled": filled_steps(rollout), "_step": rollout.get("_step", None)}
+    before = {name: mark for name, mark in marks.items() if mark is not None}
     after = {"root": agent, **ends}
     if "reward" in following.keys():
         after["reward"] = following.get("reward")
     before |= {"root": agent, "next": tensordict_of(after, rollout.batch_size)}
     return Timeline(tensordict_of(before, rollout.batch_size), "root")
+
+
+def sum_by_move(reward: Tensor, moves: Tensor, outcomes: Tensor, dim: int) -> Tensor:
+    """At each move, the sum of the rewards from there to its outcome. Time is `dim`, from 0."""
+    latest = last_true(moves, dim).clamp(min=0)
+    in_move = widened(outcomes.gather(dim, latest) == outcomes, reward)
+    owners = widened(latest, reward).expand_as(reward)
+    return torch.zeros_like(reward).scatter_add(dim, owners, reward.masked_fill(~in_move, 0))
 
 
 def all_true(flags: Tensor) -> bool:

@@ -13,7 +13,6 @@ import marlspec as ms
 from tests.adapters.pettingzoo.toys import BOTH_FORMS, Role, box
 
 EXTRAS = ("present", "mask", "observed", "occupant", "reward", "flags")
-LATE = "ignore:an agent of 'agents' got a reward after"
 quickly = partial(settings, phases=[Phase.generate], deadline=None)
 
 
@@ -180,9 +179,7 @@ class Track:
             life.total += self.reward[time]
             if self.moves[time]:
                 life.moves.append(Move(time))
-            if not life.moves:
-                life.early += self.reward[time]
-            elif (move := life.moves[-1]).outcome is None:
+            if life.moves and (move := life.moves[-1]).outcome is None:
                 move.reward += self.reward[time]
                 if self.to_move[time] or over or not self.stays[time]:
                     move.outcome = time
@@ -201,7 +198,6 @@ class Move:
 @dataclass
 class Life:
     moves: list = field(default_factory=list)
-    early: float = 0
     total: float = 0
     end: int | None = None
 

@@ -13,6 +13,7 @@ from tests.training.arena import (
     Arena,
     entries,
     envs,
+    flag,
     has_no_members,
     holed,
     odd_rollout,
@@ -132,13 +133,21 @@ def test_bad_input():
     refused(rollout[:, :0], ValueError, "at least one step")
     refused([rollout], TypeError, "expected a rollout, found a list")
     refused(rollout.permute(1, 0), ms.SpecError, "time as the last batch dim")
-    other = r"'filled': expected bools of shape \(2, 5\).*float32"
+    other = r"'filled': expected no entry of the env's own.*\(2, 5\)"
     refused(rollout.set("filled", torch.ones(2, 5)), ms.SpecError, other)
     refused(rollout.set("filled", torch.zeros(2, 5).bool()), ValueError, "only padding")
 
 
-def test_steps_that_dont_follow_each_other_get_a_warning():
-    batch = ms.SerialEnv(3, lambda: ms.from_pettingzoo("mpe2.simple_push_v3")).rollout(4)
-    for other in batch[:, 0], batch.flatten(0, 1):
-        with pytest.warns(UserWarning, match="isn't named 'time'"):
-            ms.chunks(other, 2)
+@pytest.mark.parametrize(
+    "own", [ms.UnboundedContinuousTensorSpec(1), flag()], ids=["float", "bool"]
+)
+def test_an_envs_own_entry_named_filled_is_not_overwritten(own):
+    class Tank(Arena):
+        def _shown(self, last_seen):
+            return super()._shown(last_seen).set("filled", own.one())
+
+    env = Tank()
+    env.observation_spec = env.observation_spec.clone().set("filled", own)
+    for call in lambda: env.episodes(2), lambda: ms.chunks(env.rollout(4), 2):
+        with pytest.raises(ms.SpecError, match="'filled'.*rename the entry"):
+            call()

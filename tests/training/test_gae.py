@@ -1,7 +1,5 @@
 """`gae` against a plain loop over each life, and against TorchRL's."""
 
-import warnings
-
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +11,6 @@ import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
 from tests.training.arena import (
     EXTRAS,
-    LATE,
     Arena,
     cut,
     envs,
@@ -63,7 +60,6 @@ def assert_matches_the_loop(rollout, tail=(), held=None):
     torch.testing.assert_close(result.target, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.filterwarnings(LATE)
 @quickly(max_examples=25)
 @given(envs(), st.integers(1, 20), st.sampled_from([(), (1,)]), st.data())
 def test_any_piece_of_any_rollout(env, steps, tail, data):
@@ -96,7 +92,6 @@ def test_other_keys_may_differ_from_step_to_step():
     assert_matches_the_loop(rollout, held=lazy_stack(steps))
 
 
-@pytest.mark.filterwarnings(LATE)
 def test_flags_and_rewards_that_only_some_kinds_have():
     assert_matches_the_loop(with_few_flags(Arena().rollout(20, break_when_any_done=False)))
 
@@ -156,7 +151,6 @@ def test_a_bad_value_stays_in_its_episode(bad):
     assert ms.gae(rollout, values, next_values, gamma=0).advantage[:, 0].tolist() == [1] * 6
 
 
-@pytest.mark.filterwarnings(LATE)
 @quickly(max_examples=15)
 @given(envs(), st.sampled_from([torch.nan, torch.inf]), st.data())
 def test_a_bad_reward_reaches_only_the_returns_that_hold_it(env, bad, data):
@@ -167,7 +161,6 @@ def test_a_bad_reward_reaches_only_the_returns_that_hold_it(env, bad, data):
     assert_matches_the_loop(rollout)
 
 
-@pytest.mark.filterwarnings(LATE)
 @quickly(max_examples=15)
 @given(envs(), st.data())
 def test_padding_cuts_a_row_into_rollouts_of_their_own(env, data):
@@ -182,10 +175,9 @@ def test_padding_cuts_a_row_into_rollouts_of_their_own(env, data):
 
 
 @pytest.mark.parametrize("has", [EXTRAS, ["mask"], []])
-def test_padding_gets_no_warning_and_no_move(has):
+def test_padding_is_no_gap_and_no_move(has):
     rows = ms.chunks(Arena(has=[*has, "reward"]).rollout(7, break_when_any_done=False), 5)
-    with warnings.catch_warnings(action="error"):
-        valid = ms.gae(rows.rename_(None), *torch.zeros(2, 2, 5, 3)).valid
+    valid = ms.gae(rows.rename_(None), *torch.zeros(2, 2, 5, 3)).valid
     assert valid.any() and not valid[1, 2:].any()
 
 
@@ -194,18 +186,6 @@ def test_an_envs_own_entry_named_filled_is_no_padding():
     expected = ms.gae(rollout, values, values)
     for own in torch.zeros(9), torch.zeros(9, 4, dtype=torch.bool):
         torch.testing.assert_close(ms.gae(rollout.set("filled", own), values, values), expected)
-
-
-@pytest.mark.parametrize("late", [0, 1])
-def test_only_a_late_reward_gets_a_warning(late):
-    rollout = Arena(late=bool(late)).rollout(30, break_when_any_done=False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        for _ in range(2):
-            ms.gae(rollout, torch.zeros(30, 3), torch.zeros(30, 3))
-    assert [("after its life's end" in str(w.message), w.filename) for w in caught] == [
-        (True, __file__)
-    ] * late
 
 
 def test_a_group_without_its_batch_dim_and_a_root_without_flags():
@@ -264,20 +244,3 @@ def test_wrong_rollouts(rollout):
     refused(changed(("agents", "mask"), torch.ones(2, 5, 3, 4)), ms.SpecError, "'mask'.*one flag")
     swapped = changed(("next", "agents", "occupant"), torch.full((2, 5, 3), 9))
     refused(swapped, ms.SpecError, "leave before its slot is taken")
-
-
-@pytest.mark.parametrize("name", ["mpe2.simple_speaker_listener_v4", "mpe2.simple_spread_v4"])
-def test_a_last_dim_that_is_not_time_gets_a_warning(name):
-    env = ms.SerialEnv(2, lambda: ms.from_pettingzoo(name, max_cycles=3))
-    env.set_seed(0)
-    batch = env.rollout(5, break_when_any_done=False)
-
-    def gae(rollout):
-        return ms.gae(rollout, *torch.zeros(2, *rollout["agents"].shape))
-
-    for function in gae, lambda rollout: ms.OwnTurns()(rollout):
-        for wrong in batch.reshape(-1), batch[:, 0]:
-            with pytest.warns(UserWarning, match="isn't named 'time'"):
-                function(wrong)
-        with warnings.catch_warnings(action="error"):
-            function(batch.clone().rename_(None))

@@ -1,7 +1,5 @@
 """`n_step` against a plain loop over each life."""
 
-import warnings
-
 import pytest
 import torch
 from hypothesis import given
@@ -11,7 +9,6 @@ from tensordict import TensorDict, lazy_stack
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, Together, box
 from tests.training.arena import (
-    LATE,
     Arena,
     cut,
     entries,
@@ -33,9 +30,10 @@ def plain_group(rollout, n):
     """For each agent of one env, its entries before and after each step."""
     for (track,) in tracks(rollout):
         before, after = ([entries(row) for row in own.unbind(0)] for own in track.own.values())
-        ahead = [
-            own | {"reward": [reward], "discount": [0]} for own, reward in zip(after, track.reward)
+        paid = [
+            x if was or stays else 0 for x, was, stays in zip(track.reward, track.was, track.stays)
         ]
+        ahead = [own | {"reward": [reward], "discount": [0]} for own, reward in zip(after, paid)]
         for row in before:
             row["valid"] = False
         for life in track.lives():
@@ -85,7 +83,6 @@ def assert_matches_the_loop(rollout, n, held=None):
     return result
 
 
-@pytest.mark.filterwarnings(LATE)
 @quickly(max_examples=20)
 @given(envs(), st.integers(1, 14), st.integers(1, 7), st.data())
 def test_any_piece_of_any_rollout(env, steps, n, data):
@@ -97,7 +94,6 @@ def test_any_piece_of_any_rollout(env, steps, n, data):
         assert torch.equal(result["agents", "valid"], ms.gae(piece, values, values).valid)
 
 
-@pytest.mark.filterwarnings(LATE)
 @quickly(max_examples=12)
 @given(envs(), st.integers(1, 4), st.data())
 def test_padding_cuts_a_row_and_stays_as_it_is(env, n, data):
@@ -144,7 +140,6 @@ def test_lists(widths):
     assert entries(rollout) == before
 
 
-@pytest.mark.filterwarnings(LATE)
 def test_flags_and_rewards_that_only_some_kinds_have():
     assert_matches_the_loop(with_few_flags(Arena().rollout(20, break_when_any_done=False)), 3)
 
@@ -205,7 +200,6 @@ def test_gradients_reach_each_reward_with_its_weight():
     assert reward.grad[..., 0].T.tolist() == [[1, 0.5, 0.25, 0], [0] * 4]
 
 
-@pytest.mark.filterwarnings(LATE)
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("has", [["present", "mask", "observed", "reward", "flags"], ["mask"]])
 def test_a_bad_reward_reaches_only_the_sums_that_hold_it(bad, has):
@@ -233,23 +227,6 @@ def test_a_group_without_its_batch_dim_and_a_root_without_flags():
     assert after["discount"].tolist() == [[0], [0], [0.5]]
 
 
-@pytest.mark.parametrize("late", [0, 1])
-def test_only_a_late_reward_gets_a_warning(late):
-    rollout = Arena(late=bool(late)).rollout(30, break_when_any_done=False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ms.n_step(rollout, 2)
-    assert [("after its life's end" in str(w.message), w.filename) for w in caught] == [
-        (True, __file__)
-    ] * late
-
-
-def test_a_flattened_batch_gets_a_warning():
-    batch = Arena(batch=(4,)).rollout(3, break_when_any_done=False)
-    with pytest.warns(UserWarning, match="isn't named 'time'"):
-        ms.n_step(batch.reshape(-1), 2)
-
-
 def test_bad_input():
     rollout = Arena(batch=(2,)).rollout(5, break_when_any_done=False)
 
@@ -270,9 +247,6 @@ def test_bad_input():
     twice = ms.n_step(rollout, 2)
     refused(twice, ms.SpecError, "'discount'.*call n_step once")
     refused(twice.exclude(("next", "discount")), ms.SpecError, "'agents', 'discount'.*once")
-
-
-def test_gae_warns_of_its_result():
-    rows = ms.n_step(ms.from_pettingzoo("mpe2.simple_push_v3").rollout(4), 2)
-    with pytest.warns(UserWarning, match="give gae the original"):
-        ms.gae(rows, torch.zeros(4, 2), torch.zeros(4, 2))
+    own = rollout.clone()
+    own["agents"][..., 1]["valid"] = torch.ones(2, 5, 3)
+    refused(own, ms.SpecError, r"\('agents', 'valid'\).*rename the entry")

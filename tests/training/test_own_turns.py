@@ -13,22 +13,19 @@ from tests.training.arena import roles
 
 def plain_turns(rollout, position):
     """For each move with an outcome: its step, the step of that outcome, and its reward."""
-    rows, last, unowned = [], None, 0
+    rows, last = [], None
     for time, step in enumerate(rollout.unbind(0)):
         before, after = step["agents"][position], step["next", "agents"][position]
         if before.get("occupant", 0) != after.get("occupant", 0):
-            last, unowned = None, 0
+            last = None
         if before["mask"]:
-            rows.append(last := [time, None, unowned])
-            unowned = 0
-        if last is None:
-            unowned += after["reward"].item()
-        elif last[1] is None:
+            rows.append(last := [time, None, 0])
+        if last is not None and last[1] is None:
             last[2] += after["reward"].item()
             if after["mask"] or not after["present"] or step["next", "done"]:
                 last[1] = time
         if step["next", "done"]:
-            last, unowned = None, 0
+            last = None
     return [row for row in rows if row[1] is not None]
 
 
@@ -65,7 +62,7 @@ def test_rewards_between_turns_and_an_agent_that_never_moves(sees, contiguous):
     rollout = env.rollout(8, break_when_any_done=False, return_contiguous=contiguous)
     first, second, third = own_turns(rollout)
     assert first["next", "reward"].flatten().tolist() == [110, 11000] * 2
-    assert second["next", "reward"].flatten().tolist() == [1110, 10000] * 2
+    assert second["next", "reward"].flatten().tolist() == [1100, 10000] * 2
     assert second["next", "truncated"].flatten().tolist() == [False, True] * 2
     assert third.batch_size == (0,) and third["next", "reward"].shape == (0, 1)
     assert_matches_the_loop(rollout)
@@ -75,7 +72,7 @@ def test_the_occupants_of_a_slot_keep_their_own_rewards():
     raw = InTurns(Role(), Role(leaves=2), Role(joins=3), length=4, pay=lambda t, _: 10**t)
     turns = own_turns(from_pettingzoo(raw, roster=2).rollout(4))[1]
     assert turns["occupant"].tolist() == [1, 2]
-    assert turns["next", "reward"].flatten().tolist() == [110, 11000]
+    assert turns["next", "reward"].flatten().tolist() == [100, 10000]
 
 
 def test_the_loser_of_a_real_game_gets_its_reward():

@@ -1,7 +1,5 @@
 """`OwnTurns` against a plain loop over each life."""
 
-import warnings
-
 import pytest
 import torch
 from gymnasium import spaces
@@ -12,7 +10,6 @@ from tensordict import lazy_stack
 import marlspec as ms
 from tests.adapters.pettingzoo.toys import InTurns, Role, box
 from tests.training.arena import (
-    LATE,
     Arena,
     cut,
     entries,
@@ -27,7 +24,7 @@ from tests.training.arena import (
 def plain_rows(own, times):
     """The track, the move and the reward of each move whose outcome is in `times`."""
     return [
-        (track, move, move.reward + life.early * (move is life.moves[0]))
+        (track, move, move.reward)
         for track in own
         for life in track.lives()
         for move in life.moves
@@ -35,7 +32,6 @@ def plain_rows(own, times):
     ]
 
 
-@pytest.mark.filterwarnings(LATE)
 @quickly(max_examples=25)
 @given(envs(), st.integers(1, 20), st.data())
 def test_any_rollout_cut_anywhere(env, steps, data):
@@ -61,7 +57,6 @@ def test_any_rollout_cut_anywhere(env, steps, data):
         piece.zero_()
 
 
-@pytest.mark.filterwarnings(LATE)
 @pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
 def test_lists_and_flags_that_only_some_kinds_have(widths):
     rollout = with_lists(Arena(widths, (2,)).rollout(12, break_when_any_done=False))
@@ -87,15 +82,24 @@ def test_vector_rewards_whose_size_differs_among_kinds():
         assert torch.equal(found["next", "reward"], own["next", "reward"] * factor)
 
 
-def test_a_late_reward_is_in_no_row():
-    rollout = ms.from_pettingzoo(InTurns(Role(leaves=1), Role(), pay=lambda *_: 1)).rollout(6)
-    rollout["next", "agents", "reward"] = torch.ones(6, 2, 1)
-    turns = ms.OwnTurns()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        first, _ = turns(rollout[:3]), turns(rollout[3:])
-    assert first[0]["next", "reward"].tolist() == [[1]]
-    assert [w.filename for w in caught if "after its life's end" in str(w.message)] == [__file__]
+@pytest.mark.parametrize("widths", [(1, 2, 1), (2, 2)])
+@pytest.mark.parametrize("junk", [7.0, torch.nan])
+def test_all_pieces_agree_and_ignore_what_lies_in_an_absent_agents_place(widths, junk):
+    rollout, key = (
+        Arena(widths).rollout(40, break_when_any_done=False),
+        ("next", "agents", "reward"),
+    )
+    alive = rollout["agents", "present"] | rollout["next", "agents", "present"]
+    shaped = rollout.clone().set(key, rollout[key].where(alive[..., None], junk))
+    zeros = torch.zeros(alive.shape)
+    earned, _, valid = ms.gae(rollout, zeros, zeros, gamma=0)
+    assert not alive.all() and earned.any()
+    assert torch.equal(ms.gae(shaped, zeros, zeros, gamma=0).target, earned)
+    ahead = ms.n_step(shaped, 1)[key][..., 0]
+    assert torch.equal(ahead[valid], earned[valid]) and not ahead[~alive].any()
+    for agent, rows in enumerate(ms.own_turns(shaped)):
+        after = rows["next"][rows["next", "observed"] | rows["next", "terminated"][:, 0]]
+        assert torch.equal(after["reward"][:, 0], earned[valid[:, agent], agent])
 
 
 @pytest.mark.parametrize("sees", [spaces.Text(3), spaces.Sequence(box(1), stack=True)], ids=str)

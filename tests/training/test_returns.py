@@ -24,21 +24,18 @@ def summed(env, steps):
     return ms.TransformedEnv(env, ms.RewardSum()).rollout(steps, break_when_any_done=False)
 
 
-@pytest.mark.filterwarnings("ignore:an agent of 'agents' arrived during")
 @quickly(max_examples=25)
 @given(envs(), st.integers(1, 20), st.data())
 def test_any_piece_of_any_rollout(env, steps, data):
     rollout = summed(env, steps)
     lives = [[life for track in own for life in track.lives()] for own in tracks(rollout)]
-    # The root's sum can't tell a later piece when an agent came.
-    for start, piece in [(0, rollout)] if "reward" in env.reward_keys else cut(rollout, data):
+    for start, piece in cut(rollout, data):
         times = range(start, start + piece.shape[-1])
         expected = [[life.total for life in own if life.end in times] for own in lives]
         assert [own.tolist() for own in ms.episode_returns(piece)] == expected
         assert has_no_members(piece)
 
 
-@pytest.mark.filterwarnings("ignore:an agent of 'agents' arrived during")
 @quickly(max_examples=15)
 @given(envs(), st.data())
 def test_padding_cuts_a_row_into_rollouts_of_their_own(env, data):
@@ -77,14 +74,14 @@ def test_lists_and_sums_whose_size_differs_among_kinds():
         assert len(own) and torch.equal(found, own[:, None] * factor)
 
 
-def test_a_newcomer_who_outlives_the_rollout_with_the_root_reward_gets_a_warning():
+def test_a_newcomer_gets_nothing_of_what_the_root_got_before_it_came():
     rollout = summed(Arena(has=["present"]), 30)
     comes = rollout["next", "agents", "present"] & ~rollout["agents", "present"]
-    time = (comes.any(-1) & rollout["episode_reward"][:, 0].bool()).nonzero()[0, 0]
-    with pytest.warns(UserWarning, match="what the team got before it came"):
-        ms.episode_returns(rollout[: time + 1])
-    with pytest.warns(UserWarning, match="what the team got before it came"):
-        ms.episode_returns(ms.chunks(rollout[: time + 1], 40))
+    assert (comes.any(-1) & rollout["episode_reward"][:, 0].bool()).any()
+    step_by_step = zip(*(ms.episode_returns(step) for step in rollout.split(1)))
+    for found, (track,) in zip(step_by_step, tracks(rollout), strict=True):
+        expected = [life.total for life in track.lives() if life.end is not None]
+        assert torch.cat(found).tolist() == expected
 
 
 @pytest.mark.parametrize("has", [["reward"], []])
