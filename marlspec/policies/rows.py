@@ -65,6 +65,7 @@ class RowReader:
         self._index_for: tuple[Column | None, Shape, bool] | None = None
         self._index = torch.empty(0)
         self._is_whole_column = False
+        """Whether all rows are taken, in the order in which a column has them."""
         self._is_served: Tensor | None = None
         self._flags: dict[Key, tuple[Tensor, Tensor]] = {}
 
@@ -128,8 +129,8 @@ class RowReader:
         """A copy of the rows of a column that has `ndim` dims of envs."""
         if type(column) is not Ragged:
             rows = column.flatten(0, ndim)
-            if self._is_whole_column:
-                return rows.clone(memory_format=torch.contiguous_format)
+            if self._is_whole_column and rows.is_contiguous():
+                return rows.clone()
             return take_rows(rows, self._index)
         if not self._is_whole_column:
             return column.flatten(0, ndim)[self._index.to(column.device)].contiguous()

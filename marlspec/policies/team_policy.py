@@ -225,7 +225,7 @@ class _Networks(nn.Sequential):
         else:
             super().__init__(OrderedDict(by_name))
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """A stored state may have them by position."""
         for position, name in enumerate(self._modules):
             start = f"{prefix}{position}."
