@@ -68,7 +68,7 @@ class TransformedEnv(StepEnv):
         """The inner env's latest result, if that env may need any of it back."""
         if any(name not in self.full_action_spec for name in env.groups):
             self._groups = self.kinds = None
-        self._gives_all_flags = self._schema.keys["done"] == env._schema.keys["done"]
+        self._added_flags = frozenset(self._schema.keys["done"]) - set(env._schema.keys["done"])
         self._served = self._built = self._schema
         self._leaves_out = False
         """Whether an edit has taken results from the specs since they were built."""
@@ -128,7 +128,8 @@ class TransformedEnv(StepEnv):
             gone = left_out(self._built, self._schema, self._read_back)
             self._rewritten |= gone
             self._leaves_out = bool(gone)
-        inner = None if now is None else self._inner_reset_input(now)
+        # The inner env would hand back flags that it doesn't know, from the episode that ended.
+        inner = None if now is None else self._inner_reset_input(now.without(self._added_flags))
         fresh = stepping.start(self.base_env, inner, self.reset_options)
         fresh = self._transformed("_reset", now or Step({}, self._schema.form), fresh)
         if is_edited:
@@ -178,7 +179,7 @@ class TransformedEnv(StepEnv):
             self._inner_result = result
         schema = self._schema
         result = schema.form.read(changed_result([self.transform], method, now, result))
-        if not self._gives_all_flags:
+        if self._added_flags:
             result = schema.with_all_flags(result)
         return declared(schema, result) if self._leaves_out else result
 

@@ -48,8 +48,7 @@ class TensorDictPrimer(StepTransform):
             of these by key. By default, the spec's value nearest 0.
         reset_key: The entry of a reset's input that says which envs to fill.
         each_life: Whether to fill an agent's entries again when it starts a new life within an
-            episode, if they are tensors of a fixed shape. If false, it inherits what its place
-            held.
+            episode, if they are tensors or lists. If false, it inherits what its place held.
         **specs: The primers, by name.
 
     Raises:
@@ -151,11 +150,11 @@ class TensorDictPrimer(StepTransform):
         return self._stage.write(after, self._refilled(after, born))
 
     def _newcomers(self, now: Step, after: Step) -> dict[int, Tensor]:
-        """For each column of tensors of a fixed shape, the rows of any agents who arrive."""
+        """For each column of tensors or lists, the rows of any agents who arrive."""
         born = {}
         for i in self._columns:
             leaf, rows = self._stage.columns[i].leaf, self._stage.kind_of[i].arrivals(now, after)
-            if rows is not None and leaf.dtype is not None and not leaf.is_dynamic and rows.any():
+            if rows is not None and leaf.dtype is not None and rows.any():
                 born[i] = rows
         return born
 

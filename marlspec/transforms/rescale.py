@@ -42,7 +42,7 @@ class _Map(NamedTuple):
         high = interval.high.to(leaf.device, torch.float64).where(bounded, 0)
         return cls(start, end, low, high, bounded, leaf.dtype)
 
-    def __call__(self, actions: Tensor) -> Tensor:
+    def back(self, actions: Tensor) -> Tensor:
         actions = actions.to(self.low)
         share = (actions - self.start) / (self.end - self.start)
         return self.low.lerp(self.high, share).where(self.bounded, actions).to(self.dtype)
@@ -130,9 +130,11 @@ class RescaleActions(StepTransform):
     def _scaled(self, i: int, block: Tensor) -> Tensor:
         mapping = self._maps[i]
         if not isinstance(block, Ragged):
-            return mapping(block)
+            return mapping.back(block)
         varies_by_env = mapping.low.ndim > len(element_shape(block))
-        return map_padded(block, mapping) if varies_by_env else map_items(block, mapping)
+        if varies_by_env:
+            return map_padded(block, mapping.back)
+        return map_items(block, mapping.back)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(low={self.low}, high={self.high})"

@@ -247,6 +247,18 @@ def test_a_primer_starts_afresh_with_each_life(roster, sees):
     assert remembering(make(), each_life=False) == [carried, carried]
 
 
+def test_a_primed_list_starts_afresh_with_each_life():
+    trail = ms.CompositeSpec(trail=Floats((2, -1)), shape=(2,))
+    env = ms.TransformedEnv(Shift(1.0, (1, 1)), ms.TensorDictPrimer(agents=trail))
+
+    def policy(data):
+        longer = [torch.cat([own, own[-1:] + 1]) for own in data["agents", "trail"]]
+        return env.rand_action(data).set(("agents", "trail"), ms.Ragged.from_list(longer))
+
+    lengths = next(env.batches(6, policy))["next", "agents", "trail"].lengths()
+    assert lengths.T.tolist() == [[2, 3, 4, 5, 6, 7], [2, 1, 2, 3, 4, 1]]
+
+
 def test_a_primer_sees_births_in_flags_that_the_env_writes_again():
     env = Blinking()
     env.groups = {"agents": [0]}

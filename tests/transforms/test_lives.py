@@ -36,6 +36,15 @@ def test_the_root_is_init_in_the_first_step_of_each_episode(make):
     ms.check_env_specs(env)
 
 
+def test_flags_that_the_inner_env_lacks_do_not_outlast_a_restart():
+    def vector():
+        return ms.SerialEnv(2, lambda: Scripted((1, 1), ("done",)))
+
+    raw, found = played(vector())["agents"], played(tracked(vector()))["agents"]
+    assert torch.equal(found["done"], raw["done"])
+    assert torch.equal(found["terminated"], raw["done"])
+
+
 def test_the_roots_reward_is_summed_over_episodes():
     raw = played(Counting())["next"]
     total, sums = 0, []
