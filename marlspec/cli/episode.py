@@ -19,6 +19,7 @@ from marlspec.data.errors import Key
 from marlspec.data.recording import Recording
 from marlspec.data.steps import Step
 from marlspec.data.teams import members_of
+from marlspec.data.values import widened
 from marlspec.envs.base import EnvBase
 from marlspec.envs.interface import schema_of
 from marlspec.envs.loop import Loop, Plan
@@ -62,14 +63,14 @@ class Episode:
         now = form.split(env.reset(seed=seed))
         if video is not None:
             video.film(env)
-        self._credit(form.split(env.full_reward_spec.zero()))
+        self._credit(now, form.split(env.full_reward_spec.zero()))
         with _counted(steps) as numbers:
             # Not `loop.run`, which keeps every step.
             for _, step in zip(numbers, loop.steps(now)):
                 if self._keep_data:
                     self._recording.add(step.now, step.after)
                 self._length += 1
-                self._credit(step.after)
+                self._credit(step.now, step.after)
                 if video is not None:
                     video.film(env)
                 if step.finished is not None:
@@ -106,11 +107,12 @@ class Episode:
         where = f"in env {env} " * (self._envs > 1)
         self._ending = f"{where}was {'terminated' if terminated else 'truncated'}"
 
-    def _credit(self, step: Step) -> None:
+    def _credit(self, before: Step, after: Step) -> None:
         """A reward goes to whoever is in its place or just leaving it, or else to the place."""
         occupants: Any = self._env.occupants
         each_env = occupants if isinstance(occupants, list) else [occupants] * self._envs
-        for group, position, key, reward in sorted(self._rewards(step), key=lambda found: found[1]):
+        rewards = sorted(self._rewards(before, after), key=lambda found: found[1])
+        for group, position, key, reward in rewards:
             for env, value in enumerate(to_array(reward).astype(float).reshape(self._envs, -1)):
                 agent = each_env[env][group][position] if group else SHARED
                 if agent is None and value.any():
@@ -119,14 +121,17 @@ class Episode:
                     sums = self._sums.setdefault((group, agent, key), {})
                     sums[env] = sums.get(env, 0.0) + value
 
-    def _rewards(self, step: Step) -> Iterator[tuple[str, int, Key, Tensor]]:
+    def _rewards(self, before: Step, after: Step) -> Iterator[tuple[str, int, Key, Tensor]]:
         """The group, position, key and values of each reward; no group for a shared one."""
         schema = schema_of(self._env)
-        for i, values in schema.values(step, schema.playing("reward")).items():
+        for i, values in schema.values(after, schema.playing("reward")).items():
             key, kind = schema.columns[i].key, schema.kind_of[i]
+            absent = kind.absent(before, after)
             for row, value in enumerate(members_of(values)):
                 if not isinstance(value, Tensor):
                     continue
+                if absent is not None:
+                    value = value.masked_fill(widened(absent[row], value), 0)
                 if kind.group and kind.positions:
                     yield kind.group, kind.positions[row], key[1:], value
                 else:

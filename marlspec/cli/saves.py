@@ -99,19 +99,30 @@ class _Tally:
             for position, (then, now) in enumerate(zip(before, after)):
                 moves = _moves(then, rows, is_input=following is not data)
                 self.steps[group, position] = self.steps.get((group, position), 0) + moves
-                self._add_rewards(group, position, now)
-        self._add_rewards("", SHARED, following.exclude(*groups))
+                absent = None if before is after else _absent(then, now, rows)
+                self._add_rewards(group, position, now, absent)
+        self._add_rewards("", SHARED, following.exclude(*groups), None)
 
-    def _add_rewards(self, group: str, agent: Any, data: TensorDictBase) -> None:
+    def _add_rewards(
+        self, group: str, agent: Any, data: TensorDictBase, absent: np.ndarray | None
+    ) -> None:
         for part in _dense_parts(data):
             for key, value in _leaves(part.exclude("info", "observation"), ()):
                 if "reward" in key and is_plain(value) and value.numel():
-                    total = (
-                        to_array(value).astype(float).reshape(part.batch_size.numel(), -1).sum(0)
-                    )
-                    self.returns[group, agent, key] = (
-                        self.returns.get((group, agent, key), 0) + total
-                    )
+                    each = to_array(value).astype(float).reshape(part.batch_size.numel(), -1)
+                    if absent is not None and part is data:
+                        each = each[~absent]
+                    earner = group, agent, key
+                    self.returns[earner] = self.returns.get(earner, 0) + each.sum(0)
+
+
+def _absent(before: TensorDictBase, after: TensorDictBase, rows: int) -> np.ndarray | None:
+    """The steps on neither side of which an agent is present. Their rewards are in no life."""
+    for name, when_absent in ("present", False), ("done", True):
+        sides = [agent.get(name, None) for agent in (before, after)]
+        if all(is_plain(flags) and flags.numel() == rows for flags in sides):
+            return np.logical_and(*(to_array(flags).ravel() == when_absent for flags in sides))
+    return None
 
 
 def _moves(agent: TensorDictBase, rows: int, *, is_input: bool) -> int:

@@ -147,11 +147,36 @@ def test_random_actions_obey_the_masks():
     assert legal[agents["mask"]].all()
 
 
-def test_a_mask_that_is_only_in_a_spec_warns():
-    raw = NestedFlags()
-    raw.full_action_spec["team", "action"].update_mask(torch.tensor([True, False]))
-    with pytest.warns(UserWarning, match=r"\('team', 'action'\): the env keeps a mask"):
-        ms.from_torchrl(raw).reset()
+class Alternating(NestedFlags):
+    """Its action spec allows only the count's parity."""
+
+    def _step(self, tensordict):
+        result = super()._step(tensordict)
+        self.allow_parity()
+        return result
+
+    def _reset(self, tensordict, **kwargs):
+        result = super()._reset(tensordict, **kwargs)
+        self.allow_parity()
+        return result
+
+    def allow_parity(self):
+        self.full_action_spec["team", "action"].update_mask(self.count % 2 == torch.arange(2))
+
+
+def test_a_mask_that_is_only_in_a_spec_becomes_an_observation():
+    raw = Alternating()
+    raw.reset()
+    env = ms.TransformedEnv(ms.from_torchrl(raw), ms.StepCounter())
+    ms.check_env_specs(env, steps=4)
+    team = env.rollout(9, break_when_any_done=False)["team"]
+    assert torch.equal(team["action"], team["count"][..., 0].long() % 2)
+    assert torch.equal(team["action_mask"], team["count"] % 2 == torch.arange(2))
+
+
+def test_a_spec_that_gets_its_mask_only_later_is_refused():
+    with pytest.raises(ms.SpecError, match=r"\('team', 'action'\): the env keeps a mask"):
+        ms.from_torchrl(Alternating()).reset()
 
 
 def test_our_transforms_dont_disturb_the_state_in_its_data():

@@ -5,7 +5,9 @@ import warnings
 
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
 from torchrl import envs as rl
+from torchrl.collectors import Collector
 
 import marlspec as ms
 from tests.transforms.worlds import Scripted
@@ -33,7 +35,27 @@ def test_an_exported_env_has_the_statistics_and_no_generators(make):
         each.set_seed(0)
     assert torch.equal(*(each.reset()["agents"][..., 1]["observation"] for each in (env, twin)))
     with pytest.raises(ms.SpecError, match="transformed envs"):
-        ms.to_torchrl(Scripted((2, 3), ())).load_state_dict(state)
+        ms.to_torchrl(normalized(make())).load_state_dict(state)
+
+
+@pytest.mark.filterwarnings("ignore:Nested TransformedEnvs", "ignore:The env passed to Collector")
+@pytest.mark.parametrize("counted", [False, True])
+def test_a_collectors_checkpoint_has_the_statistics(counted):
+    class Actor(torch.nn.Linear):
+        def forward(self, seen):
+            return super().forward(seen).argmax(-1)
+
+    def make():
+        ours = normalized(ms.from_pettingzoo("mpe2.simple_v3"))
+        env = ms.to_torchrl(ours)
+        env = rl.TransformedEnv(env, rl.StepCounter(2)) if counted else env
+        actor = TensorDictModule(Actor(4, 5), [("agents", "observation")], [("agents", "action")])
+        return ours.transform, Collector(env, actor, frames_per_batch=4, total_frames=4)
+
+    (trained, first), (fresh, second) = make(), make()
+    assert next(iter(first))["next", "agents", "done"].any() == counted
+    second.load_state_dict(first.state_dict())
+    torch.testing.assert_close(fresh.state_dict(), trained.state_dict())
 
 
 def test_an_empty_state_loads_with_a_warning_if_there_are_statistics():

@@ -35,13 +35,26 @@ def test_help_and_version_need_no_torch(words, expected):
     assert "torch" not in result.stderr
 
 
+@pytest.mark.parametrize("name", ["Team", "vector"])
+def test_inspect_shows_the_lengths_that_lists_have_in_play(name):
+    assert rows(run("inspect", f"toy_envs:{name}").stdout)[-1] == [
+        "agents.observation.[b]track",
+        "0..4",
+    ]
+
+
+def test_inspect_shows_the_specs_of_an_env_that_cant_play():
+    output = run("inspect", "toy_envs:Team", "--arg", "fault=raise").stdout
+    assert "one of 7" in output and "random play failed: ZeroDivisionError" in output
+
+
 def test_inspect_marks_keys_and_keeps_names_as_text():
     names = ["[red]a\x1b[2J", *(f"[/b]:smile:{i}" for i in range(6))]
     output = run("inspect", "toy_envs:Team", "--arg", f"names={names}").stdout
     assert "Group 'agents': 7 agents of 2 kinds" in output
     table = rows(output)
     assert table[1][:2] == ["0", r"[red]a\x1b[2J"]
-    assert [row[1] for row in table[4:]] == [names[1], names[2], "... 3 more", names[6]]
+    assert [row[1] for row in table[4:8]] == [names[1], names[2], "... 3 more", names[6]]
     assert [row[2:] for row in table[1:6]] == [
         ["observation.[b]track", "(-1,)", "int64", "one of 7", "exclusive, dynamic"],
         ["observation.eye", "(2,)", "float32", "[0, 9]", "uneven"],

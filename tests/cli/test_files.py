@@ -135,10 +135,10 @@ def test_a_refused_save_doesnt_cost_the_video(tmp_path):
     assert len(imageio.mimread(tmp_path / "run.gif")) == 5
 
 
-def test_rollout_and_inspect_agree_on_what_a_leaver_is_paid(tmp_path):
-    played = rows(run("rollout", "toy_envs:Pensioned", "--out", tmp_path).stdout)[1:]
+def test_rollout_and_inspect_ignore_what_lies_in_a_leavers_place(tmp_path):
+    played = rows(run("rollout", "toy_envs:pensioned", "--out", tmp_path).stdout)[1:]
     saved = rows(run("inspect", tmp_path).stdout)[1:3]
-    assert [row[-1] for row in played] == [row[-1] for row in saved] == ["4.000", "8.000"]
+    assert [row[-1] for row in played] == [row[-1] for row in saved] == ["1.000", "8.000"]
 
 
 MANY = 10**9

@@ -39,7 +39,8 @@ def test_every_command_takes_it(source, tmp_path):
     (file := tmp_path / "specs.json").write_text(run("inspect", *words, "--json").stdout)
     assert ms.from_json(file.read_text()) == env.specs
     assert run("diff", file, *words).stdout == "No differences.\n"
-    by_id, by_position = (rows(run("inspect", *side).stdout) for side in (words, [file]))
+    shown = (run("inspect", *side).stdout for side in (words, [file]))
+    by_id, by_position = (rows(output.partition("Lists in")[0]) for output in shown)
     assert [row[-5:] for row in by_id] == [row[-5:] for row in by_position]
     assert any("action" in row for row in by_id)
 

@@ -81,14 +81,24 @@ class Relay(ParallelEnv):
         return everyone, rewards, ended, dict.fromkeys(everyone, False), {a: {} for a in everyone}
 
 
-class Pensioned(Team):
-    """The scout leaves after its first step, and is paid 1 in each step all the same."""
+class Leaving(Team):
+    """The scout leaves after its first step."""
 
     def step(self, actions):
-        seen, _, ended, cut, infos = super().step(actions)
+        seen, rewards, ended, cut, infos = super().step(actions)
         if self.time == 1:
             ended["scout"], self.agents = True, ["tank"]
-        return {agent: seen[agent] for agent in ended}, {"scout": 1, "tank": 2}, ended, cut, infos
+        return {agent: seen[agent] for agent in ended}, rewards, ended, cut, infos
+
+
+class Pension(ms.Transform):
+    def _step(self, tensordict, next_tensordict):
+        return next_tensordict.set(("agents", "reward"), torch.tensor([[1.0], [2.0]]))
+
+
+def pensioned():
+    """A transform fills the scout's place with 1 in each step all the same."""
+    return ms.TransformedEnv(ms.from_pettingzoo(Leaving), Pension())
 
 
 class Picky(Team):

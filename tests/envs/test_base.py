@@ -152,18 +152,24 @@ def test_an_adapted_env_rolls_out_on_cuda():
         assert env.rollout(5, policy)["agents", "observation"].is_cuda
 
 
-def test_the_check_finds_too_few_ids_and_an_end_without_done():
+def test_the_check_finds_too_few_ids():
     env = Scouts()
     env.groups = {"agents": ["alone"]}
     with pytest.raises(ms.SpecError, match="expected 2 ids in env.groups, found 1"):
         ms.check_env_specs(env)
 
-    class Endless(Counting):
-        def _step(self, tensordict):
-            return self.full_done_spec.zero().update(super()._step(tensordict))
 
-    with pytest.warns(UserWarning, match="step 3, key 'terminated': set while 'done' is not"):
-        ms.check_env_specs(Endless(), steps=5)
+@pytest.mark.parametrize("flag", ["terminated", "truncated"])
+def test_either_flag_ends_an_episode_whatever_done_says(flag):
+    class Forgetful(Counting):
+        def _step(self, tensordict):
+            result = super()._step(tensordict)
+            ended = result.pop("terminated")
+            return result.update(self.full_done_spec.zero()).set(flag, ended)
+
+    after = Forgetful([2, 3], (2,)).rollout(4, break_when_any_done=False)["next"]
+    assert after["count"][..., 0].tolist() == [[1, 2, 1, 2], [1, 2, 3, 1]]
+    assert torch.equal(after["done"], after[flag])
 
 
 @pytest.mark.parametrize("contiguous", [True, False])

@@ -16,7 +16,9 @@ from marlspec import (
     SerialEnv,
     SpecError,
     StepCounter,
+    Transform,
     TransformedEnv,
+    UnboundedContinuousTensorSpec,
     check_env_specs,
     from_pettingzoo,
 )
@@ -81,7 +83,7 @@ def test_a_bad_observation(toy, dense, space, change, fault):
 @pytest.mark.parametrize(
     ("part", "value", "fault"),
     [
-        (0, ..., "'observation': expected an observation, found it missing"),
+        (0, ..., "'observation': expected an observation for an agent who acts, found it missing"),
         (1, ..., "'reward': expected a reward, found it missing"),
         (1, np.nan, "'reward': .*found nan"),
         (1, [1, 2], r"'reward': expected one number, found shape \(2,\)"),
@@ -160,7 +162,7 @@ def without_flags(step, observations, rewards, terminations, *_):
         ({"edit": without_flags}, "'done': counted as terminated"),
         (
             {"tell": lambda step, agent: {"action_mask": [step < 3 or agent == "a_0"] * 3}},
-            "'action_mask': ignored a mask with nothing legal",
+            "'action_mask': nothing is legal for an agent who must act",
         ),
     ],
 )
@@ -331,3 +333,86 @@ def test_bad_arguments():
         check_env_specs(Together())
     with pytest.raises(ValueError, match="expected steps of at least 1, found 0"):
         check_env_specs(Team(), steps=0)
+
+
+# What no spec can say
+
+
+@pytest.mark.parametrize("envs", [0, 2])
+@pytest.mark.parametrize(
+    ("edges", "links", "problem"),
+    [
+        (1, [[0, 2]], None),
+        (1, [[0, 3]], "expected links among the 3 nodes, found one to node 3"),
+        (2, [[0, 1]], "expected as many links as edges, 2, found 1"),
+    ],
+)
+def test_a_graphs_links_must_fit_its_nodes_and_edges(envs, edges, links, problem):
+    def see(step, agent, value):
+        nodes = np.ones((3, 2), np.float32)
+        if step < 3 or agent != "a_1":
+            return spaces.GraphInstance(nodes[: step % 3 + 1], None, None)
+        return spaces.GraphInstance(nodes, np.ones((edges, 2), np.float32), np.int32(links))
+
+    def make():
+        role = Role(spaces.Graph(ONES, ONES))
+        return from_pettingzoo(Together(role, role, see=see))
+
+    env = SerialEnv(envs, make) if envs else make()
+    if problem is None:
+        check_env_specs(env, steps=3)
+    else:
+        assert_lines(faults(env, 3), f"step 3, agent 'a_1', key .*edge_links.*: {problem}")
+
+
+class Widow(EnvBase):
+    """The second agent leaves in step 2, and is paid `pension` from then on."""
+
+    def __init__(self, flag, pension):
+        super().__init__()
+        self.flag, self.pension = flag, pension
+        flags = DiscreteTensorSpec(2, (2, 1), dtype=torch.bool)
+
+        def team(**entries):
+            return {"agents": CompositeSpec(entries, shape=(2,))}
+
+        self.action_spec = team(action=DiscreteTensorSpec(2, (2,)))
+        self.reward_spec = team(reward=UnboundedContinuousTensorSpec((2, 1)))
+        if flag == "present":
+            self.observation_spec = team(present=flags)
+        else:
+            self.done_spec = {"done": flags[0], **team(done=flags)}
+
+    def _reset(self, tensordict=None):
+        self.time = 0
+        return self.see()
+
+    def _step(self, tensordict):
+        self.time += 1
+        rewards = torch.tensor([[1.0], [self.pension if self.time > 2 else 1.0]])
+        return self.see().set(("agents", "reward"), rewards)
+
+    def _set_seed(self, seed):
+        pass
+
+    def see(self):
+        gone = torch.tensor([[False], [self.time >= 2]])
+        flags = ~gone if self.flag == "present" else gone
+        return TensorDict(agents=TensorDict({self.flag: flags}, batch_size=[2]))
+
+
+@pytest.mark.parametrize("flag", ["present", "done"])
+@pytest.mark.parametrize(
+    "wrap", [lambda make: make(), lambda make: SerialEnv(1, make)], ids=["alone", "vector"]
+)
+def test_an_env_pays_nobody_who_has_left_but_a_transform_may(flag, wrap):
+    paying = wrap(lambda: TransformedEnv(Widow(flag, 5.0), Transform()))
+    expected = r"step 3, agent 1, key 'reward': expected 0 .*\[5.0\]: keep the agent present"
+    assert_lines(faults(paying), expected)
+
+    class Charge(Transform):
+        def _step(self, tensordict, next_tensordict):
+            next_tensordict["agents", "reward"] -= 1
+            return next_tensordict
+
+    check_env_specs(wrap(lambda: TransformedEnv(Widow(flag, 0.0), Charge())), steps=5)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import marlspec as ms
+from marlspec.data.recording import Recording
 from tests.envs.test_paths import by_what_it_sees, squad, squads
 from tests.envs.toys import Counting, Scouts, assert_same, clock
 from tests.vector.engines import talking_clock
@@ -51,6 +52,18 @@ def test_a_batched_env_of_ones_own_with_two_batch_dims():
     found = Counting([[1, 2], [3, 4]], (2, 2)).episodes(6)
     assert found["filled"].sum(1).tolist() == [1, 2, 3, 4, 1, 2]
     assert found["next", "reward"].sum((1, 2)).tolist() == [1, 3, 6, 10, 1, 3]
+
+
+def test_only_the_envs_that_play_a_wanted_episode_are_recorded(monkeypatch):
+    def spying(recording, now, after):
+        recorded.update(column.untyped_storage().nbytes() for column in after.columns.values())
+        add(recording, now, after)
+
+    recorded, add = set(), Recording.add
+    monkeypatch.setattr(Recording, "add", spying)
+    found = Counting(torch.arange(1, 41).reshape(20, 2), (20, 2)).episodes(3)
+    assert found["filled"].sum(1).tolist() == [1, 2, 3]
+    assert max(recorded) == 4 * torch.int64.itemsize
 
 
 def test_an_episode_is_truncated_at_the_limit():

@@ -164,13 +164,22 @@ def test_each_batch_has_a_graph_of_its_own():
     assert weight.grad.item() == 2 * (1 + 2)
 
 
-def test_batches_go_on_from_where_another_caller_left_the_env():
+@pytest.mark.parametrize(
+    "meddle", [lambda e: e.reset(), lambda e: e.rand_step(), lambda e: e.episodes(1, max_steps=2)]
+)
+def test_batches_refuse_to_go_on_after_an_episode_was_cut(meddle):
     env = clock()
-    batches = env.batches(3, return_contiguous=False)
-    next(batches)
-    env.rollout(1)
-    with pytest.warns(UserWarning, match="between two batches"):
-        assert next(batches)[0]["agents"][0]["observation"][0] == 1
+    batches = env.batches(3)
+    next(batches), meddle(env)
+    with pytest.raises(RuntimeError, match="between two batches.*evaluate in another env"):
+        next(batches)
+
+
+def test_an_env_may_be_used_between_batches_that_end_with_their_episodes():
+    env = Counting(3)
+    batches = env.batches(3)
+    next(batches), env.rollout(2)
+    assert next(batches)["count"].flatten().tolist() == [0, 1, 2]
 
 
 def test_options_serve_every_reset():

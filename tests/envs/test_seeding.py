@@ -128,3 +128,27 @@ def test_a_seed_past_64_bits_is_refused_and_changes_nothing(n, seed):
     with pytest.raises(ValueError, match=f"expected a seed from .* found {seed}"):
         env.set_seed(seed)
     assert_same(env.rollout(STEPS), expected)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("make", [Secret, OwnGenerator, GlobalGenerator, Opponent])
+def test_the_checks_seed_doesnt_stay_behind(make, wrap):
+    def after_a_check(seed):
+        env = WRAPS[wrap](make)
+        if seed is not None:
+            env.set_seed(seed)
+        ms.check_env_specs(env, steps=1)
+        return env.rollout(STEPS)["secret"]
+
+    streams = [after_a_check(seed) for seed in (1, 2, None, None)]
+    assert_unrelated(streams)
+    assert torch.equal(after_a_check(1), streams[0])
+
+
+def test_a_check_changes_no_run_of_an_adapted_env():
+    checked, twin, *unseeded = (ms.from_pettingzoo("mpe2.simple_v3") for _ in range(4))
+    checked.set_seed(1), twin.set_seed(1)
+    for env in checked, *unseeded:
+        ms.check_env_specs(env, steps=2)
+    assert_same(checked.rollout(2), twin.rollout(2))
+    assert not torch.equal(*(env.reset()["agents", "observation"] for env in unseeded))

@@ -1,6 +1,5 @@
 """What follows from steps that nobody writes in place, and from merging a reset's rows once."""
 
-import warnings
 from itertools import islice
 
 import pytest
@@ -55,10 +54,8 @@ def test_batches_notice_another_wrapper_of_their_vector():
     first, second = (ms.TransformedEnv(envs, ms.StepCounter()) for _ in range(2))
     batches = first.batches(4)
     next(batches), second.rollout(20)
-    with pytest.warns(UserWarning, match="between two batches"):
-        batch = next(batches)
-    assert batch["agents"][0, :, 0]["observation"][:, 0].tolist() == [0, 1, 2, 3]
-    assert batch["step_count"][0, :, 0].tolist() == [0, 1, 2, 3]
+    with pytest.raises(RuntimeError, match="between two batches"):
+        next(batches)
 
 
 class GroupOnly(ms.EnvBase):
@@ -246,19 +243,25 @@ def test_a_text_and_a_tensor_under_one_key_pass_through_transforms():
 
 
 @pytest.mark.parametrize("team", [False, True])
-def test_a_memory_without_a_primer_is_warned_of_at_the_first_restart(team):
-    def remembering(env):
-        def act(rows):
-            return {"action": [0] * len(rows), ("next", "hidden"): torch.ones(len(rows), 1)}
+def test_a_memory_without_a_primer_ends_with_its_episode(team):
+    def count(rows):
+        hidden = rows.get("hidden", torch.zeros(len(rows), 1))
+        return {"action": [0] * len(rows), ("next", "hidden"): hidden + 1}
 
-        policy = ms.TeamPolicy(env, {"agents": act})
-        return env.batches(3, policy if team else lambda td: policy(td))
+    env = vector(2, 3)
+    policy = ms.TeamPolicy(env, {"agents": count})
+    batches = env.batches(2, policy if team else lambda td: policy(td))
+    found = torch.cat([batch["next", "agents", "hidden"] for batch in islice(batches, 3)], 1)
+    assert found[..., 0, 0].tolist() == [[1, 2, 1, 2, 1, 2], [1, 2, 3, 1, 2, 3]]
 
-    memory = ms.CompositeSpec(hidden=Floats((2, 1)), shape=(2,))
-    primed = ms.TransformedEnv(clock(limits=(3,)), ms.TensorDictPrimer(agents=memory))
-    bare = remembering(clock(limits=(3,)))
-    with warnings.catch_warnings(action="error"):
-        list(islice(remembering(primed), 3)), next(bare)
-    with pytest.warns(UserWarning, match="'next', 'agents', 'hidden'.*TensorDictPrimer") as caught:
-        next(bare), next(bare)
-    assert len(caught) == 1
+
+def test_memories_of_any_sort_end_with_an_episode_that_a_rollout_goes_on_from():
+    def remember(data):
+        data["next", "sum"], data["next", "note"] = torch.ones(1), "seen"
+        return env.rand_action(data)
+
+    env = Counting(2)
+    last = env.rollout(2, remember)[-1]
+    arguments = {"break_when_any_done": False, "auto_reset": False, "tensordict": last}
+    first = env.rollout(1, remember, **arguments)[0]
+    assert (first["sum"].item(), first["note"]) == (0, None)

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import imageio.v2 as imageio
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 import marlspec as ms
 from tests.cli.toy_envs import Film
 from tests.data.teams import assert_same
+from tests.envs.toys import Clock
 
 
 def film(width=21):
@@ -59,3 +62,38 @@ def test_replacing_keeps_a_link_and_the_permissions(tmp_path):
 def test_bad_numbers(tmp_path, bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))}.* found"):
         ms.record_video(tmp_path / "run.gif", film(), **bad)
+
+
+def test_a_gif_stores_what_changes_and_holds_no_frames(tmp_path):
+    def drawn(time):
+        frame, moves = np.full((200, 300, 3), 90, "uint8"), time // 2
+        frame[7 * moves : 7 * moves + 5, 11 * moves : 11 * moves + 9] = 255, 0, moves
+        return frame
+
+    raw = Clock(limits=(40,))
+    raw.render = lambda: drawn(raw.t)
+    env = ms.from_pettingzoo(raw)
+    ms.record_video(tmp_path / "run.gif", env, max_steps=1)  # It imports what it needs.
+    tracemalloc.start()
+    ms.record_video(tmp_path / "run.gif", env)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    found = np.array(imageio.mimread(tmp_path / "run.gif"))[..., :3]
+    assert np.array_equal(found, [drawn(time) for time in range(41)])
+    assert peak < found.nbytes / 4
+
+
+def test_a_vector_draws_only_its_first_env_and_at_that_envs_rate(tmp_path):
+    first, second = Film("rgb_array"), Film("rgb_array")
+    first.metadata, raws = {"render_fps": 25}, iter([first, second])
+    envs = ms.SerialEnv(2, lambda: ms.from_pettingzoo(next(raws)))
+    ms.record_video(tmp_path / "run.gif", ms.TransformedEnv(envs, ms.StepCounter()))
+    assert first.canvas.any() and not second.canvas.any()
+    with imageio.get_reader(tmp_path / "run.gif") as reader:
+        assert reader.get_meta_data()["duration"] == 40
+
+
+def test_a_missing_ffmpeg_is_called_that(tmp_path, monkeypatch):
+    monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(tmp_path / "ffmpeg"))
+    with pytest.raises(RuntimeError, match="needs ffmpeg.*or write a .gif"):
+        ms.record_video(tmp_path / "run.mp4", film())

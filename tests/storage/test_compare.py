@@ -19,8 +19,13 @@ def team(*counts):
     return LazyStackedCompositeSpec(*(CompositeSpec(action=Index(n)) for n in counts))
 
 
-def test_key_order_is_no_difference():
-    assert diff(CompositeSpec(a=Index(2), b=Index(3)), CompositeSpec(b=Index(3), a=Index(2))) == []
+def test_another_order_of_keys_is_named_at_any_depth():
+    a, b = (CompositeSpec(dict.fromkeys(names, Index(2))) for names in ("wxy", "wyx"))
+    line = "order of keys 'x', 'y' != 'y', 'x'"
+    assert a == b and diff(a, b) == [line]
+    assert diff(CompositeSpec(seen=a), CompositeSpec(seen=b)) == [f"key 'seen': {line}"]
+    other = CompositeSpec(z=Index(3))
+    assert diff(*(LazyStackedCompositeSpec(other, x) for x in (a, b))) == [f"member 1: {line}"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +86,7 @@ def test_there_are_lines_exactly_for_unequal_specs(a, b):
     assert diff(a, a.clone()) == []
     for other in (b, a.to(torch.float64), a.unsqueeze(0)):
         lines = diff(a, other)
-        assert bool(lines) == (a != other)
+        assert any("order of keys" not in line for line in lines) == (a != other)
         assert len(lines) == len(diff(other, a))
         assert all(line and not line.endswith(": ") and "\n" not in line for line in lines)
 

@@ -1,9 +1,11 @@
 """What is special to `load(mmap=True)`. Each round trip in `test_saves.py` maps its file too."""
 
+import gc
 import json
 import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -29,6 +31,22 @@ def test_neither_a_write_nor_a_later_save_crosses_over(tmp_path):
     assert (tmp_path / FILE).read_bytes() == content
     ms.save(tmp_path, small())
     assert anatomy(second) == anatomy(data)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_file_stays_open_and_the_mapping_goes_with_its_last_view(tmp_path):
+    def mappings():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count(str(tmp_path))
+
+    ms.save(tmp_path, torch.arange(9))
+    files = len(list(Path("/proc/self/fd").iterdir()))
+    views = [mapped(tmp_path)[i:] for i in range(5)]
+    assert len(list(Path("/proc/self/fd").iterdir())) <= files
+    assert mappings() == 5
+    assert [view[0].item() for view in views] == list(range(5))
+    del views
+    assert mappings() == 0
 
 
 def test_each_entry_has_its_own_aligned_storage(tmp_path):
