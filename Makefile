@@ -44,8 +44,10 @@ train: .venv/installed-dev
 		$(BIN)/python examples/self_play.py --seed $$seed --out runs/self-play-$$seed && \
 		$(BIN)/python examples/vdn.py --seed $$seed --out runs/vdn-$$seed && \
 		$(BIN)/python examples/recurrent.py --seed $$seed && \
-		$(BIN)/python examples/recurrent.py --seed $$seed --no-memory || exit; \
+		$(BIN)/python examples/recurrent.py --seed $$seed --no-memory && \
+		$(BIN)/python examples/entities.py --seed $$seed || exit; \
 	done
+	$(BIN)/python examples/entities.py --seed 0 --task zombies
 	$(BIN)/python examples/mappo.py --from vmas --env navigation --envs 100 \
 		--steps 200000 --seed 0 --out runs/navigation
 

@@ -45,6 +45,7 @@ nav:
       - Write an env: guides/write-an-env.md
       - A network for each kind, or one for all: guides/networks.md
       - Recurrent policies: guides/recurrent.md
+      - Entities and graphs: guides/entities.md
       - A replay buffer: guides/replay-buffer.md
       - Self-play against a pool: guides/self-play.md
       - Evaluate and film: guides/evaluate.md

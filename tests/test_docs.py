@@ -18,7 +18,7 @@ BLOCK = re.compile(r"^( *)```python\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOT
 OUTPUT = re.compile(r"\n\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 END = "<end of block>\n"
 # These train for minutes, so they have tests of their own, with fewer steps.
-TRAINING = {"mappo.py", "recurrent.py", "self_play.py", "vdn.py"}
+TRAINING = {"entities.py", "mappo.py", "recurrent.py", "self_play.py", "vdn.py"}
 
 
 def script_of(markdown):

@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
@@ -16,7 +17,7 @@ from pettingzoo import ParallelEnv
 from rich.progress import Progress
 
 import marlspec as ms
-from examples import mappo, recurrent, self_play, vdn
+from examples import entities, mappo, recurrent, self_play, vdn
 from tests.adapters.pettingzoo.toys import InTurns, Role, box
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -296,3 +297,28 @@ def test_recurrent_learns_what_needs_memory():
         actor.memory = False
     returns = recurrent.evaluate(env, actors, 200)
     assert returns["waiter"] < 0.4 and returns["archer"] < 0.6
+
+
+def test_entities_learns_on_short_lists_and_plays_on_long_ones():
+    torch.manual_seed(0)
+    with entities.make_envs(entities.Herd) as envs:
+        envs.set_seed(0)
+        networks = entities.train(envs, 5000, gamma=0)
+    greedy = {kind: network.best for kind, network in networks.items()}
+    scripted = {kind: partial(entities.scripted, kind) for kind in networks}
+    for most in entities.SHORT, entities.LONG:
+        with entities.make_envs(partial(entities.Herd, most)) as envs:
+            found, best = (entities.evaluate(envs, own, 16) for own in (greedy, scripted))
+        for kind in networks:
+            assert (found[kind] <= best[kind] + 1e-5).all()
+            assert found[kind].mean() > 0.6 * best[kind].mean() > 0
+
+
+def test_entities_runs_on_zombies(monkeypatch, capsys):
+    short = partial(entities.pettingzoo.make, max_cycles=3)
+    monkeypatch.setattr(entities.pettingzoo, "make", short)
+    monkeypatch.setattr(entities, "ENVS", 2)
+    monkeypatch.setattr(sys, "argv", ["", "--task", "zombies", "--steps", "1", "--episodes", "2"])
+    entities.main()
+    # No zombie has come yet.
+    assert capsys.readouterr().out.count("archer 0.00 +- 0.00, knight 0.00") == 3
