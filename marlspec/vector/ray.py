@@ -2,9 +2,12 @@
 
 import os
 import random
+import shutil
+import signal
 import site
 import socket
 import sys
+import threading
 import time
 import warnings
 import weakref
@@ -22,10 +25,11 @@ import torch
 from marlspec import extras
 from marlspec.data.buffer import Buffer
 from marlspec.envs.schema import Schema
-from marlspec.vector.base import MakeEnv, read_timeout, split_envs
+from marlspec.vector.base import STARTUP_ALLOWANCE, MakeEnv, read_timeout, split_envs
 from marlspec.vector.remote import CLOSING_ALLOWANCE, RemoteEnv
 from marlspec.vector.worker import GOING_ON, Worker
 
+_HOME = "USERPROFILE" if sys.platform == "win32" else "HOME"
 _TOKEN = Path(".ray", "auth_token")
 
 
@@ -33,7 +37,7 @@ class _Actor(Worker):
     def __init__(self, home: str | None) -> None:
         super().__init__()
         if home is not None:
-            os.environ["HOME"] = home
+            os.environ[_HOME] = home
 
     def answer(self, request: bytes, common: bytes = b"") -> Any:
         """The reply; in mid-batch, a reference to that of the call by which the actor goes on."""
@@ -60,7 +64,8 @@ class RayEnv(RemoteEnv):
     CPU. If Ray is already initialised, that connection is used and left open.
 
     The actors are spread over the nodes in proportion to their CPUs, so a head without any gets
-    none. They reserve no CPUs. If the job has a `runtime_env`, its modules come before those on
+    none. They reserve no CPUs. On a cluster they have their node's working directory and
+    environment variables, or those of the job's `runtime_env`, whose modules come before those on
     this process's import path.
 
     Args:
@@ -69,8 +74,8 @@ class RayEnv(RemoteEnv):
             installed on every node.
         workers: The number of actors. By default one for each of the cluster's CPUs, up to `n`.
         timeout: The seconds that a step or a reset may take. Starting up has 120 more.
-        address: The cluster to join. By default that of `RAY_ADDRESS`; without it a local Ray is
-            started, and ended on `close`.
+        address: The cluster to join, from one of its nodes. By default that of `RAY_ADDRESS`;
+            without it a local Ray is started on loopback, and ended on `close`.
 
     Raises:
         ValueError: Ray is already connected to another cluster than `address`.
@@ -106,11 +111,21 @@ class RayEnv(RemoteEnv):
             raise
 
     def _launch(self) -> None:
+        ray = self._ray
         # Actors reserve no CPU, so more workers than CPUs, or two vectors, can't wait for ever.
-        actor = self._ray.remote(num_cpus=0)(_Actor)
-        for node in _nodes_for(self._ray, len(self._spans)):
-            placed = actor.options(label_selector={"ray.io/node-id": node})
-            self._actors.append(placed.remote(_SESSION.real_home))
+        actor = ray.remote(num_cpus=0)(_Actor)
+        while True:
+            nodes = _nodes_for(ray, len(self._spans))
+            for node in nodes:
+                placed = actor.options(label_selector={"ray.io/node-id": node})
+                self._actors.append(placed.remote(_SESSION.real_home))
+            started = [each.locate.remote() for each in self._actors]
+            ray.wait(started, num_returns=len(started), timeout=STARTUP_ALLOWANCE)
+            if set(nodes) <= _cpus_by_node(ray).keys():
+                return
+            # Ray goes on listing a lost node for some seconds, and then fails its actors.
+            while self._actors:
+                ray.kill(self._actors.pop())
 
     def _make_buffers(self, schema: Schema) -> tuple[Buffer, Buffer]:
         return Buffer(schema.layout, self.batch_size), Buffer(schema.layout, self.batch_size)
@@ -168,12 +183,12 @@ def _ended(ray: ModuleType, actors: list[Any], allowance: float) -> bool:
     ends = [actor.__ray_terminate__.remote() for actor in actors]
     _, late = ray.wait(ends, num_returns=len(ends), timeout=allowance) if ends else ([], [])
     # Ray counts an actor as ended before its exit handlers have run, and may kill it then.
+    psutil = extras.require("psutil", "ray")
     for place in places:
-        with suppress(ray.exceptions.RayError, OSError):
+        with suppress(ray.exceptions.RayError, psutil.Error):
             host, pid = ray.get(place, timeout=0)
-            while host == socket.gethostname() and time.monotonic() < deadline:
-                os.kill(pid, 0)
-                time.sleep(0.05)
+            if host == socket.gethostname():
+                psutil.Process(pid).wait(max(deadline - time.monotonic(), 0))
     return not late
 
 
@@ -203,18 +218,25 @@ class _Session:
     def leave(self, user: object) -> None:
         self.users.remove(user)
         if self._cleanup is not None and not self.users:
-            self._cleanup.close()
+            with _keeping_the_stop_handler():
+                self._cleanup.close()
             self._cleanup = self._address = self.real_home = None
 
     def _connect(self, ray: ModuleType, address: str | None) -> None:
         if not address or address == "auto":
             address = os.environ.get("RAY_ADDRESS") or address or "local"
         self.real_home = str(Path.home()) if address == "local" else None
-        with ExitStack() as cleanup:
+        with _keeping_the_stop_handler(), ExitStack() as cleanup:
             if address == "local":
                 home = cleanup.enter_context(TemporaryDirectory(prefix="marlspec-ray-"))
-                with without_probes(Path(home)):
-                    ray.init("local", include_dashboard=False, logging_level="ERROR")
+                with on_loopback(Path(home)):
+                    # If Ray finds a TPU, it asks Google's metadata address about it.
+                    ray.init(
+                        "local",
+                        resources={"TPU": 0},
+                        include_dashboard=False,
+                        logging_level="ERROR",
+                    )
             else:
                 ray.init(address, logging_level="ERROR")
             cleanup.callback(ray.shutdown)
@@ -225,36 +247,62 @@ _SESSION = _Session()
 
 
 @contextmanager
-def without_probes(home: Path) -> Iterator[None]:
-    """Keeps a Ray that is started inside from contacting addresses outside this machine.
+def _keeping_the_stop_handler() -> Iterator[None]:
+    """Ray replaces the script's handler of `SIGTERM` when it connects, and when it disconnects."""
+    stop = signal.SIGBREAK if sys.platform == "win32" else signal.SIGTERM
+    handler = signal.getsignal(stop)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(stop, handler)
+
+
+@contextmanager
+def on_loopback(home: Path) -> Iterator[None]:
+    """A Ray that is started inside listens only on loopback, and contacts no other address.
+
+    Ray uses loopback if clusters are off, as they are on macOS. It reads that switch when it is
+    imported, so this sets the variable for its new processes, and the constant for this one.
 
     Even with usage statistics off, Ray asks the cloud providers' metadata addresses where it runs,
     unless it finds a certain file in the home folder. So it starts in the empty folder `home`.
     """
+    constants: Any = extras.require("ray._private.ray_constants", "ray")
+    clusters_were_on = constants.ENABLE_RAY_CLUSTER
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    if (Path.home() / _TOKEN).is_file():
-        (home / ".ray").symlink_to(Path.home() / ".ray")
+    has_token = (Path.home() / _TOKEN).is_file()
+    if has_token:
+        (home / _TOKEN).parent.mkdir()
+        shutil.copy(Path.home() / _TOKEN, home / _TOKEN)
     changes = {
-        "HOME": str(home),
+        _HOME: str(home),
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     before = {name: os.environ[name] for name in changes if name in os.environ}
     os.environ.update(changes)
+    constants.ENABLE_RAY_CLUSTER = False
     try:
         yield
     finally:
+        constants.ENABLE_RAY_CLUSTER = clusters_were_on
         for name in changes.keys() - before.keys():
             os.environ.pop(name, None)
         os.environ.update(before)
         # Ray makes a token once in a process, and its later starts need it when `home` is gone.
-        if (home / _TOKEN).is_file() and not (home / ".ray").is_symlink():
+        if not has_token and (home / _TOKEN).is_file():
             os.environ["RAY_AUTH_TOKEN"] = (home / _TOKEN).read_text()
+
+
+def _cpus_by_node(ray: ModuleType) -> dict[str, float]:
+    return {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
 
 
 def _nodes_for(ray: ModuleType, actors: int) -> list[str]:
     """A node for each actor, in proportion to the nodes' CPUs."""
-    cpus = {n["NodeID"]: n["Resources"].get("CPU", 0) for n in ray.nodes() if n["Alive"]}
+    cpus = _cpus_by_node(ray)
     if not any(cpus.values()):
         warnings.warn("no node of Ray's has a CPU, so the envs run on those without", stacklevel=2)
         cpus = dict.fromkeys(cpus, 1)
@@ -267,10 +315,9 @@ def _nodes_for(ray: ModuleType, actors: int) -> list[str]:
 
 
 def _require_connected_to(ray: ModuleType, address: str) -> None:
+    advice = "pass no address, or call ray.shutdown() first"
     if "://" in address or ray.util.client.ray.is_connected():
-        message = f"Ray is already connected, so address={address!r} is ignored"
-        warnings.warn(message, stacklevel=4)
-        return
+        raise ValueError(f"Ray is already connected, perhaps not to {address!r}: {advice}")
 
     def located(address: str) -> tuple[str, str]:
         host, _, port = address.rpartition(":")
@@ -282,6 +329,5 @@ def _require_connected_to(ray: ModuleType, address: str) -> None:
     host, port = located(current)
     if (host, port) != (("here", port) if address == "local" else located(address)):
         raise ValueError(
-            f"expected Ray at {address!r}, found it connected to {current!r}: "
-            "pass no address, or call ray.shutdown() first"
+            f"expected Ray at {address!r}, found it connected to {current!r}: {advice}"
         )
