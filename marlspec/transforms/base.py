@@ -232,7 +232,7 @@ def changed_result(transforms: Sequence[Transform], method: str, now: Step, resu
         elif overrides(transform, Transform, method):
             given = now.tensordict() if given is None else given
             changed = applied(transform, method, given, result.tensordict())
-            result = transform._stage.form.split(changed)
+            result = transform._stage.with_all_flags(transform._stage.form.split(changed))
     return result
 
 

@@ -171,6 +171,12 @@ def test_either_flag_ends_an_episode_whatever_done_says(flag):
     assert after["count"][..., 0].tolist() == [[1, 2, 1, 2], [1, 2, 3, 1]]
     assert torch.equal(after["done"], after[flag])
 
+    class Impatient(ms.Transform):
+        def _step(self, tensordict, next_tensordict):
+            return next_tensordict.set(flag, next_tensordict["count"] == 2)
+
+    assert len(ms.TransformedEnv(Counting(9), Impatient()).rollout(5)) == 2
+
 
 @pytest.mark.parametrize("contiguous", [True, False])
 @pytest.mark.parametrize("groups", ["all", "kind"])
