@@ -121,7 +121,8 @@ def _absent(before: TensorDictBase, after: TensorDictBase, rows: int) -> np.ndar
     for name, when_absent in ("present", False), ("done", True):
         sides = [agent.get(name, None) for agent in (before, after)]
         if all(is_plain(flags) and flags.numel() == rows for flags in sides):
-            return np.logical_and(*(to_array(flags).ravel() == when_absent for flags in sides))
+            then, now = (to_array(flags).ravel() == when_absent for flags in sides)
+            return np.asarray(then & now)
     return None
 
 
