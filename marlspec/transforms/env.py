@@ -59,6 +59,8 @@ class TransformedEnv(StepEnv):
         self._lazy_groups: dict[str, int] = {}
         self._read_back: set[Key] = set(getattr(env, "_read_back", ()))
         """The keys that transforms read from a step's input, which later ones must not change."""
+        self._padded: set[Key] = set(getattr(env, "_padded", ()))
+        """The keys whose lists a transform has padded."""
         self._rewritten: set[Key] = set()
         """The observations that the inner env gets back as it gave them, whatever is shown."""
         self.transform = attached(checked(transform), self)

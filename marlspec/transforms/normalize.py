@@ -92,6 +92,8 @@ class Normalize(WithStatistics):
         for part, columns in self._parts.items():
             for i in columns:
                 key, leaf, _ = self._before.columns[i]
+                if key in env._padded:
+                    raise self._refusal(key, "it would count the padding: put PadSequences last")
                 name, agents = self._owner(part.kind)
                 keys[i] = (*key, name)
                 fresh.add(keys[i], agents, self._row_shape(part.kind, i), leaf.device)

@@ -103,6 +103,7 @@ class PadSequences(Leafwise):
 
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
+        env._padded.update(self._ndims)
         for end in self._lengths:
             if end and not any(key[-len(end) :] == end for key in self._ndims):
                 found = show_some(list(self._ndims)) or "none"

@@ -192,6 +192,13 @@ def test_dynamic_dims_keep_their_places():
     ms.check_env_specs(env, steps=2)
 
 
+def test_padding_gets_into_no_statistics():
+    with pytest.raises(ms.SpecError, match="count the padding"):
+        under(team(), ms.PadSequences(9), ms.Normalize())
+    with pytest.raises(ms.SpecError, match="count the padding"):
+        under(under(team(), ms.PadSequences(9)), ms.Normalize())
+
+
 def test_pad_sequences_refuses_bad_input():
     with pytest.raises(ValueError, match="at least 1, found 0"):
         ms.PadSequences(0)
