@@ -17,7 +17,12 @@ from marlspec.data.ragged import Ragged, as_lists, packed
 from marlspec.data.shapes import Shape
 from marlspec.data.values import describe
 from marlspec.policies.distributions.base import Head, LeafPlan
-from marlspec.policies.distributions.categorical import IMPOSSIBLE, ChoicePlan, divergences
+from marlspec.policies.distributions.categorical import (
+    IMPOSSIBLE,
+    NOT_FINITE,
+    ChoicePlan,
+    divergences,
+)
 from marlspec.specs.leaves.discrete import DiscreteTensorSpec
 from marlspec.specs.leaves.interface import read_mask
 
@@ -180,7 +185,7 @@ class Pick(Head):
         """The index of each list's first highest score."""
         lists = self.lists
         if math.isnan(scores.sum()):
-            raise self.plan.at.error(0, "expected finite params, found NaN or infinity")
+            raise self.plan.at.error(0, NOT_FINITE)
         is_lower = scores < lists.spread(lists.reduce(scores, "amax"))
         first = lists.reduce(lists.places.masked_fill(is_lower, len(scores)), "amin")
         return first.to(self.plan.dtype)

@@ -100,6 +100,34 @@ def test_earlier_draws_and_those_in_a_composite_are_scored_by_their_origin():
     assert (head.log_prob(second) > 70).all()
 
 
+def test_a_copy_of_a_draw_is_scored_as_the_draw_unless_it_is_detached():
+    params = torch.tensor([[40.0, 0], [0.3, 0]], requires_grad=True)
+    head = ms.distribution(Bounded(-1, 1, 1), params)
+    value, _ = head.rsample(), head.rsample()
+
+    def gradient(head, value):
+        return torch.autograd.grad(head.log_prob(value).sum(), params, retain_graph=True)
+
+    assert_close(head.log_prob(value.clone()), head.log_prob(value))
+    assert_close(gradient(head, value.clone()), gradient(head, value))
+    later = ms.distribution(Bounded(-1, 1, 1), params)
+    assert_close(gradient(head, value.detach()), gradient(later, value.detach()))
+
+
+def test_options_are_drawn_as_by_torch_also_under_vmap_and_never_from_nan():
+    def draw(params):
+        return ms.distribution(ms.DiscreteTensorSpec(5), params).sample()
+
+    params, drawn = torch.randn(50, 5), []
+    for each in draw, torch.vmap(draw, randomness="different"), lambda x: x.exp().multinomial(1):
+        torch.manual_seed(0)
+        drawn.append(each(params).flatten().tolist())
+    assert drawn[0] == drawn[1] == drawn[2]
+    params[7, 2] = math.nan
+    with pytest.raises(RuntimeError, match="expected finite params"):
+        draw(params)
+
+
 def test_a_draw_that_was_changed_in_place_is_scored_as_it_is_now():
     head = ms.distribution(Bounded(-1, 1, 1), torch.tensor([[10.0, 0]] * 2))
     value = head.rsample()
