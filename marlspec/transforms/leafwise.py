@@ -126,9 +126,11 @@ class Leafwise(StepTransform):
         path, schema = self._path, self._before
         keys = {i: schema.columns[i].key for i in schema.playing(*self._roles)}
         inside = {i: key[1:] if key[0] in groups else key for i, key in keys.items()}
+        # The flag beside an info says whether it is there, and stays as it is.
+        inside = {i: at for i, at in inside.items() if at[:1] != ("info",) or at[-1][:1] != "_"}
         found = [
             i
-            for i in keys
+            for i in inside
             if inside[i][: len(path)] == path or (path[1:] and keys[i][: len(path)] == path)
         ]
         if not found:

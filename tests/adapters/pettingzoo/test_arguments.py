@@ -10,10 +10,12 @@ from pettingzoo import AECEnv, ParallelEnv
 from tensordict import LazyStackedTensorDict, TensorDict
 
 from marlspec import (
+    Apply,
     CompositeSpec,
     NonTensorSpec,
     Slots,
     SpecError,
+    TransformedEnv,
     UnboundedContinuousTensorSpec,
     check_env_specs,
     from_pettingzoo,
@@ -334,9 +336,19 @@ def test_a_spec_names_the_infos_wanted(shape):
     assert infos.get("tags").tolist() == [[None], [["a", "b"]], [["a", "b"]]]
 
 
+def test_a_transform_of_all_infos_leaves_their_flags():
+    raw = Together(tell=lambda step, _: {"score": 2.0} if step else {})
+    env = from_pettingzoo(raw, info={"score": UnboundedContinuousTensorSpec(())})
+    infos = TransformedEnv(env, Apply(lambda x: x * 3, "info")).rollout(2)["agents", "info"][:, 0]
+    assert infos["score"].tolist() == [0, 6]
+    assert infos["_score"].dtype is torch.bool and infos["_score"].tolist() == [False, True]
+
+
 def test_bad_infos():
     raw = Together(tell=lambda *_: {"score": [1, 2]})
     with pytest.raises(SpecError, match=r"'a_0', key \('info', 'score'\): expected shape \(1,\)"):
         from_pettingzoo(raw, info=CompositeSpec(score=UnboundedContinuousTensorSpec(1))).reset()
     with pytest.raises(SpecError, match="expected None, True or one agent's composite spec"):
         from_pettingzoo(raw, info=["score"])
+    with pytest.raises(SpecError, match="no name with a leading '_' in info, found '_score'"):
+        from_pettingzoo(raw, info={"_score": UnboundedContinuousTensorSpec(2)})
