@@ -273,7 +273,6 @@ def i8(*values):
         (gym.Dict({1: D3, 2: gym.Box(1, 1, (1,))}), {1: i8(0, 1, 0), 2: None}),
         (gym.Tuple([D3, gym.MultiBinary(2)]), (i8(0, 1, 0), i8(1, 0))),
         (gym.OneOf([D3]), (i8(0, 0, 1),)),
-        (gym.Sequence(D3), (1, i8(0, 0, 1))),
     ],
 )
 def test_a_mask_that_leaves_one_value_gives_the_same_as_in_gymnasium(space, mask):
@@ -282,6 +281,15 @@ def test_a_mask_that_leaves_one_value_gives_the_same_as_in_gymnasium(space, mask
     value = codec.join(random_parts(codec, masks))
     assert data_equivalence(value, space.sample(mask), exact=True)
     assert all(m is None or m.shape == shape for m, shape in zip(masks, codec.mask_shapes))
+
+
+def test_a_sequences_mask_is_its_items_and_has_no_length():
+    space, legal = gym.Sequence(D3), i8(0, 0, 1)
+    codec = codec_for(space)
+    value = codec.join(random_parts(codec, codec.mask_parts((None, legal))))
+    assert data_equivalence(value, space.sample((1, legal)), exact=True)
+    with pytest.raises(Misfit, match="expected None as the length in a mask, found 1"):
+        codec.mask_parts((1, legal))
 
 
 def test_flat_masks_and_free_bits():
