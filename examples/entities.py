@@ -16,6 +16,7 @@ import numpy as np
 import pettingzoo
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict
 from torch import nn
 
 import marlspec as ms
@@ -157,10 +158,10 @@ class Network(nn.Module):
 @torch.no_grad()
 def moves_of(networks, view, batch, gamma):
     """Each kind's moves in a batch, as flat rows with what PPO needs."""
-    next_values = {
-        kind: {"value": networks[kind](rows.reshape(-1))[1].view(rows.shape)}
-        for kind, rows in view(batch["next", "agents"]).items()
-    }
+    next_values = {}
+    for kind, rows in view(batch["next", "agents"]).items():
+        _, values = networks[kind](rows.reshape(-1))
+        next_values[kind] = TensorDict(value=values.view(rows.shape), batch_size=rows.shape)
     agents = batch["agents"]
     advantage, target, valid = ms.gae(
         batch, agents["value"], view.inverse(next_values)["value"], gamma=gamma, lmbda=LAMBDA

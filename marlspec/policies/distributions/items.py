@@ -144,7 +144,7 @@ class Pick(Head):
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.integer_interval(0, self.plan.n - 1)  # type: ignore[no-any-return]
+        return constraints.integer_interval(0, self.plan.n - 1)
 
     @property
     def mode(self) -> Tensor:
