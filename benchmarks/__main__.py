@@ -8,6 +8,7 @@ import torch
 from benchmarks import (
     batches,
     collection,
+    entities,
     envs,
     lists,
     mapped,
@@ -52,6 +53,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     collection.main()
     step_profile.main()
+    entities.main()
     workers.main()
     policy_rows = policies.main()
     draw(specs.main(), policy_rows)
