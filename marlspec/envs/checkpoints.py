@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_dtype, show_some
 from marlspec.data.values import describe
-from marlspec.envs.schema import ROLES
+from marlspec.envs.schema import ROLES, Schema
 from marlspec.specs.interface import layout_of, merged
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 State = dict[str, Any]
 """Tensors, numbers and strings in dicts and lists: all that a default `torch.load` takes."""
+
+_OUTLINES: WeakKeyDictionary[Schema, dict[str, str]] = WeakKeyDictionary()
+"""They are kept, as workers take their envs' states after each batch."""
 
 
 def state_of(env: "EnvBase") -> State:
@@ -85,6 +89,13 @@ def _generators(env: "EnvBase") -> list[torch.Generator]:
 
 def _outline(env: "EnvBase") -> dict[str, str]:
     """The batch size, and each key's shapes and dtypes: what tells one env from another."""
+    schema = env._schema
+    if schema not in _OUTLINES:
+        _OUTLINES[schema] = _forms_of_keys(env)
+    return {"batch size": str(tuple(env.batch_size)), **_OUTLINES[schema]}
+
+
+def _forms_of_keys(env: "EnvBase") -> dict[str, str]:
     forms: dict[str, list[str]] = {}
     for key, leaf, members in layout_of(merged(env._specs[role] for role in ROLES)).columns:
         dtype = "objects" if leaf.dtype is None else show_dtype(leaf.dtype)
@@ -92,8 +103,7 @@ def _outline(env: "EnvBase") -> dict[str, str]:
         if members[0]:
             form = f"{len(members)} of {form}"
         forms.setdefault(f"key {key[0] if len(key) == 1 else key!r}", []).append(form)
-    keys = {key: " and ".join(sorted(own)) for key, own in forms.items()}
-    return {"batch size": str(tuple(env.batch_size)), **keys}
+    return {key: " and ".join(sorted(own)) for key, own in forms.items()}
 
 
 def _gist(name: str, forms: str) -> Counter[str]:

@@ -382,7 +382,8 @@ class Collector:
                 way_out = "put that transform inside make_env, where each env has its own"
                 found[id(transform), _LOST.format(what, way_out)] = value
         for network in chain.from_iterable(own.networks for own in self._held.values()):
-            for name, tensor in (network._parameters | network._buffers).items():
+            own = *network.named_parameters(recurse=False), *network.named_buffers(recurse=False)
+            for name, tensor in own:
                 what = f"{name!r} of a {type(network).__name__}"
                 way_out = "make or change it between batches (for a norm layer, call eval())"
                 is_unmade = nn.parameter.is_lazy(tensor)

@@ -51,7 +51,7 @@ class ParallelEnv(RemoteEnv):
 
     On `close` each worker closes its envs and ends as a script does: files are flushed, and
     `atexit` handlers run. One that takes more than 10 seconds is killed, with a warning. After a
-    failure they have 3.
+    failure the limit is 3 seconds.
 
     Args:
         n: The number of envs.
@@ -98,7 +98,7 @@ class ParallelEnv(RemoteEnv):
         assert self._group is not None
         connections, poller = self._group.connections, select.poll()
         workers = {connection.fileno(): i for i, connection in enumerate(connections)}
-        for source in self._group.reports, *workers:
+        for source in self._group.reports.fileno(), *workers:
             poller.register(source, select.POLLIN)
         heard = dict.fromkeys(workers.values(), time.monotonic())
         i = 0

@@ -16,11 +16,11 @@ import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
 from enum import Enum
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from importlib.util import resolve_name
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import cloudpickle
@@ -32,8 +32,11 @@ from torch import Tensor, nn
 from marlspec.envs.schema import Schema
 from marlspec.transforms.statistics import Statistics
 
-RandomSource = random.Random | np.random.Generator | np.random.RandomState | torch.Generator | Space
+RandomSource = (
+    random.Random | np.random.Generator | np.random.RandomState | torch.Generator | Space[Any]
+)
 
+_RANDOM_SOURCES = random.Random, np.random.Generator, np.random.RandomState, torch.Generator, Space
 _WAY_OUT = "or collect without in_workers"
 _NEVER_THE_USERS = "marlspec", "torch", "tensordict", "torchrl", "numpy", "gymnasium", "cloudpickle"
 _CACHED_FUNCTION = type(cache(len))
@@ -153,9 +156,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _module_with, (value.__name__, sorted(self._modules[value]))
         if isinstance(value, _CACHED_FUNCTION) and _is_the_users(value.__module__):
             return _cached_function(value)
+        if isinstance(value, TypeVar) and _is_the_users(value.__module__):
+            return TypeVar, (value.__name__,)
+        if type(value) is cached_property:  # Before Python 3.12 it holds a lock.
+            return cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, nn.Module):
             self._networks.append(value)
-        elif isinstance(value, RandomSource):
+        elif isinstance(value, _RANDOM_SOURCES):
             self._generators.append(value)
         return super().reducer_override(value)
 

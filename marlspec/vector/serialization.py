@@ -134,7 +134,15 @@ def unpacked_states(data: bytes) -> list[State]:
 
 
 class _StatePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Sends the 5 kB of a generator that hasn't drawn, as an adapted env's, as its seed."""
+
     def reducer_override(self, value: object) -> Any:
         if type(value) is Tensor and value.is_cpu and value.dtype is torch.uint8:
-            return torch.from_numpy, (value.numpy(),)  # Many times as fast, for a generator's.
+            seed = int.from_bytes(value.numpy().tobytes()[:8], "little")
+            if torch.equal(value, _seeded_state(seed)):
+                return _seeded_state, (seed,)
         return super().reducer_override(value)
+
+
+def _seeded_state(seed: int) -> Tensor:
+    return torch.Generator("cpu").manual_seed(seed).get_state()

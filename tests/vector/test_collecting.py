@@ -62,7 +62,7 @@ import threading
 level, lock = 0, threading.Lock()
 """
 AGENT = """
-import enum, functools, torch
+import enum, functools, typing, torch
 import team.settings
 from team import settings
 
@@ -71,8 +71,13 @@ net = torch.nn.Linear(1, 1, bias=False)
 class Mood(enum.Enum):
     CALM = 1
 
+T = typing.TypeVar("T")
+
 class Actor(torch.nn.Module):
-    level = 0
+    level: T = 0
+    @functools.cached_property
+    def mood(self):
+        return Mood.CALM
     def forward(self, x):
         return net(x) + 0 * Mood.CALM.value
 
