@@ -25,7 +25,8 @@ def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:
     """`index_select` along the first dim, for any dtype and an index on any device."""
     if tensor.dtype in SIGNED:
         return take_rows(tensor.view(SIGNED[tensor.dtype]), rows).view(tensor.dtype)
-    return tensor.index_select(0, rows.to(tensor.device))
+    is_near = tensor.is_cpu and rows.is_cpu
+    return tensor.index_select(0, rows if is_near else rows.to(tensor.device))
 
 
 def to_array(tensor: Tensor) -> np.ndarray:

@@ -215,7 +215,7 @@ class Ragged(Tensor):
         if self._scattered_starts is not None:
             return self._scattered_starts
         counts = _counts(self._sizes)
-        return counts.flatten().cumsum(0).reshape(counts.shape) - counts
+        return counts.flatten().cumsum(0).view_as(counts).sub_(counts)
 
     def _require_one_dim(self, method: str) -> None:
         if len(self._dims) > 1:
@@ -303,14 +303,12 @@ def items_of(lists: Ragged) -> Tensor:
     return take_rows(lists._pool, _rows(lists._starts.flatten(), counts))
 
 
-def first_items(lists: Ragged, index: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    """For the lists at an index, the number of items, and the first item or zeros."""
-    counts, pool = _counts([size[index] for size in lists._sizes]), lists._pool
-    if not len(pool):
-        return counts, pool.new_zeros(*counts.shape, *pool.shape[1:])
-    items = take_rows(pool, lists._starts[index].clamp(max=len(pool) - 1).flatten())
-    empty = (counts == 0).reshape(-1, *[1] * (pool.ndim - 1))
-    return counts, items.where(~empty, pool.new_zeros(())).unflatten(0, counts.shape)
+def take_lists(lists: Ragged, index: Tensor, ndim: int) -> Ragged:
+    """`lists.flatten(0, ndim - 1)[index].clone()` for an index of one dim, but quicker."""
+    starts = take_rows(lists._starts.flatten(0, ndim - 1), index)
+    sizes = [take_rows(size.flatten(0, ndim - 1), index) for size in lists._sizes]
+    rows = _rows(starts.flatten(), _counts(sizes).flatten())
+    return packed(take_rows(lists._pool, rows), sizes, lists._dims)
 
 
 def _rows(starts: Tensor, counts: Tensor) -> Tensor:

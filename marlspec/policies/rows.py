@@ -13,7 +13,7 @@ from marlspec.data.errors import Code, Key, Place, SpecError
 from marlspec.data.group import Entries
 from marlspec.data.over_time import Stacker
 from marlspec.data.padded_rows import take_steps
-from marlspec.data.ragged import Ragged, dims_of, items_of, packed, sizes_of
+from marlspec.data.ragged import Ragged, take_lists
 from marlspec.data.shapes import Shape
 from marlspec.data.step_form import StepForm
 from marlspec.data.steps import Column, Objects, Step
@@ -127,16 +127,12 @@ class RowReader:
 
     def _taken(self, column: Tensor, ndim: int) -> Tensor:
         """A copy of the rows of a column that has `ndim` dims of envs."""
-        if type(column) is not Ragged:
-            rows = column.flatten(0, ndim)
-            if self._is_whole_column and rows.is_contiguous():
-                return rows.clone()
-            return take_rows(rows, self._index)
-        if not self._is_whole_column:
-            return column.flatten(0, ndim)[self._index.to(column.device)].contiguous()
-        # Nothing writes into the sizes of lists, so only the items need a copy.
-        sizes = [size.flatten(0, ndim) for size in sizes_of(column)]
-        return packed(items_of(column).clone(), sizes, dims_of(column))
+        if type(column) is Ragged:
+            return take_lists(column, self._index, ndim + 1)
+        rows = column.flatten(0, ndim)
+        if self._is_whole_column and rows.is_contiguous():
+            return rows.clone()
+        return take_rows(rows, self._index)
 
     def _stacked(self, column: Objects, key: Key, ndim: int) -> Any:
         """The agents' entries as one; `None` if those that are served have none."""
