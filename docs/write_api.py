@@ -5,11 +5,13 @@ The page is plain Markdown, so that it reads in the repository as it does on the
 
 import inspect
 import re
+from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from textwrap import dedent
 
 import marlspec
+from marlspec.data.values import MISSING
 
 PAGE = Path(__file__).with_name("api.md")
 SECTIONS = {
@@ -35,13 +37,24 @@ INTRODUCTION = """<!-- write_api.py writes this page from the docstrings. -->
 
 Every name here imports from `marlspec`. Other names, and the modules, are private. A member is
 listed once, under the first class that has it.
+
+[The data](data.md) explains *group*, *lazy*, *kind*, *life*, *move* and *outcome*. A *leaf* is an
+entry that holds no others, and the *members* of a stack are the specs or agents in it. A *dynamic*
+dim has size -1 in a spec, and any size in the data. A *head* is what `distribution` returns.
 """
+
+
+def shown(parameter):
+    """A parameter without its annotation, and with a default that a reader could type."""
+    default = parameter.default.value if isinstance(parameter.default, Enum) else parameter.default
+    return parameter.replace(annotation=parameter.empty, default=default)
 
 
 def signature(name, function):
     parameters = inspect.signature(function).parameters.values()
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-    return f"{name}{inspect.Signature(bare)}"
+    bare = inspect.Signature([shown(p) for p in parameters if p.name != "self"])
+    # An argument that may be left out, and has no default, is in brackets, as in Python's manual.
+    return name + re.sub(rf", (\w+)={MISSING!r}", r"[, \1]", str(bare))
 
 
 def markdown(docstring):
@@ -89,7 +102,7 @@ def page():
             parts += [f"### {name}", f"`{signature(name, value)}`"]
             bases = [base.__name__ for base in getattr(value, "__mro__", ())[1:]]
             if base := next((base for base in bases if base in marlspec.__all__), None):
-                parts[-1] += f", a [`{base}`](#{base.lower()})"
+                parts[-1] += f", a subclass of [`{base}`](#{base.lower()})"
             parts.append(markdown(value.__doc__))
             if inspect.isclass(value):
                 parts += members(value, listed)

@@ -259,8 +259,9 @@ class EnvBase(ABC):
     def generator(self) -> torch.Generator:
         """The source of random actions and random primers.
 
-        While `_reset`, `_step` or `_set_seed` runs it is a second stream, so that an env's own
-        draws don't depend on where its actions come from. One that is assigned serves as both.
+        Inside `_reset`, `_step` and `_set_seed` it gives a separate generator, so that an env's own
+        draws don't depend on where its actions come from. If you assign a generator, that one is
+        used in both places.
         """
         return self._inner_generator if self._is_inside else self._generator
 
@@ -388,11 +389,12 @@ class EnvBase(ABC):
             break_when_any_done: Whether to stop when an episode ends. If not, finished envs start
                 again, and `"next"` keeps their final observations.
             return_contiguous: Whether the steps become one tensordict. If not, the result is a
-                lazy stack of steps, which a policy whose keys or shapes vary needs. So does an
-                env with dynamic specs, unless you take `batches` or `episodes` from it.
+                lazy stack of steps, which a policy whose keys or shapes vary needs. An env with
+                dynamic specs needs it too; `batches` and `episodes` give such an env's steps as one
+                tensordict.
             auto_reset: Whether to reset first. If not, `tensordict` is where to go on from.
-            tensordict: The input of the first reset, or of the first step. A whole step, such as
-                the last of another rollout, is gone on from at its `"next"`.
+            tensordict: The input of the first reset, or of the first step. If it is a whole step,
+                such as the last of another rollout, the rollout goes on from its `"next"`.
             options: Given to every `reset` of this rollout.
 
         Returns:
@@ -421,14 +423,14 @@ class EnvBase(ABC):
         in_workers: bool = False,
         prefetch: bool = False,
     ) -> Iterator[TensorDictBase]:
-        """Consecutive rollouts of `steps` steps each, without end. The others are as for `rollout`.
+        """Consecutive rollouts of `steps` steps each, without end.
 
-        A leaf with a dynamic dim is a `Ragged`.
-
-        It resets when the first is asked for, and restarts finished envs. Joined, the batches equal
-        one `rollout(..., break_when_any_done=False)`, but no gradient passes between them. If the
-        env, or one inside it, is reset or stepped between two batches while an episode runs, the
-        next batch is a `RuntimeError`. So evaluate in another env.
+        `policy`, `return_contiguous` and `options` are as for `rollout`. A leaf with a dynamic dim
+        is a `Ragged`. The env is reset when the first batch is asked for, and finished envs
+        restart. Joined, the batches equal one `rollout(..., break_when_any_done=False)`, but no
+        gradient passes between them. If the env, or one inside it, is reset or stepped between two
+        batches while an episode runs, the next batch is a `RuntimeError`. So evaluate in another
+        env.
 
         With `in_workers`, each worker of a `ParallelEnv` or a `RayEnv` collects a whole batch from
         its own envs, with its own copy of the policy and of the transforms around the vector. Any
@@ -443,14 +445,14 @@ class EnvBase(ABC):
         - Each batch starts from this env's running statistics, and adds the workers' to them. A
           worker's change to a parameter, a buffer or another transform's `state_dict` is an error.
           Its changes to other attributes and to globals don't come back.
-        - The episodes are the workers', so this env needs a `reset` before a `step`.
+        - The running episodes stay in the workers, so call `reset` before you `step` by hand.
 
-        With `prefetch`, each batch starts just before the one before it is handed over, with the
-        policy and the statistics as they are then. So the data is one update behind, and has no
-        gradients. With `in_workers` the workers collect while you learn; otherwise the same data
-        is collected early. `state_dict` and `call` wait for that batch, and keep it. `set_seed`,
-        `reset`, `step`, `load_state_dict` and a new `batches` discard it, and the next batch then
-        starts with a reset. `close` doesn't wait.
+        With `prefetch`, the next batch starts just before you get the current one, with the policy
+        and the statistics as they are then. So the data is one update behind, and has no gradients.
+        With `in_workers` the workers collect while you learn; otherwise the same data is collected
+        early. `state_dict` and `call` wait for that batch, and keep it. `set_seed`, `reset`,
+        `step`, `load_state_dict` and a new `batches` discard it, and the next batch then starts
+        with a reset. `close` doesn't wait.
 
         After an error you may ask for another batch. If any env had moved, it starts with a reset.
 
@@ -505,9 +507,10 @@ class EnvBase(ABC):
     def state_dict(self) -> State:
         """Generators, seed streams and transforms' statistics, in a form that `torch.save` takes.
 
-        A new env that loads it gives, from its next `reset()`, what this one gives from its next,
-        if this one was seeded and draws only from its seeds. The running episode isn't kept.
-        After a failure has closed a vector, it is the state after the last whole batch.
+        A new env that loads it gives the same data as this one, starting at the next `reset()` of
+        each. For that, this env must have been seeded, and have no other source of randomness. The
+        running episode isn't kept. After a failure has closed a vector, it is the state after the
+        last whole batch.
 
         To keep more, such as a curriculum's level, override this and `load_state_dict`, and add
         entries to the dict that `super()` gives.

@@ -37,9 +37,10 @@ def deploy(env: EnvBase, policy: Policy) -> "Deployed":
     Returns:
         The agent. `agent.reset()` starts an episode. `agent(observations, infos=None, *,
         acting=None)` takes raw observations by id, and gives raw actions by id for those `acting`:
-        by default all that are observed; after a death, pass `raw.agents`. If `env` is a Parallel
-        env, one who isn't acting has left. In any other, lives last until `reset()`. `infos` are
-        needed if `env` took masks or other entries from them.
+        by default all that are observed; after a death, pass `raw.agents`. In a PettingZoo Parallel
+        env, an agent who isn't acting counts as having left. In any other env, each agent's frames
+        and memory are kept until `reset()`. `infos` are needed if `env` took masks or other entries
+        from them.
 
     Raises:
         SpecError: For another env, slots, `state=True`, or transforms inside a vector.

@@ -72,7 +72,8 @@ class TeamPolicy(StepPolicy):
     Attributes:
         networks: The modules among the callables, and those whose methods are, each once. If the
             kinds have names it is a `ModuleDict` by the keys of `policies`, and else a sequence.
-            A `state_dict` of several goes by those keys into another team, whatever its order.
+            With several networks, the `state_dict` uses the keys of `policies`, so it loads into a
+            team whose agents are in another order.
 
     Raises:
         KeyError: If a key is unknown, or an agent has no policy.

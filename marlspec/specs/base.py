@@ -34,7 +34,7 @@ def as_device(device: Device) -> torch.device:
 
 
 class TensorSpec(ABC):
-    """The base of all specs. Leaves, composites and stacks answer the same verbs."""
+    """The base of all specs. Leaves, composites and stacks have the same methods."""
 
     @property
     @abstractmethod

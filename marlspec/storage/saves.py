@@ -38,8 +38,9 @@ def save(path: str | os.PathLike[str], data: Any, spec: TensorSpec | None = None
 
     Args:
         path: A new or empty folder, or an earlier save.
-        data: A tensordict, which may be lazy; a tensor or a `Ragged`; or a list of these. Like
-            steps in a lazy stack along `"time"` are joined, and load as `batches` gives them.
+        data: A tensordict, which may be lazy; a tensor or a `Ragged`; or a list of these. A lazy
+            stack of like steps along `"time"` is stored as one tensordict, and loads as `batches`
+            would give it.
         spec: Any spec to keep with the data. The data isn't checked against it.
 
     Raises:

@@ -23,7 +23,7 @@ def chunks(rollout: TensorDictBase, length: int) -> TensorDictBase:
 
     Args:
         rollout: Any tensordict with batch size `(*envs, time)`. The last dim is time, named or
-            not, and no entry is required. So add advantages first, and they are cut along.
+            not, and no entry is required. Store advantages in it first, so that they are cut too.
         length: The steps in a chunk.
 
     Returns:

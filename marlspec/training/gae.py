@@ -45,8 +45,8 @@ def gae(
 
     Args:
         rollout: Steps with batch size `(*envs, time)`.
-        values: The critic's estimates before each step, as `(*envs, time, agents)` or with a
-            further 1. Only those at moves are used.
+        values: The critic's estimates before each step, as `(*envs, time, agents)` or with a last
+            dim of 1. Only those at moves are used.
         next_values: Its estimates after each step. Only those at outcomes are used.
         gamma: The discount from one move to the agent's next.
         lmbda: The weight of later advantages, from 0 for one move to 1 for whole returns.

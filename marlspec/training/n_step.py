@@ -52,14 +52,15 @@ def n_step(rollout: TensorDictBase, n: int, *, gamma: float = 0.99) -> TensorDic
 
     It adds `(group, "valid")`, shaped like `"mask"`, which is true for these moves: learn only
     from them. It adds `("next", group, "discount")`, shaped like the agents' `"done"`, which is
-    `gamma ** k`, or 0 if the agent was then terminated or the step isn't valid. Without those
-    models, the first is shaped like the group, and the second has a further 1.
+    `gamma ** k`, or 0 if the agent was then terminated or the step isn't valid. In an env without
+    `"mask"`, `"valid"` has the group's batch size. If the agents have no `"done"`, `"discount"` has
+    that size and a last dim of 1.
 
     The other entries of a step that isn't valid stay, but an absent agent's reward is 0. The root
     counts as one more agent, which moves in every step, so `"state"` and a shared reward follow,
     with `("next", "discount")`. A group without rewards of its own gains `("next", group,
     "reward")`: the root's, summed over each agent's moves. Padding, where the root's `"filled"` is
-    false, is skipped, and cuts a row as its end does. A reward before a life's first move is in no
+    false, is skipped, and no move looks ahead past it. A reward before a life's first move is in no
     move.
 
     Every root entry with one batch dim more than the rollout is a group. Dense and lazy groups

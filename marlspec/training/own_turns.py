@@ -11,20 +11,19 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from marlspec.data.arrays import take_rows
-from marlspec.data.errors import Key, SpecError, show_dtype
-from marlspec.data.group_stack import GroupStack
-from marlspec.data.kinds import Kinds, crossed, one_kind, sorted_by
+from marlspec.data.errors import Key, SpecError
+from marlspec.data.group_stack import finest_kinds
+from marlspec.data.kinds import Kinds, crossed
 from marlspec.data.over_time import densified
 from marlspec.data.padded_rows import take_steps
 from marlspec.data.teams import split_team
 from marlspec.data.values import (
     is_lazy,
-    is_node,
     is_plain,
+    show_form,
     table_of,
     tensordict_of,
     unwrap_objects,
-    whole_shape,
     wrap_objects,
 )
 from marlspec.envs.flags import FLAGS
@@ -32,7 +31,6 @@ from marlspec.training.gaps import Ending, Source, require_consecutive
 from marlspec.training.rollouts import (
     agent_error,
     filled_steps,
-    kinds_in,
     require_group,
     require_steps,
 )
@@ -79,8 +77,8 @@ class OwnTurns:
 
     Pass consecutive rollouts, batched or not, as `env.batches` gives them, and make a new
     `OwnTurns` after a reset. A rollout with other envs, agents or entries than the last is a
-    `SpecError`, and the kept moves stay. So is one whose steps don't follow each other, or, while a
-    move is open, the last rollout's.
+    `SpecError`, and the kept moves stay. So is one whose steps don't follow each other, or one that
+    doesn't go on from the last while a move is being kept.
 
     Args:
         group: The agents' group.
@@ -106,8 +104,8 @@ class OwnTurns:
 
         Raises:
             SpecError: If the rollout has other envs, agents or entries than the last one, or
-                plainly doesn't go on from it, or has `"filled"`, as the rows of `chunks` and
-                `env.episodes` don't go on from any. The kept moves stay as they are.
+                plainly doesn't go on from it. The padded rows of `chunks` and `env.episodes` are
+                refused too. The kept moves stay as they are.
             KeyError: If it lacks the group or a reward.
         """
         require_group(rollout, self.group)
@@ -239,21 +237,7 @@ def _without_padding(rollout: TensorDictBase) -> TensorDictBase:
 def _like_agents(timeline: Timeline) -> Kinds:
     """The kinds of agents whose entries are all alike, before and after a step."""
     before, after = timeline.before.group, timeline.after.group
-    return crossed(_nested_kinds(before, timeline.axis), _nested_kinds(after, timeline.axis))
-
-
-def _nested_kinds(node: Any, axis: int) -> Kinds:
-    """A group's kinds, with those of the groups in it. Other lazy stacks part all agents."""
-    count = node.batch_size[axis]
-    if type(node) is GroupStack and node.stack_dim == axis:
-        kinds, shared = kinds_in(node), node.group.shared
-    elif type(node) is TensorDict:
-        kinds, shared = one_kind(count), node
-    else:
-        return sorted_by(range(count))
-    for entry in filter(is_node, table_of(shared).values()):
-        kinds = crossed(kinds, _nested_kinds(entry, axis))
-    return kinds
+    return crossed(finest_kinds(before, timeline.axis), finest_kinds(after, timeline.axis))
 
 
 def _steps_by_kind(timeline: Timeline, kinds: Kinds) -> list[_KindSteps]:
@@ -364,8 +348,7 @@ def _cut_rows(entry: Any, counts: list[int]) -> Sequence[Any]:
 def _forms(entry: Any, key: Key, ndim: int) -> Iterator[tuple[Key, str]]:
     """What an entry with `ndim` batch dims holds under each key, in words."""
     if isinstance(entry, Tensor):
-        shape, dtype = tuple(whole_shape(entry)[ndim:]), show_dtype(entry.dtype)
-        yield key, f"shape {shape} and dtype {dtype} on {entry.device}"
+        yield key, show_form(entry, range(ndim))
     elif type(entry) is TensorDict:
         yield key, "a tensordict"
         for name, inner in table_of(entry).items():

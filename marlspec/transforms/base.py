@@ -15,6 +15,7 @@ from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.schema import ROLES, Schema
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.interface import keys_of
+from marlspec.specs.leaves.base import Leaf
 
 if TYPE_CHECKING:
     from marlspec.transforms.env import TransformedEnv
@@ -34,7 +35,7 @@ class Transform:
     hold the inner env's latest observations, and are restored afterwards.
 
     Attributes:
-        parent: The `TransformedEnv`. In a spec method, its specs are the ones so far.
+        parent: The `TransformedEnv`. In a spec method, it has the specs from before this transform.
 
     >>> from marlspec import TransformedEnv, from_pettingzoo
     >>> class Unrewarded(Transform):
@@ -160,6 +161,13 @@ class StepTransform(Transform):
         """`_inv_call`."""
         return now
 
+    def _refusal(self, key: Key, problem: str) -> SpecError:
+        return SpecError(f"{type(self).__name__} can't work on key {show_key(key)}: {problem}")
+
+    def _require_fixed_shape(self, key: Key, leaf: Leaf, way_out: str = "") -> None:
+        if leaf.is_dynamic:
+            raise self._refusal(key, f"expected a fixed shape, found {tuple(leaf.shape)}{way_out}")
+
     def _keep_the_envs_own(self, added: TensorSpec) -> None:
         """Once attached: where the env has one of these entries, it must have the same values."""
         require_same_forms(self, added)
@@ -284,7 +292,7 @@ def _overwriting(transform: Transform, key: Key, ours: str, theirs: str) -> Spec
 def require_one_row_each(transform: Transform, key: Key) -> None:
     """Refuses an entry for each agent in a group that has other dims than envs and agents."""
     env, group = transform.parent, key[0]
-    expected, found = (*env.batch_size, len(env.groups[group])), tuple(env._group_shape(group))
+    expected, found = (*env.batch_size, len(env.groups[group])), env._group_shape(group)
     if found != expected:
         raise SpecError(
             f"{type(transform).__name__} writes {show_key(key)}: "

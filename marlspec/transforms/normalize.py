@@ -18,7 +18,7 @@ from marlspec.specs.leaves.ranges import (
 )
 from marlspec.specs.mapping import NestedKey
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import Blocks, Rows
+from marlspec.transforms.leafwise import Rows, Tensors
 from marlspec.transforms.statistics import Moments, Statistics, WithStatistics
 
 _RANGES = BoundedTensorSpec, UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
@@ -47,8 +47,8 @@ class Normalize(WithStatistics):
 
     Attributes:
         stats: A mapping from a leaf's key, followed by its kind's name, to its `count`, `mean`
-            and `var`. Those of named kinds load into, or are followed by, any team whose kinds
-            are among them and have the same shapes.
+            and `var`. If the kinds have names, another team can load or share these statistics, as
+            long as each of its kinds is among them, with the same shapes.
 
     Raises:
         SpecError: When attached, if there is no such key, or if `stats` are about other leaves
@@ -73,7 +73,7 @@ class Normalize(WithStatistics):
         super().__init__(key, clip, stats, frozen)
 
     def load_state_dict(self, state: State) -> None:
-        """Replaces the statistics, for all who share them. A frozen follower refuses others."""
+        """Replaces the shared statistics. With `frozen` and `stats=`, they must match."""
         # The first release also standardised masks.
         masks = {name for name in state if "'action_mask'" in str(name)}
         unused = masks - set(map(show_key, self.stats))
@@ -109,27 +109,27 @@ class Normalize(WithStatistics):
             return "kind_0", []  # One for the group, even if its agents differ in their bounds.
         return f"kind_{kind.number}", kind.positions
 
-    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
-        found = {i: self._flat(rows, i) for rows in parts for i in rows.blocks}
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Tensors:
+        found = {i: self._flat(rows, i) for rows in parts for i in rows.columns}
         for i, (values, real) in found.items():
             self._count(self._keys[i], values, real)
-        changed: Blocks = {}
+        changed: Tensors = {}
         for rows in parts:
-            for i, block in rows.blocks.items():
+            for i, given in rows.columns.items():
                 values = self._standardised(*found[i], self.stats[self._keys[i]])
-                if isinstance(block, Ragged):
-                    changed[i] = with_items(block, values)
+                if isinstance(given, Ragged):
+                    changed[i] = with_items(given, values)
                 else:
-                    changed[i] = values.reshape(block.shape)
+                    changed[i] = values.reshape(given.shape)
         return changed
 
     def _flat(self, rows: Rows, column: int) -> tuple[Tensor, Tensor | None]:
-        """A block as float64 rows, and which of them count."""
-        kind, block, real = rows.part.kind, rows.blocks[column], rows.real
-        if isinstance(block, Ragged):
-            return items_of(block).double(), None
+        """A column as float64 rows, and which of them count."""
+        kind, given, real = rows.part.kind, rows.columns[column], rows.real
+        if isinstance(given, Ragged):
+            return items_of(given).double(), None
         count, shape = math.prod(kind.rows), self._row_shape(kind, column)
-        values = block.reshape(count, *shape).double()
+        values = given.reshape(count, *shape).double()
         return values, None if real is None else real.reshape(count, *[1] * len(shape))
 
     def _standardised(self, values: Tensor, real: Tensor | None, moments: Moments) -> Tensor:

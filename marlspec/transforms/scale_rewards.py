@@ -10,7 +10,7 @@ from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.kinds import Kind
 from marlspec.specs.leaves.base import Leaf
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import Blocks, require_fixed_shape
+from marlspec.transforms.leafwise import Tensors
 from marlspec.transforms.statistics import Statistics, WithStatistics
 
 
@@ -35,8 +35,8 @@ class ScaleRewards(WithStatistics):
             Using them frozen before they have had any value is a `SpecError`.
 
     Attributes:
-        stats: A mapping from a reward's key to the `count`, `mean` and `var` of its sums. They
-            load into, or are followed by, any team whose rewards have those keys.
+        stats: A mapping from a reward's key to the `count`, `mean` and `var` of its sums. Any team
+            whose rewards have those keys can load or share them.
 
     Raises:
         SpecError: When attached, if there is no reward, if one has a dynamic shape, or if `stats`
@@ -77,12 +77,12 @@ class ScaleRewards(WithStatistics):
     def _attach(self, env: TransformedEnv) -> None:
         super()._attach(env)
         fresh = Statistics()
-        self._sums: Blocks = {}
+        self._sums: Tensors = {}
         """The discounted sums so far, by the column of their reward."""
         for part, columns in self._parts.items():
             for i in columns:
-                require_fixed_shape(self, self._before.columns[i])
                 key, leaf, _ = self._before.columns[i]
+                self._require_fixed_shape(key, leaf)
                 fresh.add(key, [], torch.Size(), leaf.device)
                 shape = (*part.kind.rows, *self._row_shape(part.kind, i))
                 self._sums[i] = torch.zeros(shape, dtype=torch.float64, device=leaf.device)
@@ -103,18 +103,18 @@ class ScaleRewards(WithStatistics):
         schema = self._before
         now, after = schema.form.read(now), schema.form.read(after)
         moving = step_mask(now, schema.specs.shape)
-        rewards: Blocks = {}
+        rewards: Tensors = {}
         for part in self._parts:
-            _, blocks, real = self._rows(part, now, after, moving)
+            _, earned, real = self._rows(part, now, after, moving)
             if real is not None:
-                blocks = {i: x.where(widened(real, x), x.new_zeros(())) for i, x in blocks.items()}
-            self._add_to_sums(part.kind, blocks, now, after, real)
-            rewards |= blocks
+                earned = {i: x.where(widened(real, x), x.new_zeros(())) for i, x in earned.items()}
+            self._add_to_sums(part.kind, earned, now, after, real)
+            rewards |= earned
         # All kinds are counted first, so that they get the same scale.
-        return schema.write(after, {i: self._scaled(i, block) for i, block in rewards.items()})
+        return schema.write(after, {i: self._scaled(i, own) for i, own in rewards.items()})
 
     def _add_to_sums(
-        self, kind: Kind, rewards: Blocks, now: Step, after: Step, real: Tensor | None
+        self, kind: Kind, rewards: Tensors, now: Step, after: Step, real: Tensor | None
     ) -> None:
         """Takes one kind's sums a step further, in the `real` rows, and counts them."""
         acting, born = kind.acting(now), kind.arrivals(now, after)

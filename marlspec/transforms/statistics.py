@@ -211,7 +211,7 @@ class WithStatistics(Leafwise):
         return self.stats.state()
 
     def load_state_dict(self, state: State) -> None:
-        """Replaces the statistics, for all who share them. A frozen follower refuses others."""
+        """Replaces the shared statistics. With `frozen` and `stats=`, they must match."""
         name = type(self).__name__
         if state and not self.stats:
             raise SpecError(f"expected this {name} in a TransformedEnv before it loads a state")

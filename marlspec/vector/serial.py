@@ -15,8 +15,9 @@ class SerialEnv(VectorEnv):
     Env `i` is seeded `seed + i`. The data is dense over envs and lazy over unlike agents, and
     a leaf with a dynamic dim is a `Ragged`. Data that was returned is never overwritten.
 
-    Entries that no spec declares stay on their own side: a policy's aren't sent to the envs, and
-    an env's don't come back. No gradient passes through, even if the envs are differentiable.
+    Entries that no spec declares aren't passed on: those that a policy writes don't reach the envs,
+    and those that an env returns are dropped. No gradient passes through, even if the envs are
+    differentiable.
 
     Args:
         n: The number of envs.

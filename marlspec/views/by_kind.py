@@ -5,7 +5,7 @@ from typing import Any
 
 from tensordict import TensorDict, TensorDictBase
 
-from marlspec.data.errors import Code, SpecError, show_some
+from marlspec.data.errors import Code, SpecError, fault, show_some
 from marlspec.data.teams import entries_of
 from marlspec.data.values import describe
 from marlspec.envs.base import EnvBase
@@ -13,7 +13,7 @@ from marlspec.envs.interface import agent_names, is_lazy_group, named_kinds
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
-from marlspec.views.dense import Leading, fault, leading_of_dense
+from marlspec.views.dense import Leading, leading_of_dense
 from marlspec.views.team import Team
 
 
@@ -26,8 +26,8 @@ class ByKind:
     Data may have any leading dims and any subset of the keys. A key that the spec lacks is carried
     along. The members of a kind must all hold it in one shape and dtype, or all lack it.
 
-    A leaf with a dynamic dim is a `Ragged`, there and back. It may also come in as a plain tensor,
-    whose lists have one length, as a list of tensors, or in a lazy stack.
+    A leaf with a dynamic dim is a `Ragged`, in the dense form and after `inverse`. It may also come
+    in as a plain tensor, whose lists have one length, as a list of tensors, or in a lazy stack.
 
     Args:
         stack: A stack of composites, or an env, whose `kinds` give the names. A dense composite is
@@ -92,9 +92,10 @@ class ByKind:
     def inverse(self, dense: TensorDictBase | Mapping[str, Any]) -> TensorDictBase:
         """The team's data from a tensordict or a dict of kinds.
 
-        It has the form of the env's group, or of the spec that came with `members`, which for
-        `env.agent_spec()` is always lazy. For a spec alone it is lazy unless there is one kind.
-        The members of a kind that `dense` lacks get no entries.
+        For a view of an env, the result is dense or lazy as that env's group is. For a view of a
+        spec with `members`, it is lazy if the spec is, as `env.agent_spec()` always is. For a spec
+        alone, it is lazy unless there is one kind. The members of a kind that `dense` lacks get no
+        entries.
 
         Raises:
             SpecError: If an entry doesn't fit. Also if the group is dense and its kinds differ in

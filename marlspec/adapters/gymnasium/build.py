@@ -74,8 +74,8 @@ def from_gymnasium(
     - An agent is present from its first observation or reward until its own true flag or that of
       `"__all__"`, and doesn't come back. The episode ends when nobody is left.
     - A reward may come for anyone who hasn't left. A missing one, or `None`, is 0, and a missing
-      flag is false. One for all is a number, or the only entry, `"__all__"`; it goes to those who
-      are present.
+      flag is false. A team reward is a bare number, or a dict with only `"__all__"`. It goes to
+      those who are present.
 
     Args:
         env: An env, or an id. `"package:id"` first imports the package that registers it. One

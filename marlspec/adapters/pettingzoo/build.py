@@ -44,18 +44,19 @@ def from_pettingzoo(
       zero. With `info=True`, integers stay integers, and a fraction after them is a `SpecError`.
       Any other value that no longer fits its tensor goes to `"other"`, as do names with a leading
       `_`. A float past `2**24` doesn't fit float32: it gets float64 if the first reset has it. A
-      spec is one agent's, or has a member for each.
+      spec given as `info` describes one agent, or is a stack with a member for each.
     - **Seeds.** An env that was never seeded is reset with `seed=None`. If it raises in that first
       reset, or in giving its spaces, it is tried again with a seed from the system's entropy, and
       from then on gets a new one in place of `None`.
-    - **A number as the roster** takes the kinds of seed 0, or of a seed that is set before the
-      first `reset`. The specs change with that seed. An env that was never seeded gets a new seed
-      for each episode, but replays seed 0 first if its kinds would otherwise have no slots.
+    - **A number as the roster** makes slots for the kinds that a reset with seed 0 shows, or with
+      the seed that you set before the first `reset`. The specs change with that seed. An env that
+      was never seeded gets a new seed for each episode, but replays seed 0 first if its kinds would
+      otherwise have no slots.
 
     Args:
         env: An env, a module name (`"mpe2.simple_tag_v4"`), `"module:factory"`, a factory, or an
-            id of PettingZoo's registry (`"classic/tictactoe-v3"`). A name gives the Parallel form
-            where there is a true one.
+            id of PettingZoo's registry (`"classic/tictactoe-v3"`). A name gives the Parallel form,
+            unless the game is turn-based.
         groups: `"all"` for one group `"agents"`, `"kind"` for a dense group per kind, `"name"` for
             groups by id without its trailing number, `"agent"` for a group each, or a dict from
             group name to ids.

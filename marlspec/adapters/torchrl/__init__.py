@@ -12,10 +12,10 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     """A real TorchRL env or spec, for one of ours. It needs the `torchrl` extra.
 
     The env's data has the same keys as ours. Only the root flags are in its done spec, and the
-    agents' own are observations, so that a death doesn't start a new trajectory. Our
-    `StepCounter`, inside the bridge, always sets those too. A limit among TorchRL's transforms does
-    so in a collector or a rollout of this env; elsewhere its end is a `RuntimeError`, as is
-    `set_truncated`.
+    agents' own are observations, so that a death doesn't start a new trajectory. For a time limit,
+    put our `StepCounter` on the env before you convert it: that always sets the agents' flags too.
+    A limit among TorchRL's transforms sets them only in a collector or a rollout of this env.
+    Elsewhere, reaching it is a `RuntimeError`, as is `set_truncated`.
 
     Its `state_dict` has the states of our transforms inside, such as statistics, and like any
     TorchRL env's, no generators. If there are such states, the result is TorchRL's
@@ -46,14 +46,14 @@ def to_torchrl(env_or_spec: EnvBase | TensorSpec) -> Any:
     raise TypeError(f"expected a marlspec env or spec, found {describe(env_or_spec)}")
 
 
-def from_torchrl(spec: Any) -> Any:
+def from_torchrl(env_or_spec: Any) -> Any:
     """Our env or spec for one of TorchRL's. It needs the `torchrl` extra.
 
     For an env:
 
     - Without a `group_map` that fits the specs, the groups are found from the actions.
     - A missing done flag is derived from the others. Only the root `"done"` ends an episode, if
-      there is one. A partial reset restarts the same rows there.
+      there is one. A partial reset restarts the same rows of the TorchRL env.
     - Random actions obey an `"action_mask"` beside the action. A mask that is only in the
       action spec becomes that observation. It is a `SpecError` if the spec gets one only later, or
       is a lazy stack. Actions are passed on unchecked.
@@ -61,7 +61,7 @@ def from_torchrl(spec: Any) -> Any:
       `mode="rgb_array"` if it takes a mode.
 
     Args:
-        spec: A TorchRL env or spec. A spec's mask is left behind, as is an entry that is `None`.
+        env_or_spec: A TorchRL env or spec. A spec's mask is dropped, as is an entry that is `None`.
 
     Returns:
         For a spec, a `TensorSpec`. For an env, an `EnvBase` that drives it, with the same keys and
@@ -81,4 +81,6 @@ def from_torchrl(spec: Any) -> Any:
     envs = require("torchrl.envs", "torchrl")
     from marlspec.adapters.torchrl import imported, specs
 
-    return imported.TorchRLEnv(spec) if isinstance(spec, envs.EnvBase) else specs.imported(spec)
+    if isinstance(env_or_spec, envs.EnvBase):
+        return imported.TorchRLEnv(env_or_spec)
+    return specs.imported(env_or_spec)

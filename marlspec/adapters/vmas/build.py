@@ -36,7 +36,7 @@ def from_vmas(
 
     All agents stay until their env ends. Rollouts restart just the envs that have ended, and
     stepping one without a reset is an error. A bad action is refused before any env moves. A reset
-    of the whole batch starts a new graph, and so does each of `env.batches`.
+    of the whole batch starts a new autograd graph, and so does each batch of `env.batches`.
 
     The first episode after `set_seed(s)` is that of VMAS's `reset(seed=s)`. No other env or global
     generator disturbs the stream or is disturbed by it, and `state_dict` holds it. Some scenarios

@@ -33,14 +33,14 @@ def check_env_specs(
 ) -> None:
     """Takes random steps, over several episodes if need be, and checks all data against the specs.
 
-    Each sort of fault is told once for each agent and key, at its first step, with a count. Step 0
-    is the reset. In a batch a finding also names its env; apart from that, an empty `Transform`
-    or a vector around the env changes no finding. The zeros of an unobserved agent are no fault,
-    though a plain `is_in` counts them. A graph's links must fit its nodes and edges, and an env
-    must pay nothing to an agent who isn't present.
+    Each sort of fault is reported once for each agent and key, at its first step, with a count.
+    Step 0 is the reset. In a batch a finding also names its env; apart from that, an empty
+    `Transform` or a vector around the env changes no finding. The zeros of an unobserved agent are
+    no fault, though a plain `is_in` counts them. A graph's links must fit its nodes and edges, and
+    an env must pay nothing to an agent who isn't present.
 
     What an adapter puts right or ignores, such as float64 for a float32 space, gives a warning.
-    So do `env.rewards` that disagree with `last()`: both sums are told, for the first turn at
+    So do `env.rewards` that disagree with `last()`: both sums are reported, for the first turn at
     which they differ and for the episode.
 
     If the data is sound, the env is run again:
@@ -48,9 +48,9 @@ def check_env_specs(
     - The same seed must give exactly the same data, infos aside, over the first 64 MB. If not, a
       warning names the first step, agent and key that differ. That is no fault, since an env that
       draws from the global `random`, or keeps state across `reset`, still runs.
-    - A batch is given a `"_reset"` for no env, for the first and for all. It is a fault if the
-      others start again too, or the first doesn't. It is only a warning if the envs were always
-      seen to end together, or if the env raises in a partial reset.
+    - A batched env gets three partial resets: of no env, of the first, and of all. It is a fault if
+      an env restarts without being asked to, or the first doesn't when asked. It is only a warning
+      if the envs were always seen to end together, or if the env raises in a partial reset.
 
     A `SpecError` that leaves no way to go on, such as a newcomer without a slot, is the last line
     of the report. Any other exception comes through, with the earlier findings as its notes.
@@ -61,8 +61,8 @@ def check_env_specs(
         return_contiguous: Whether a rollout must also stack over time. By default it must, unless
             the specs are dynamic.
         steps: How many steps to take.
-        seed: That of the check's own runs. What the env does afterwards follows the seed that it
-            had before, if any.
+        seed: The seed of the check's own runs. What the env does afterwards follows the seed that
+            it had before, if any.
 
     Raises:
         SpecError: If there are faults. The message shows 20, and `violations` has them all.
