@@ -303,6 +303,16 @@ def items_of(lists: Ragged) -> Tensor:
     return take_rows(lists._pool, _rows(lists._starts.flatten(), counts))
 
 
+def first_items(lists: Ragged, index: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """For the lists at an index, the number of items, and the first item or zeros."""
+    counts, pool = _counts([size[index] for size in lists._sizes]), lists._pool
+    if not len(pool):
+        return counts, pool.new_zeros(*counts.shape, *pool.shape[1:])
+    items = take_rows(pool, lists._starts[index].clamp(max=len(pool) - 1).flatten())
+    empty = (counts == 0).reshape(-1, *[1] * (pool.ndim - 1))
+    return counts, items.where(~empty, pool.new_zeros(())).unflatten(0, counts.shape)
+
+
 def take_lists(lists: Ragged, index: Tensor, ndim: int) -> Ragged:
     """`lists.flatten(0, ndim - 1)[index].clone()` for an index of one dim, but quicker."""
     starts = take_rows(lists._starts.flatten(0, ndim - 1), index)
