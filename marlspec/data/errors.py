@@ -90,6 +90,11 @@ def error_for(violations: Sequence[Violation]) -> SpecError:
     return SpecError(show_lines(violations, _LINES_SHOWN), violations)
 
 
+def fault(key: Key, problem: str, index: Index = (), code: str = Code.OTHER) -> SpecError:
+    """The error for a single violation."""
+    return error_for([Violation(key, index, problem, code)])
+
+
 def show_lines(items: Sequence[object], most: int) -> str:
     """The first few items, a line each, and a count of the rest."""
     lines = [str(item) for item in items[:most]]

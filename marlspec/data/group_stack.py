@@ -27,14 +27,22 @@ from tensordict.base import (
 from tensordict.utils import _compact_body, _compact_render, _unravel_key_to_tuple
 from torch import Tensor
 
-from marlspec.data.errors import SpecError, plural, show_dtype, show_some
+from marlspec.data.errors import SpecError, plural, show_some
 from marlspec.data.group import Entries, Group, are_alike, form_of, joined
 from marlspec.data.group_dims import DimOperations
 from marlspec.data.group_files import FileOperations
 from marlspec.data.kinds import Kinds, crossed, one_kind, sorted_by
 from marlspec.data.members import Members, are_like_nodes, is_parameter
 from marlspec.data.shapes import Shape, spliced
-from marlspec.data.values import MISSING, named, names_of, table_of, tensordict_of, whole_shape
+from marlspec.data.values import (
+    MISSING,
+    is_node,
+    named,
+    names_of,
+    show_form,
+    table_of,
+    tensordict_of,
+)
 
 Plain: Any = LazyStackedTensorDict
 _BY_MEMBER = (_NESTED_TENSORS_AS_LISTS, _NESTED_TENSORS_AS_LISTS_NONTENSOR)
@@ -329,18 +337,10 @@ class GroupStack(DimOperations, FileOperations):
             header.append(f"device={self.device}")
         start = f"{type(self).__name__}({', '.join(header)}, stack_dim={self.stack_dim}, fields="
         kinds = []
-        for members in self._finest_kinds().members:
+        for members in finest_kinds(self, self.stack_dim).members:
             label = f"{plural('member', len(members))} {show_some(members, _MEMBERS_SHOWN)}"
             kinds.append((label, ("", _compact_body(self._views().get(members[0])))))
         return f"{start}{_compact_render(('', kinds), '', len(start), 1)})"
-
-    def _finest_kinds(self) -> Kinds:
-        """The agents that are alike in the nested groups too."""
-        kinds = self.group.kinds
-        for entry in table_of(self._group.shared).values():
-            if type(entry) is GroupStack and entry.stack_dim == self.stack_dim:
-                kinds = crossed(kinds, entry._finest_kinds())
-        return kinds
 
     # Writing
 
@@ -576,6 +576,19 @@ def grouped(data: Any) -> Any:
     return GroupStack(*data.tensordicts, stack_dim=data.stack_dim, stack_dim_name=data._td_dim_name)
 
 
+def finest_kinds(node: TensorDictBase, axis: int) -> Kinds:
+    """A group's kinds, with those of the groups in it. Other lazy stacks part all agents."""
+    if type(node) is GroupStack and node.stack_dim == axis:
+        kinds, shared = node.group.kinds, node.group.shared
+    elif type(node) is TensorDict:
+        kinds, shared = one_kind(node.batch_size[axis]), node
+    else:
+        return sorted_by(range(node.batch_size[axis]))
+    for entry in filter(is_node, table_of(shared).values()):
+        kinds = crossed(kinds, finest_kinds(entry, axis))
+    return kinds
+
+
 def _as_it_lies(stack: Any) -> Any:
     """A plain lazy stack as a group without a copy: each member is a kind, and shares no leaf."""
     if type(stack) is not Plain or not are_like_nodes(stack.tensordicts):
@@ -642,15 +655,9 @@ def _uneven(key: str, entries: Sequence[Any], group: Group) -> UnevenKeyError:
     if len(owners) < group.kinds.count:
         problem = f"is exclusive to {plural('member', len(owners))} {show_some(owners)}"
     else:
-        forms = dict.fromkeys(_show_form(entry, group.shared.ndim) for entry in entries)
+        forms = dict.fromkeys(show_form(entry, range(group.shared.ndim)) for entry in entries)
         problem = f"is uneven: the agents have {' and '.join(forms)}"
     return UnevenKeyError(f"key {key!r} {problem}, so it is no single tensor: {_WAY_OUT}")
-
-
-def _show_form(entry: Any, ndim: int) -> str:
-    if not isinstance(entry, Tensor):
-        return "non-tensor data" if is_non_tensor(entry) else "a tensordict"
-    return f"{show_dtype(entry.dtype)} of shape {tuple(whole_shape(entry)[ndim:])}"
 
 
 # tensordict prints this name.

@@ -1,6 +1,6 @@
 """Between any data of a team, dense or lazy, and its values for each kind."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeAlias
@@ -96,6 +96,16 @@ def _of_all(stack: Any, name: str, found: list[Any]) -> Any:
         return stack.get(name)
     whole = stacked(found)
     return found if whole is None else whole.movedim(0, stack.stack_dim)
+
+
+def leaves_in(entry: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Each leaf of a tensordict or a dict that lies under `key`, with its whole key."""
+    entries = None if isinstance(entry, Tensor) else entries_of(entry)
+    if entries is None:
+        yield key, entry
+        return
+    for name, inner in entries.items():
+        yield from leaves_in(inner, (*key, name))
 
 
 def by_name(values: Values, at: Place, names: Collection[str] | None = None) -> dict[str, Values]:

@@ -1,7 +1,7 @@
 """Telling single values apart: tensors, lists, tensordicts and non-tensor data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from functools import cache
 from numbers import Integral
@@ -20,7 +20,7 @@ from tensordict import (
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from marlspec.data.errors import Code
+from marlspec.data.errors import Code, show_dtype
 from marlspec.data.ragged import Ragged, element_shape
 from marlspec.data.shapes import Shape, fits
 
@@ -59,6 +59,17 @@ def describe(value: Any) -> str:
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
         return f"an array of dtype {value.dtype} and shape {value.shape}"
     return type(value).__name__
+
+
+def show_form(entry: Any, batch_dims: Collection[int] = ()) -> str:
+    """An entry's dtype, shape and device, for a message. The shape leaves out `batch_dims`."""
+    if entry is MISSING:
+        return "no entry"
+    shape = tuple(size for dim, size in enumerate(whole_shape(entry)) if dim not in batch_dims)
+    if not isinstance(entry, Tensor):
+        return f"{'non-tensor data' if is_non_tensor(entry) else 'a tensordict'} of shape {shape}"
+    device = "" if entry.device.type == "cpu" else f" on {entry.device}"
+    return f"{show_dtype(entry.dtype)} of shape {shape}{device}"
 
 
 def is_plain(value: Any) -> TypeGuard[Tensor]:

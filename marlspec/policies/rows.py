@@ -1,7 +1,6 @@
 """What a callable of a `TeamPolicy` gets: the rows of the agents that act."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from marlspec.data.ragged import Ragged, take_lists
 from marlspec.data.shapes import Shape
 from marlspec.data.step_form import StepForm
 from marlspec.data.steps import Column, Objects, Step
-from marlspec.data.teams import entries_of
+from marlspec.data.teams import leaves_in
 from marlspec.data.values import MISSING, describe, is_plain, table_of, tensordict_of
 from marlspec.policies.mapping import Assignment
 
@@ -121,7 +120,7 @@ class RowReader:
                     self._flags[key] = column, rows.clone()
             elif (whole := self._stacked(column, key, ndim)) is not None:
                 entries[key] = take_steps(whole, index, ndim + 1)
-                nested.update(_leaves(entries[key], key))
+                nested.update(leaves_in(entries[key], key))
         size = index.shape[0]
         return Rows(self._tensordict(entries, size, form.device), size, entries | nested)
 
@@ -173,10 +172,3 @@ class RowReader:
             outer[key[-1]] = node = tensordict_of({}, shape, device)
             tables[key] = table_of(node), shape
         return tables[key]
-
-
-def _leaves(entry: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    """Those within an entry that is a tensordict."""
-    for name, inner in (entries_of(entry) or {}).items():
-        yield (*key, name), inner
-        yield from _leaves(inner, (*key, name))

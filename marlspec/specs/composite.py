@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from marlspec.data import shapes
-from marlspec.data.errors import Key, Place, SpecError, Violation, error_for
+from marlspec.data.errors import Key, Place, SpecError, Violation, fault
 from marlspec.data.kinds import Kinds, crossed, one_kind
 from marlspec.data.layout import Node, Record
 from marlspec.data.shapes import Shape, ShapeLike
@@ -145,8 +145,8 @@ class CompositeSpec(SpecMapping):
         shape = self._shape
         if spec.shape[: len(shape)] != shape:
             if not (isinstance(spec, CompositeSpec) and shape[: spec.ndim] == spec.shape):
-                problem = f"expected a shape that starts with {tuple(shape)}, found "
-                raise error_for([Violation(key, (), problem + str(tuple(spec.shape)))])
+                expected = f"expected a shape that starts with {tuple(shape)}"
+                raise fault(key, f"{expected}, found {tuple(spec.shape)}")
             nested = spec._like({}, shape)
             nested._fill(spec._fork()._entries, key)
             spec = nested
@@ -159,13 +159,13 @@ class CompositeSpec(SpecMapping):
         if len(path) == 1 or name not in self._entries:
             self._require_unlocked()
         if self._is_inside(spec):
-            raise error_for([Violation(key, (), "a composite can't hold itself")])
+            raise fault(key, "a composite can't hold itself")
         if len(path) == 1:
             self._entries[name] = self._fitted(spec, key)
             return
         nested = self._entries.get(name) or self._like({})
         if not isinstance(nested, SpecMapping):
-            raise error_for([Violation(key, (), f"expected a composite, found {nested!r}")])
+            raise fault(key, f"expected a composite, found {nested!r}")
         nested._set(path[1:], spec, key)
         self._entries[name] = nested
 
@@ -188,14 +188,11 @@ class CompositeSpec(SpecMapping):
             new = {tuple(rest): new} if rest else new
             if isinstance(new, TensorSpec) and new._leaves_only:
                 if isinstance(old, SpecMapping):
-                    raise error_for([Violation(key, (), "a leaf can't replace a composite")])
+                    raise fault(key, "a leaf can't replace a composite")
                 self._entries[name] = self._fitted(new, key)
             elif isinstance(old, SpecMapping):
-                if (
-                    isinstance(new, SpecMapping)
-                    and new._is_stack
-                    and isinstance(old, CompositeSpec)
-                ):
+                is_stack = isinstance(new, SpecMapping) and new._is_stack
+                if is_stack and isinstance(old, CompositeSpec):
                     old = old._stacked_like(new, key)
                 old._update(new, key)
                 self._entries[name] = old

@@ -21,7 +21,7 @@ from tensordict import (
 from torch import Tensor
 
 from marlspec.data.arrays import NUMPY_DTYPES
-from marlspec.data.errors import Index, Key, SpecError, Violation, error_for, show_dtype
+from marlspec.data.errors import Index, Key, SpecError, fault, show_dtype
 from marlspec.data.group import Entries, Group
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.kinds import Kinds, kinds_of
@@ -214,7 +214,7 @@ def _lost(what: str, path: tuple[str | int, ...]) -> str:
 
 
 def _refusal(key: Key, index: Index, what: str) -> SpecError:
-    return error_for([Violation(key, index, f"can't save {what}")])
+    return fault(key, f"can't save {what}", index)
 
 
 class _Agents(NamedTuple):

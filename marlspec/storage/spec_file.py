@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from marlspec.data.errors import Index, Key, SpecError, Violation, error_for
+from marlspec.data.errors import Index, Key, SpecError, fault
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import entries_in, take, variants_of
@@ -92,7 +92,7 @@ def _write_tree(spec: TensorSpec, key: Key = (), index: Index = ()) -> dict[str,
     if isinstance(spec, LazyStackedTensorSpec):
         return _write_stack(spec, key, index)
     problem = f"expected one of marlspec's own spec classes, found {type(spec).__name__}"
-    raise error_for([Violation(key, index, problem)])
+    raise fault(key, problem, index)
 
 
 def _as_text(value: Any, margin: str = "") -> str:

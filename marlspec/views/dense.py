@@ -4,20 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import torch
-from tensordict import TensorDict, TensorDictBase, is_non_tensor
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.data.arrays import SIGNED
-from marlspec.data.errors import (
-    Code,
-    Index,
-    Key,
-    Place,
-    SpecError,
-    Violation,
-    error_for,
-    show_dtype,
-)
+from marlspec.data.errors import Code, Key, Place, SpecError, Violation, error_for, fault
 from marlspec.data.group import Entries, form_of, stacked_along
 from marlspec.data.kinds import as_index
 from marlspec.data.layout import Record
@@ -25,7 +16,7 @@ from marlspec.data.over_time import densified
 from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import Shape, fits, leading, spliced
 from marlspec.data.step_form import lists_of
-from marlspec.data.teams import Values, by_name, entries_of, members_of
+from marlspec.data.teams import Values, by_name, entries_of, leaves_in, members_of
 from marlspec.data.values import (
     MISSING,
     Names,
@@ -36,6 +27,7 @@ from marlspec.data.values import (
     is_node,
     named,
     names_of,
+    show_form,
     table_of,
     tensordict_of,
     whole_shape,
@@ -47,10 +39,6 @@ from marlspec.specs.mapping import as_key
 Dense: TypeAlias = TensorDictBase | Mapping[str, Any]
 """Entries that have the agents side by side, where the spec has them."""
 LEAVE_OUT = "leave it out with data.exclude(key)"
-
-
-def fault(key: Key, problem: str, index: Index = (), code: str = Code.OTHER) -> SpecError:
-    return error_for([Violation(key, index, problem, code)])
 
 
 class Leading(NamedTuple):
@@ -183,7 +171,9 @@ class DenseForm(Positions):
         """
         batch = tuple(getattr(dense, "batch_size", ()))
         shapes = []
-        for key, tensor in _tensors(dense, ()):
+        for key, tensor in leaves_in(dense):
+            if not isinstance(tensor, Tensor):
+                continue
             leaf = self.leaves.get(key)
             if leaf is not None and leaf.dtype is not None:
                 shape = whole_shape(tensor)
@@ -276,25 +266,6 @@ def leading_of_dense(parts: Sequence[tuple[DenseForm, Dense]]) -> Leading:
             "pass tensordicts with their batch size, not dicts"
         )
     return Leading.of(dense, found[0] if found else ())
-
-
-def show_form(entry: Any, axis: int | None = None) -> str:
-    """What one member has in an entry, which may have several along `axis`."""
-    if entry is MISSING:
-        return "no entry"
-    shape = tuple(whole_shape(entry))
-    shape = shape if axis is None else spliced(shape, axis, axis + 1)
-    if isinstance(entry, Tensor):
-        return f"{show_dtype(entry.dtype)} of shape {shape} on {entry.device}"
-    return f"{'non-tensor data' if is_non_tensor(entry) else 'a tensordict'} of shape {shape}"
-
-
-def _tensors(dense: Dense, above: Key) -> Iterator[tuple[Key, Tensor]]:
-    for name, value in (entries_of(dense) or {}).items():
-        if isinstance(value, Tensor):
-            yield (*above, name), value
-        else:
-            yield from _tensors(value, (*above, name))
 
 
 def _ragged(items: list[Any], shape: Shape, key: Key) -> Ragged:

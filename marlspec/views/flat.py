@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.errors import Place, SpecError, error_for, locate
+from marlspec.data.errors import Place, SpecError, error_for, fault, locate
 from marlspec.data.layout import Column
 from marlspec.data.shapes import Shape, leading, spliced
 from marlspec.data.teams import Values, members_of, stacked
@@ -30,7 +30,7 @@ from marlspec.specs.leaves.interface import (
 from marlspec.specs.leaves.interval import Interval
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.specs.mapping import leaves_of
-from marlspec.views.dense import Positions, fault
+from marlspec.views.dense import Positions
 from marlspec.views.team import require_fixed_shapes, simplified, stacks_in
 
 

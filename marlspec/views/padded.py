@@ -8,13 +8,13 @@ import torch
 from tensordict import NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.errors import Code, Key, SpecError, show_dtype
+from marlspec.data.errors import Code, Key, SpecError, fault, show_dtype
 from marlspec.data.group import Entries, are_alike, joined, stacked_along
 from marlspec.data.shapes import Shape, spliced
-from marlspec.data.values import MISSING, MISSING_ENTRY, table_of
+from marlspec.data.values import MISSING, MISSING_ENTRY, show_form, table_of
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
-from marlspec.views.dense import LEAVE_OUT, DenseForm, fault, leading_of_dense, show_form
+from marlspec.views.dense import LEAVE_OUT, DenseForm, leading_of_dense
 from marlspec.views.padding import WAY_OUT, Padding
 from marlspec.views.team import Team, require_fixed_shapes
 
@@ -149,7 +149,7 @@ class Padded:
         firsts = [form.members[0] for form in self._team.forms]
         model = next(i for i, part in enumerate(parts) if part is not MISSING)
         other = next(i for i, part in enumerate(parts) if not are_alike([parts[model], part], axis))
-        expected, found = show_form(parts[model], axis), show_form(parts[other], axis)
+        expected, found = show_form(parts[model], [axis]), show_form(parts[other], [axis])
         problem = f"expected {expected} like member {firsts[model]}, found {found}"
         raise fault(key, f"{problem}: use ByKind, or {LEAVE_OUT}", (firsts[other],))
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Key, show_dtype
+from marlspec.data.errors import Key, fault, show_dtype
 from marlspec.data.shapes import Shape, spliced
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.discrete import (
@@ -20,7 +20,7 @@ from marlspec.specs.leaves.discrete import (
 from marlspec.specs.leaves.interface import choices_ndim, choices_of, interval_of, placeholder
 from marlspec.specs.leaves.interval import limits
 from marlspec.specs.leaves.ranges import BoundedTensorSpec, UnboundedDiscreteTensorSpec
-from marlspec.views.dense import DenseForm, fault
+from marlspec.views.dense import DenseForm
 from marlspec.views.team import Team
 
 WAY_OUT = "use ByKind or Flat, or leave it out with spec.exclude(key)"

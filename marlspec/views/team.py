@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from marlspec.data.errors import Key, SpecError
+from marlspec.data.errors import Key, SpecError, fault
 from marlspec.data.kinds import kinds_of
 from marlspec.data.over_time import densified
 from marlspec.data.shapes import Shape, leading, spliced
-from marlspec.data.teams import join_team, split_team
-from marlspec.data.values import MISSING, describe, is_node, table_of
+from marlspec.data.teams import join_team, leaves_in, split_team
+from marlspec.data.values import MISSING, describe, is_node, show_form
 from marlspec.envs.agents import kind_names, require_alike
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
@@ -20,7 +20,7 @@ from marlspec.specs.interface import as_stack, map_parts, representatives_of, ta
 from marlspec.specs.mapping import SpecMapping, leaves_of
 from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.specs.stacking import stack_specs
-from marlspec.views.dense import DenseForm, Leading, fault, show_form
+from marlspec.views.dense import DenseForm, Leading
 
 
 def simplified(spec: TensorSpec) -> Any:
@@ -157,10 +157,10 @@ class Team:
 
     def _require_same_entries(self, parts: Sequence[TensorDict], axis: int) -> None:
         """Raises unless the kinds' leaves fit into one dense tensordict."""
-        first, *others = (dict(_leaves(part, ())) for part in parts)
+        first, *others = (dict(leaves_in(part)) for part in parts)
         for name, form, own in zip(self.names[1:], self.forms[1:], others):
             for key in first | own:
-                expected, found = (show_form(x.get(key, MISSING), axis) for x in (first, own))
+                expected, found = (show_form(x.get(key, MISSING), [axis]) for x in (first, own))
                 if expected != found:
                     problem = f"expected {expected} like kind {self.names[0]!r}, found {found}"
                     raise fault((name, *key), f"{problem}: the group is dense", form.members[:1])
@@ -186,14 +186,6 @@ def _sorted_out(members: Mapping[str, Iterable[int]], count: int) -> dict[str, t
             problem = f"expected a list of positions, found {positions!r}"
             raise SpecError(f"kind {name!r}: {problem}") from None
     return kind_names(listed, {"agents": range(count)})["agents"]
-
-
-def _leaves(node: TensorDict, above: Key) -> Iterator[tuple[Key, Any]]:
-    for name, entry in table_of(node).items():
-        if type(entry) is TensorDict:
-            yield from _leaves(entry, (*above, name))
-        else:
-            yield (*above, name), entry
 
 
 def _require_dense(spec: TensorSpec, member: int) -> None:
