@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Code, SpecError
+from marlspec.data.errors import SpecError
 from marlspec.data.kinds import kinds_of
-from marlspec.data.layout import Column, Found, Stack
+from marlspec.data.layout import Found, Stack
 from marlspec.data.shapes import Shape
 from marlspec.data.stacks import StackForm, as_entries
 from marlspec.data.step_form import column_of, lists_of, step_form_of
 from marlspec.data.steps import NEXT, Address, Columns, Step, over
 from marlspec.data.teams import Values, members_of, stacked
-from marlspec.data.values import MISSING, describe, widened
+from marlspec.data.values import MISSING, widened
 from marlspec.envs.agents import Groups, KindNames, require_alike, unique_names
 from marlspec.envs.flags import FLAGS, derived_flags
 from marlspec.envs.kinds import kinds_in
@@ -33,7 +33,6 @@ from marlspec.specs.interface import (
     representatives_of,
     take,
 )
-from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import takes_mask
 
 ROLES = ("observation", "state", "action", "reward", "done")
@@ -254,20 +253,6 @@ class Schema:
             return None
         at = key.index("action")
         return self.layout.beside(action, (*key[:at], "action_mask", *key[at + 1 :]))
-
-
-def checked_block(values: Values, column: Column[Leaf]) -> Tensor:
-    """A column's values as one tensor. Any other shape is refused, as it might broadcast."""
-    block, shape = stacked(values), tuple(column.leaf.shape)
-    if block is not None and block.shape[1:] == shape:
-        return block
-    each = members_of(values)
-    for i, value in enumerate(each):
-        if not isinstance(value, Tensor) or value.shape != shape:
-            found = "it missing" if value is MISSING else describe(value)
-            problem = f"expected a tensor of shape {shape}, found {found}"
-            raise column.at().error(i, problem, Code.SHAPE)
-    return torch.stack([value.to(column.leaf.device, column.leaf.dtype) for value in each])
 
 
 def default_groups(actions: Any) -> dict[str, list[Hashable]]:

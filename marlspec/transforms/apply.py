@@ -14,7 +14,7 @@ from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec, UnboundedDiscreteTensorSpec
 from marlspec.specs.mapping import NestedKey
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import Blocks, Leafwise, Rows, item_shape, legal_zeros
+from marlspec.transforms.leafwise import Leafwise, Rows, Tensors, item_shape, legal_zeros
 
 
 class Apply(Leafwise):
@@ -77,22 +77,22 @@ class Apply(Leafwise):
         columns = (i for own in self._parts.values() for i in own)
         self._stand_ins = {i: legal_zeros(self._before.columns[i].leaf) for i in columns}
 
-    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
-        return {i: self._applied(rows, i) for rows in parts for i in rows.blocks}
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Tensors:
+        return {i: self._applied(rows, i) for rows in parts for i in rows.columns}
 
     def _applied(self, rows: Rows, column: int) -> Tensor:
-        kind, block, real = rows.part.kind, rows.blocks[column], rows.real
+        kind, values, real = rows.part.kind, rows.columns[column], rows.real
         key, leaf, _ = self._before.columns[column]
         count, shape = math.prod(kind.rows), self._row_shape(kind, column)
         row = self._forms[key, shape, leaf.dtype]
-        if isinstance(block, Ragged):
-            return self._on_items(key, block, row)
+        if isinstance(values, Ragged):
+            return self._on_items(key, values, row)
         # `fn` gets a copy, with values of the spec in the rows that don't count.
         if real is None:
-            block = block.clone()
+            values = values.clone()
         else:
-            block = block.where(widened(real, block), self._stand_ins[column])
-        result = self.fn(block.reshape(count, *shape))
+            values = values.where(widened(real, values), self._stand_ins[column])
+        result = self.fn(values.reshape(count, *shape))
         self._require_like(key, row, result, count)
         result = result.reshape(*kind.rows, *result.shape[1:])
         if real is None:

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from marlspec.data.errors import Key, SpecError, show_some
 from marlspec.data.layout import Layout
 from marlspec.data.overlay import merge
+from marlspec.data.shapes import Shape
 from marlspec.data.steps import Step, over, where
 from marlspec.data.values import describe
 from marlspec.envs import stepping
@@ -201,9 +202,9 @@ class TransformedEnv(StepEnv):
                     dense = fitted(CompositeSpec(shape=self._group_shape(name)), entry, (name,))
                     self._specs[role].set(name, as_stack(dense, dim))
 
-    def _group_shape(self, name: str) -> Any:
+    def _group_shape(self, name: str) -> Shape:
         entries = (self._specs[role].get(name) for role in ROLES)
-        return max((entry.shape for entry in entries if entry is not None), key=len)
+        return tuple(max((entry.shape for entry in entries if entry is not None), key=len))
 
     def _occupants_of(self, env: tuple[int, ...]) -> Any:
         return self.groups if self._groups is None else self.base_env._occupants_of(env)

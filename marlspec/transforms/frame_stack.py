@@ -13,7 +13,7 @@ from marlspec.envs.kinds import Presence
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.mapping import NestedKey
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import Blocks, Leafwise, Rows, mask_name
+from marlspec.transforms.leafwise import Leafwise, Rows, Tensors, mask_name
 
 
 @dataclass
@@ -62,9 +62,7 @@ class FrameStack(Leafwise):
         return sorted({*columns, *flags})
 
     def _leaf_spec(self, key: Key, leaf: Leaf, ndim: int) -> Leaf:
-        if leaf.is_dynamic:
-            problem = f"expected a fixed shape, found {tuple(leaf.shape)}"
-            raise self._refusal(key, f"{problem}: put PadSequences before it")
+        self._require_fixed_shape(key, leaf, ": put PadSequences before it")
         frames: Leaf = leaf.unsqueeze(ndim).expand(*leaf.shape[:ndim], self.k, *leaf.shape[ndim:])
         return frames
 
@@ -75,14 +73,14 @@ class FrameStack(Leafwise):
             everyone = torch.ones(part.kind.rows, dtype=torch.bool, device=part.kind.device)
             self._histories[part] = _History({}, Presence(), everyone)
 
-    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
-        shown: Blocks = {}
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Tensors:
+        shown: Tensors = {}
         for rows in parts:
             own = None if restarted is None else rows.part.kind.rows_of(restarted)
             shown |= self._stacked(step, rows, own)
         return shown
 
-    def _stacked(self, step: Step, rows: Rows, restarted: Tensor | None) -> Blocks:
+    def _stacked(self, step: Step, rows: Rows, restarted: Tensor | None) -> Tensors:
         kind, real, past = rows.part.kind, rows.real, self._histories[rows.part]
         now, dim = kind.presence(step), len(kind.rows)
         born = past.presence.arrivals(now) if restarted is None else restarted
@@ -90,11 +88,11 @@ class FrameStack(Leafwise):
             born = past.waiting if born is None else born | past.waiting
         # After a reset of all envs nothing is kept of the past, not even its autograd graph.
         whole = restarted is not None and bool(restarted.all())
-        shown: Blocks = {}
-        for i, block in rows.blocks.items():
-            new, old = block.unsqueeze(dim), None if whole else past.frames.get(i)
+        shown: Tensors = {}
+        for i, latest in rows.columns.items():
+            new, old = latest.unsqueeze(dim), None if whole else past.frames.get(i)
             if old is None:
-                old = new.expand(*block.shape[:dim], self.k, *block.shape[dim:])
+                old = new.expand(*latest.shape[:dim], self.k, *latest.shape[dim:])
             frames = torch.cat([old.narrow(dim, 1, self.k - 1), new], dim)
             if born is not None:
                 frames = new.where(widened(born, new), frames)

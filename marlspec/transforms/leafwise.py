@@ -6,27 +6,26 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Key, SpecError, show_key, show_some
+from marlspec.data.errors import Key, show_some
 from marlspec.data.layout import Column
 from marlspec.data.ragged import Ragged, dynamic_dims, emptied, stack_lists
 from marlspec.data.shapes import concrete
 from marlspec.data.step_form import lists_of
 from marlspec.data.steps import Step
-from marlspec.data.teams import Values, members_of
+from marlspec.data.teams import Values, members_of, stacked
 from marlspec.data.values import form_problem, whole_shape, widened
 from marlspec.envs.flags import reset_mask, step_mask
 from marlspec.envs.kinds import Kind
-from marlspec.envs.schema import checked_block
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import map_parts, with_entries
 from marlspec.specs.leaves.base import Leaf
 from marlspec.specs.leaves.interface import nearest
 from marlspec.specs.mapping import NestedKey, as_key
-from marlspec.transforms.base import StepTransform, Transform
+from marlspec.transforms.base import StepTransform
 from marlspec.transforms.env import TransformedEnv
 
-Blocks = dict[int, Tensor]
-"""Blocks by the number of their column."""
+Tensors = dict[int, Tensor]
+"""Columns by their numbers in a schema."""
 RealFor = Literal["all", "alive", "present", "observed"]
 """Whose values are real: everyone's; as rewards are, those of agents who live in the step; the
 observed agents'; or, as infos are, also those of agents who wait for their turn."""
@@ -45,17 +44,17 @@ class Rows(NamedTuple):
     """What a part holds in one step or reset.
 
     Attributes:
-        blocks: For a leaf with a dynamic dim a `Ragged`, with items only in the real rows.
+        columns: For a leaf with a dynamic dim a `Ragged`, with items only in the real rows.
         real: The rows that hold a new value; `None` if all do.
     """
 
     part: Part
-    blocks: Blocks
+    columns: Tensors
     real: Tensor | None
 
 
 class Leafwise(StepTransform):
-    """A subclass gives a leaf's new spec in `_leaf_spec`, and new blocks in `_changed`.
+    """A subclass gives a leaf's new spec in `_leaf_spec`, and new columns in `_changed`.
 
     It works on the kinds as they are before it, since a new spec can make two kinds alike.
     """
@@ -75,12 +74,12 @@ class Leafwise(StepTransform):
         """The new spec of a leaf whose first `ndim` dims count envs and agents, or else lists."""
         raise NotImplementedError
 
-    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Blocks:
-        """The new blocks. `restarted` has the envs of a reset, and is `None` in a step."""
+    def _changed(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Tensors:
+        """The new columns. `restarted` has the envs of a reset, and is `None` in a step."""
         raise NotImplementedError
 
     def _rewritten(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Step:
-        """The step with its new blocks."""
+        """The step with its new columns."""
         return self._before.write(step, self._changed(step, parts, restarted))
 
     def transform_observation_spec(self, spec: Any) -> Any:
@@ -147,9 +146,6 @@ class Leafwise(StepTransform):
         if is_flag or key in env._read_back or key in self._before.keys["state"]:
             raise self._refusal(key, "the next step reads it, so it must stay as it is")
 
-    def _refusal(self, key: Key, problem: str) -> SpecError:
-        return SpecError(f"{type(self).__name__} can't work on key {show_key(key)}: {problem}")
-
     def _row_shape(self, kind: Kind, column: int) -> torch.Size:
         """The shape of one agent's value, or of one item of its list."""
         leaf = self._before.columns[column].leaf
@@ -186,29 +182,32 @@ class Leafwise(StepTransform):
         if envs is not None:
             new = kind.rows_of(envs)
             real = new if real is None else real & new
-        blocks = {}
+        columns = {}
         for i, values in schema.values(step, self._parts[part]).items():
-            block = block_of(values, schema.columns[i], schema.layout.batch_ndims[i])
-            if real is not None and isinstance(block, Ragged):
-                block = emptied(block, widened(~real, block))
-            blocks[i] = block
-        return Rows(part, blocks, real)
+            column = checked_column(values, schema.columns[i], schema.layout.batch_ndims[i])
+            if real is not None and isinstance(column, Ragged):
+                column = emptied(column, widened(~real, column))
+            columns[i] = column
+        return Rows(part, columns, real)
 
 
-def block_of(values: Values, column: Column[Leaf], ndim: int) -> Tensor:
-    """`checked_block`, or for a dynamic leaf a `Ragged`. A member's has `ndim` batch dims."""
+def checked_column(values: Values, column: Column[Leaf], ndim: int) -> Tensor:
+    """A column as one tensor or `Ragged`. Another shape is refused, as it might broadcast.
+
+    A member's value has `ndim` batch dims.
+    """
     leaf = column.leaf
-    if not leaf.is_dynamic:
-        return checked_block(values, column)
-    lists = lists_of(values, ndim, leaf.shape[ndim:])
-    if isinstance(lists, Ragged) and whole_shape(lists)[1:] == leaf.shape:
-        return lists
+    whole = lists_of(values, ndim, leaf.shape[ndim:]) if leaf.is_dynamic else stacked(values)
+    if isinstance(whole, Tensor) and whole_shape(whole)[1:] == leaf.shape:
+        return whole
     each = members_of(values)
     for i, value in enumerate(each):
         if problem := form_problem(value, leaf.shape):
             raise column.at().error(i, *problem)
     each = [value.to(leaf.device, leaf.dtype) for value in each]
-    return stack_lists(each, ndim, dynamic_dims(leaf.shape[ndim:]))
+    if leaf.is_dynamic:
+        return stack_lists(each, ndim, dynamic_dims(leaf.shape[ndim:]))
+    return torch.stack(each)
 
 
 def item_shape(shape: torch.Size) -> torch.Size:
@@ -224,16 +223,6 @@ def mask_name(key: Key) -> str:
 def legal_zeros(leaf: Leaf) -> Tensor:
     """The leaf's value nearest 0, with size 1 in its dynamic dims."""
     return nearest(leaf, torch.zeros(concrete(leaf.shape), dtype=leaf.dtype, device=leaf.device))
-
-
-def require_fixed_shape(transform: Transform, column: Column[Leaf]) -> None:
-    """Refuses a leaf with a dynamic dim."""
-    key, leaf, _ = column
-    if leaf.is_dynamic:
-        raise SpecError(
-            f"{type(transform).__name__} can't work on key {show_key(key)}: "
-            f"expected a fixed shape, found {tuple(leaf.shape)}"
-        )
 
 
 def map_leaves(

@@ -119,7 +119,7 @@ class PadSequences(Leafwise):
     def _rewritten(self, step: Step, parts: list[Rows], restarted: Tensor | None) -> Step:
         columns = dict(step.columns)
         for rows in parts:
-            for i, lists in rows.blocks.items():
+            for i, lists in rows.columns.items():
                 assert isinstance(lists, Ragged)
                 key, holder = self._before.addresses[i]
                 mask_key = (*key[:-1], mask_name(key))

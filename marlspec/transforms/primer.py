@@ -11,7 +11,7 @@ from torch import Tensor
 from marlspec.data.arrays import as_numbers
 from marlspec.data.errors import Key, SpecError, show_key
 from marlspec.data.overlay import merge
-from marlspec.data.shapes import concrete
+from marlspec.data.shapes import Shape, concrete
 from marlspec.data.steps import Step, over, where
 from marlspec.data.teams import Values, holders, members_of, stacked
 from marlspec.data.values import describe, payload, widened
@@ -144,27 +144,20 @@ class TensorDictPrimer(StepTransform):
         return [i for i in before if i in after and _equal(before[i], after[i])]
 
     def _after_births(self, now: Step, after: Step) -> Step:
-        born = self._newcomers(now, after) if self.each_life else {}
+        """The result, with the tensors and lists of any agents who arrive filled again."""
+        schema, born = self._stage, {}
+        for i in self._columns if self.each_life else ():
+            rows = schema.kind_of[i].arrivals(now, after)
+            if rows is not None and schema.columns[i].leaf.dtype is not None and rows.any():
+                born[i] = rows
         if not born:
             return after
-        return self._stage.write(after, self._refilled(after, born))
-
-    def _newcomers(self, now: Step, after: Step) -> dict[int, Tensor]:
-        """For each column of tensors or lists, the rows of any agents who arrive."""
-        born = {}
-        for i in self._columns:
-            leaf, rows = self._stage.columns[i].leaf, self._stage.kind_of[i].arrivals(now, after)
-            if rows is not None and leaf.dtype is not None and rows.any():
-                born[i] = rows
-        return born
-
-    def _refilled(self, after: Step, born: dict[int, Tensor]) -> dict[int, Tensor]:
-        filled, blocks = self._filled(), {}
+        filled, refilled = self._filled(), {}
         for i, rows in born.items():
-            old, new = self._stage.get(after, i), self._stage.get(filled, i)
+            old, new = schema.get(after, i), schema.get(filled, i)
             if old is not None and new is not None:
-                blocks[i] = new.where(widened(rows, old), old)
-        return blocks
+                refilled[i] = new.where(widened(rows, old), old)
+        return schema.write(after, refilled)
 
     def _filled(self) -> Step:
         return self._stage.form.split(self._fresh(()))
@@ -182,11 +175,11 @@ class TensorDictPrimer(StepTransform):
             )
         return fitting[0]
 
-    def _fresh(self, lead: tuple[int, ...]) -> Any:
+    def _fresh(self, lead: Shape) -> Any:
         columns = {i: self._fill(i, lead) for i in range(len(self._layout.columns))}
         return self._layout.join(columns, lead)
 
-    def _fill(self, column: int, lead: tuple[int, ...]) -> Values:
+    def _fill(self, column: int, lead: Shape) -> Values:
         key, leaf, members = self._layout.columns[column]
         at, value = self._layout.columns[column].at(lead), self._defaults[key[self._prefix :]]
         if self.random:
@@ -198,17 +191,20 @@ class TensorDictPrimer(StepTransform):
             return [encoded(leaf, each, at) for each in values]
         shape, own = (*lead, *concrete(leaf.shape)), []
         for i, each in enumerate(values):
-            numbers = as_numbers(each)
-            pairs = zip(reversed(numbers.shape), reversed(shape)) if numbers is not None else ()
-            if (
-                numbers is None
-                or numbers.ndim > len(shape)
-                or any(a not in (1, b) for a, b in pairs)
-            ):
+            numbers = _broadcast(each, shape)
+            if numbers is None:
                 expected = f"expected a default_value that broadcasts to {shape}"
                 raise at.error(i, f"{expected}, found {describe(each)}")
-            own.append(encoded(leaf, np.broadcast_to(numbers, shape), at.only([i])))
+            own.append(encoded(leaf, numbers, at.only([i])))
         return torch.stack(own)
+
+
+def _broadcast(value: object, shape: Shape) -> np.ndarray | None:
+    """A value as numbers of this shape, or `None` if it can't be."""
+    numbers = as_numbers(value)
+    with suppress(ValueError):
+        return None if numbers is None else np.broadcast_to(numbers, shape)
+    return None
 
 
 def _equal(a: Values, b: Values) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from marlspec.data.errors import Key, SpecError, show_dtype, show_key
+from marlspec.data.errors import Key, show_dtype
 from marlspec.data.ragged import Ragged, element_shape, map_items, map_padded
 from marlspec.data.steps import Step
 from marlspec.data.teams import Values, holders, members_of
@@ -15,7 +15,7 @@ from marlspec.specs.leaves.interface import interval_of
 from marlspec.specs.leaves.ranges import BoundedTensorSpec
 from marlspec.transforms.base import StepTransform
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import block_of, map_leaves
+from marlspec.transforms.leafwise import checked_column, map_leaves
 
 
 def _bounded(leaf: BoundedTensorSpec) -> Tensor:
@@ -85,8 +85,7 @@ class RescaleActions(StepTransform):
             return leaf
         low, high = self._ends(dtype)
         if not -math.inf < low < high < math.inf:
-            refusal = f"{type(self).__name__} can't work on key {show_key(key)}"
-            raise SpecError(f"{refusal}: in {show_dtype(dtype)} the bounds are {low} and {high}")
+            raise self._refusal(key, f"in {show_dtype(dtype)} the bounds are {low} and {high}")
         lows, highs = interval.low.where(~bounded, low), interval.high.where(~bounded, high)
         return BoundedTensorSpec(lows, highs, leaf.shape, leaf.device, dtype)
 
@@ -116,25 +115,25 @@ class RescaleActions(StepTransform):
     def _mapped_back(self, i: int, values: Values) -> Values:
         column, given = self._before.columns[i], holders(values)
         ndim = self._before.layout.batch_ndims[i]
-        if len(given) < len(values):
-            # Agents who don't act need no action, and the env says so if another has none.
-            each = list(members_of(values))
+        if len(given) == len(values):
+            return self._scaled(i, checked_column(values, column, ndim))
+        # Agents who don't act need no action, and the env says so if another has none.
+        each = list(members_of(values))
+        if given:
             column = column._replace(members=[column.members[j] for j in given])
-            if given:
-                block = self._scaled(i, block_of([each[j] for j in given], column, ndim))
-                for j, action in zip(given, block):
-                    each[j] = action
-            return each
-        return self._scaled(i, block_of(values, column, ndim))
+            actions = checked_column([each[j] for j in given], column, ndim)
+            for j, action in zip(given, self._scaled(i, actions)):
+                each[j] = action
+        return each
 
-    def _scaled(self, i: int, block: Tensor) -> Tensor:
+    def _scaled(self, i: int, actions: Tensor) -> Tensor:
         mapping = self._maps[i]
-        if not isinstance(block, Ragged):
-            return mapping.back(block)
-        varies_by_env = mapping.low.ndim > len(element_shape(block))
+        if not isinstance(actions, Ragged):
+            return mapping.back(actions)
+        varies_by_env = mapping.low.ndim > len(element_shape(actions))
         if varies_by_env:
-            return map_padded(block, mapping.back)
-        return map_items(block, mapping.back)
+            return map_padded(actions, mapping.back)
+        return map_items(actions, mapping.back)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(low={self.low}, high={self.high})"

@@ -14,7 +14,6 @@ from marlspec.specs.leaves.interface import filled
 from marlspec.specs.leaves.ranges import UnboundedContinuousTensorSpec
 from marlspec.transforms.base import StepTransform
 from marlspec.transforms.env import TransformedEnv
-from marlspec.transforms.leafwise import require_fixed_shape
 
 
 class RewardSum(StepTransform):
@@ -51,8 +50,9 @@ class RewardSum(StepTransform):
         self._rewards: dict[int, int] = {}
         """For the column of each sum, that of its reward."""
         for reward in schema.playing("reward"):
-            require_fixed_shape(self, schema.columns[reward])
-            total = schema.beside(reward, f"episode_{schema.columns[reward].key[-1]}")
+            key, leaf, _ = schema.columns[reward]
+            self._require_fixed_shape(key, leaf)
+            total = schema.beside(reward, f"episode_{key[-1]}")
             if total is not None:
                 self._rewards[total] = reward
         for total in schema.layout.under(keys_of(self._added)):
@@ -110,13 +110,11 @@ def _shares_spec(env: TransformedEnv, batch: torch.Size) -> CompositeSpec:
 
 def _sums_spec(spec: Any) -> Any:
     if isinstance(spec, CompositeSpec):
-        return with_entries(
-            spec,
-            {
-                f"episode_{name}" if not is_composite(entry) else name: _sums_spec(entry)
-                for name, entry in spec.items()
-            },
-        )
+        entries = {
+            name if is_composite(entry) else f"episode_{name}": _sums_spec(entry)
+            for name, entry in spec.items()
+        }
+        return with_entries(spec, entries)
     if hasattr(spec, "stack_dim"):
         return map_parts(spec, _sums_spec)
     return UnboundedContinuousTensorSpec(spec.shape, spec.device, _sum_dtype(spec.dtype))
