@@ -5,13 +5,15 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.data.errors import Code, Place, SpecError, Violation
+from marlspec.data.errors import Code, Index, Place, SpecError, Violation
 from marlspec.data.teams import members_of
 from marlspec.data.values import MISSING
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding, about_agent
+from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import (
     as_stack,
@@ -31,9 +33,9 @@ class Expectation:
         self._env = env
         self._required = merged(env._specs[role] for role in roles)
         self._allowed = merged(env._specs[role] for role in (*roles, "state"))
-        self._by_env: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._by_env: dict[Index, tuple[TensorSpec, TensorSpec]] = {}
 
-    def findings(self, data: Any, restarted: Tensor | None = None) -> list[Finding]:
+    def findings(self, data: TensorDictBase, restarted: Tensor | None = None) -> list[Finding]:
         """After a partial reset, only the `restarted` envs count, and keys may be left over."""
         undeclared = restarted is None
         if not self._violations(data, self._required, self._allowed, undeclared):
@@ -49,7 +51,7 @@ class Expectation:
         return found or list(_broken_graphs(self._env, data))
 
     def _violations(
-        self, data: Any, required: Any, allowed: Any, undeclared: bool
+        self, data: TensorDictBase, required: TensorSpec, allowed: TensorSpec, undeclared: bool
     ) -> list[Violation]:
         strays: list[Place] = []
         # Whatever keeps the data from being split is a violation already.
@@ -61,7 +63,7 @@ class Expectation:
             at.violation(i, problem, Code.UNDECLARED) for at, i in places
         ]
 
-    def _specs_of(self, index: tuple[int, ...]) -> tuple[Any, Any]:
+    def _specs_of(self, index: Index) -> tuple[TensorSpec, TensorSpec]:
         """One env's specs, with lazy groups, so that violations say which agent they are about."""
         if index not in self._by_env:
             pair = [self._required, self._allowed]
@@ -71,7 +73,7 @@ class Expectation:
             self._by_env[index] = pair[0], pair[1]
         return self._by_env[index]
 
-    def _is_excused(self, violation: Violation, data: Any) -> bool:
+    def _is_excused(self, violation: Violation, data: TensorDictBase) -> bool:
         """Whether it is about the zeros that an unobserved agent holds."""
         key, index = violation.key, violation.index
         if not index or key[1:2] not in (("observation",), ("info",)):
@@ -80,27 +82,24 @@ class Expectation:
         about_form = violation.code in (Code.SHAPE, Code.DTYPE)
         return observed is not None and not observed.any() and not about_form
 
-    def _named(self, violation: Violation, env: tuple[int, ...]) -> Finding:
+    def _named(self, violation: Violation, env: Index) -> Finding:
         key, index = violation.key, violation.index
         in_group = key and index and key[0] in self._env.groups
         agent = self._env._agent_at(key[0], index[0], env) if in_group else MISSING
         return Finding(key, violation.problem, agent, index, violation.code)
 
 
-def _broken_graphs(env: EnvBase, data: Any) -> Iterator[Finding]:
+def _broken_graphs(env: EnvBase, data: TensorDictBase) -> Iterator[Finding]:
     """The links that don't fit their graph's nodes and edges, in data that fits its specs."""
     schema = env._schema
     for i in schema.playing("observation"):
         kind, (key, leaf, _) = schema.kind_of[i], schema.columns[i]
         if key[-1] != "edge_links" or leaf.shape != (*env.batch_size, -1, 2):
             continue
-        nodes, edges = (
-            [j for j in schema.layout.under([(*key[:-1], name)]) if schema.kind_of[j] is kind]
-            for name in ("nodes", "edges")
-        )
-        if not (nodes and edges):
+        nodes, edges = schema.beside(i, "nodes"), schema.beside(i, "edges")
+        if nodes is None or edges is None:
             continue
-        columns = nodes[0], edges[0], i
+        columns = nodes, edges, i
         values = schema.values(schema.form.split(data), columns)
         for row, graph in enumerate(zip(*(members_of(values[j]) for j in columns))):
             for where in np.ndindex(*env.batch_size):

@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -110,18 +109,18 @@ class Replay:
         if self._env.batch_size.numel() < 2 or steps < 2:
             return None
         try:
-            first = self._run(_Restart.FIRST, steps)
+            first = self._run(steps, restarts=1)
         except _Refused as refusal:
             problem = f"the env can't restart a part of its batch: {refusal.__cause__!r}"
             return Finding(("_reset",), problem, is_fault=False)
         ndim = len(self._env.batch_size)
-        untouched = self._run(_Restart.NONE, steps)
+        untouched = self._run(steps, restarts=0)
         changed = _changes(first, untouched, ndim)
         others = {(key, index) for key, index in changed if any(index)}
         if changed and not others:
             return None
         # One run proves nothing: restarting an env may shift the random draws of the others.
-        whole = self._run(_Restart.ALL, steps)
+        whole = self._run(steps, restarts=self._env.batch_size.numel())
         if others:
             unlike_whole = {key for key, index in _changes(first, whole, ndim) if any(index)}
             blamed = [(key, index) for key, index in others if key not in unlike_whole]
@@ -131,12 +130,12 @@ class Replay:
             blamed = [each for each in _changes(whole, untouched, ndim) if not any(each[1])]
             is_sure = True
             problem = "the env ignores '_reset': it went on when it was to start again"
-        if not blamed or _changes(untouched, self._run(_Restart.NONE, steps), ndim):
+        if not blamed or _changes(untouched, self._run(steps, restarts=0), ndim):
             return None
         return self._finding(*min(blamed), problem, is_fault=is_sure and is_needed)
 
-    def _run(self, restart: "_Restart", steps: int) -> list[Trace]:
-        """The results of the steps after a reset in mid-run, until an env finishes."""
+    def _run(self, steps: int, restarts: int) -> list[Trace]:
+        """The results of the steps after so many envs restart in mid-run, until one finishes."""
         env, before = self._env, min(_STEPS_BEFORE, steps // 2)
         with _global_seed(0):
             self._rewind()
@@ -145,7 +144,8 @@ class Replay:
                 current = env.step_mdp(env.rand_step(current))
                 if (finished := finished_in(env, current)) is not None:
                     current = env.reset(current.set("_reset", finished.unsqueeze(-1)))
-            current = _restarted(env, current, restart)
+            if restarts:
+                current = _restarted(env, current, restarts)
         traces = []
         # Seeding again keeps the reset's own draws from showing in the steps.
         with _global_seed(1):
@@ -169,23 +169,17 @@ class Replay:
         return Finding(key, problem, agent, position, Code.OTHER, is_fault).in_env(where)
 
 
-class _Restart(Enum):
-    NONE, FIRST, ALL = range(3)
-
-
 class _Refused(Exception):
     """The env raised in a partial reset."""
 
 
-def _restarted(env: EnvBase, current: TensorDictBase, restart: _Restart) -> TensorDictBase:
-    if restart is _Restart.NONE:
-        return current
-    chosen = torch.full((*env.batch_size, 1), restart is _Restart.ALL, device=env.device)
-    chosen.view(-1)[0] = True
+def _restarted(env: EnvBase, current: TensorDictBase, count: int) -> TensorDictBase:
+    """The input after a reset of so many of the batch's first envs."""
+    chosen = torch.arange(env.batch_size.numel(), device=env.device) < count
     try:
-        return env.reset(current.set("_reset", chosen))
+        return env.reset(current.set("_reset", chosen.reshape(*env.batch_size, 1)))
     except Exception as error:
-        if restart is _Restart.ALL:
+        if chosen.all():
             raise
         raise _Refused from error
 
