@@ -1,6 +1,6 @@
 """The data of unlike agents, as a few ordinary tensordicts."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -57,19 +57,16 @@ class Group:
     def tensordicts(self) -> list[TensorDict]:
         return [self.shared, *self.parts]
 
-    def map(self, change: Callable[[Any], Any], dim: int | None = None) -> "Group":
+    def map(self, change: Callable[[TensorDict], TensorDict], dim: int | None = None) -> "Group":
         """The group of what an operation makes of each tensordict. The agents end up at `dim`."""
         dim = self.dim if dim is None else dim
         rest = [table_of(change(part)) if table_of(part) else {} for part in self.parts]
         return Group.of(self.kinds, dim, change(self.shared), rest, self.orders)
 
-    def map_entries(self, change: Callable[[Entries], Entries]) -> "Group":
-        """A group of the same shape, with what `change` makes of each tensordict's entries."""
-        shared = self.shared
-        entries = change(table_of(shared))
-        shared = tensordict_of(entries, shared.batch_size, shared.device, names_of(shared))
-        rest = [change(table_of(part)) for part in self.parts]
-        return Group.of(self.kinds, self.dim, shared, rest, self.orders)
+    def holding(self, tensordicts: Iterable[TensorDict], dim: int | None = None) -> "Group":
+        """A group of the same kinds with other `tensordicts`, whose agents are at `dim`."""
+        shared, *parts = tensordicts
+        return Group(self.kinds, self.dim if dim is None else dim, shared, parts, self.orders)
 
     def is_laid_out_like(self, other: "Group") -> bool:
         """Whether both have the same kinds, and each key in the same tensordicts."""
@@ -182,7 +179,7 @@ class Group:
         results: list[Entries | None] = []
         for pieces, interleaving in overlap(self.kinds, kinds):
             tables = []
-            for kind, _, where in pieces:
+            for kind, where in pieces:
                 part = self.parts[kind]
                 is_whole = where is None or not table_of(part)
                 tables.append(table_of(part if is_whole else part[along(self.dim, where)]))

@@ -9,14 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensordict import (
-    LazyStackedTensorDict,
-    TensorDict,
-)
+from tensordict import LazyStackedTensorDict, TensorDict
 from tensordict.utils import _unravel_key_to_tuple
 from torch import Tensor
 
-from marlspec.data.group import Group
 from marlspec.data.kinds import along
 from marlspec.data.shapes import Shape, spliced
 
@@ -110,9 +106,8 @@ class DimOperations(Plain):  # type: ignore[misc]
         return tuple(self.narrow(dim, end - len(span), len(span)) for span, end in zip(spans, ends))
 
     def narrow(self, dim: int, start: int, length: int) -> Any:
-        torch.empty(self.batch_size, device="meta").narrow(
-            dim, start, length
-        )  # For torch's errors.
+        # For torch's errors.
+        torch.empty(self.batch_size, device="meta").narrow(dim, start, length)
         start += self.batch_size[dim] if start < 0 else 0
         return self[along(dim % self.ndim, slice(start, start + length))]
 
@@ -121,11 +116,9 @@ class DimOperations(Plain):  # type: ignore[misc]
 
         def change(tensordict: TensorDict) -> Any:
             own = spliced(shape, dim, dim + 1, (tensordict.batch_size[self.stack_dim],))
-            return (
-                tensordict.copy()
-                if own == tensordict.batch_size
-                else getattr(tensordict, method)(own)
-            )
+            if own == tensordict.batch_size:
+                return tensordict.copy()
+            return getattr(tensordict, method)(own)
 
         return self._each(change, dim)
 
@@ -245,8 +238,8 @@ def _cat(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> Any:
         return None
     if not all(map(first.is_laid_out_like, others)):
         return None
-    shared, *parts = (torch.cat(own, dim) for own in zip(*(group.tensordicts for group in groups)))
-    return tensors[0].of(Group(first.kinds, first.dim, shared, parts, first.orders))  # type: ignore[arg-type]
+    alike = zip(*(group.tensordicts for group in groups))
+    return tensors[0].of(first.holding(torch.cat(own, dim) for own in alike))
 
 
 def _stack(tensors: Sequence[Any], dim: int = 0, out: Any = None) -> Any:
@@ -271,8 +264,7 @@ def _gather(input: Any, dim: int, index: Tensor, **how: Any) -> Any:
         return None
     indices = group.kinds.split(index, group.dim, group.dim)
     parts = [part.gather(dim, own) for part, own in zip(group.parts, indices)]
-    shared = group.shared.gather(dim, index)
-    return input.of(Group(group.kinds, group.dim, shared, parts, group.orders))
+    return input.of(group.holding([group.shared.gather(dim, index), *parts]))
 
 
 _FUNCTIONS: dict[Any, Any] = {torch.cat: _cat, torch.stack: _stack, torch.gather: _gather}

@@ -5,10 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import (
-    LazyStackedTensorDict,
-    TensorDict,
-)
+from tensordict import LazyStackedTensorDict, TensorDict
 from tensordict._reductions import _reduce_td
 from torch import Tensor
 
@@ -46,14 +43,12 @@ class FileOperations(Plain):  # type: ignore[misc]
             Path(prefix).mkdir(parents=True, exist_ok=True)
             about = {"_type": str(type(self)), "kinds": group.kinds.members, "dim": group.dim}
             Path(prefix, "meta.json").write_text(json.dumps(about))
-        shared, *parts = (
-            td._memmap_(
-                prefix=prefix and str(Path(prefix, str(i))), inplace=inplace, like=like, **how
-            )
-            for i, td in enumerate(group.tensordicts)
-        )
+        mapped = []
+        for i, tensordict in enumerate(group.tensordicts):
+            folder = prefix and str(Path(prefix, str(i)))
+            mapped.append(tensordict._memmap_(prefix=folder, inplace=inplace, like=like, **how))
         if not inplace:
-            return self.of(Group(group.kinds, group.dim, shared, parts, group.orders))
+            return self.of(group.holding(mapped))
         self._members = None  # Those of before don't see the files.
         return self
 

@@ -41,6 +41,7 @@ from marlspec.data.values import (
     names_of,
     show_form,
     table_of,
+    tensordict_like,
     tensordict_of,
 )
 
@@ -91,8 +92,7 @@ class GroupStack(DimOperations, FileOperations):
     def of_dense(dense: TensorDict, kinds: Kinds, dim: int) -> "GroupStack":
         """A stack that shares all leaves of a tensordict, which has the agents along `dim`."""
         entries = {name: _as_shared(entry, kinds, dim) for name, entry in table_of(dense).items()}
-        shared = tensordict_of(entries, dense.batch_size, dense.device, names_of(dense))
-        return GroupStack.of(Group.of(kinds, dim, shared))
+        return GroupStack.of(Group.of(kinds, dim, tensordict_like(dense, entries)))
 
     @staticmethod
     def _grouped(data: Any) -> Any:
@@ -303,8 +303,7 @@ class GroupStack(DimOperations, FileOperations):
 
     def _node_of_some(self, nodes: Sequence[Any]) -> "GroupStack":
         """A nested node that some agents lack, who get an empty one. It takes no new entries."""
-        group = self._group
-        shared = tensordict_of({}, self.batch_size, self.device, names_of(self))
+        group, shared = self._group, tensordict_like(self, {})
         rest = [{} if node is MISSING else table_of(node.copy()) for node in nodes]
         return GroupStack.of(Group.of(group.kinds, group.dim, shared, rest)).lock_()  # type: ignore[no-any-return]
 
@@ -363,12 +362,8 @@ class GroupStack(DimOperations, FileOperations):
         if len(key) == 1:
             return self._set_str(key[0], value, **how)
         if key[0] not in self._key_list() and how["inplace"] is not True:
-            nested = TensorDict(
-                batch_size=self.batch_size, device=self.device, names=names_of(self)
-            )
-            return self._set_str(
-                key[0], nested._set_tuple(key[1:], value, **how), inplace=False, validated=True
-            )
+            nested = tensordict_like(self, {})._set_tuple(key[1:], value, **how)
+            return self._set_str(key[0], nested, inplace=False, validated=True)
         held = table_of(self._group.shared).get(key[0])
         if type(held) is not GroupStack or held.batch_size != self.batch_size:
             return super()._set_tuple(key, value, **how)
@@ -412,19 +407,15 @@ class GroupStack(DimOperations, FileOperations):
 
     def _merge_parts(self, name: str, other: Group) -> None:
         group, entries = self._group, other.by_kind(name)
-        if other.kinds is not group.kinds or not all(
-            isinstance(x, Tensor) or x is MISSING for x in entries
-        ):
+        are_tensors = all(isinstance(x, Tensor) or x is MISSING for x in entries)
+        has_gaps = any(entry is MISSING for entry in entries)
+        is_partly_replaced = has_gaps and name in table_of(group.shared)
+        if other.kinds is not group.kinds or not are_tensors or is_partly_replaced:
             self._merge_members(name, other)
             return
-        shared = table_of(group.shared).get(name)
-        if any(entry is MISSING for entry in entries):
-            if shared is not None:
-                self._merge_members(name, other)
-                return
-            entries = [
-                old if new is MISSING else new for old, new in zip(group.by_kind(name), entries)
-            ]
+        if has_gaps:
+            pairs = zip(group.by_kind(name), entries)
+            entries = [old if new is MISSING else new for old, new in pairs]
         group.divide(name, entries)
         self._show(name)
 
@@ -432,7 +423,7 @@ class GroupStack(DimOperations, FileOperations):
         source = GroupStack.of(other)._select(name)
         for member, own in zip(self.tensordicts, source.tensordicts):
             member.update(own)
-        self.group  # noqa: B018
+        self._views().take_in(self._nested)
 
     def _group_of(self, data: Any, shape: Shape, dim: int) -> Group | None:
         """Data of this batch size as a group along `dim`, if that takes no copy."""
@@ -524,21 +515,23 @@ class GroupStack(DimOperations, FileOperations):
         return self if inplace else result
 
     def _clone(self, recurse: bool = True) -> "GroupStack":
-        def clone(entries: Entries) -> Entries:
+        def copy_of(entry: Any) -> Any:
             if recurse:
-                return {name: entry.clone() for name, entry in entries.items()}
-            return {n: x if isinstance(x, Tensor) else x.copy() for n, x in entries.items()}
+                return entry.clone()
+            return entry if isinstance(entry, Tensor) else entry.copy()
 
-        return GroupStack.of(self.group.map_entries(clone))
+        def clone(node: TensorDict) -> TensorDict:
+            return tensordict_like(node, {name: copy_of(x) for name, x in table_of(node).items()})
+
+        group = self.group
+        return GroupStack.of(group.holding(map(clone, group.tensordicts)))
 
     def _apply_nest(self, fn: Any, *others: Any, **how: Any) -> Any:
         """A user's function sees one agent's leaf. tensordict's own conversions see all at once."""
-        by_member = (
-            how.get("named") or how.get("call_on_nested") or how.get("is_leaf") in _BY_MEMBER
-        )
-        reshapes = (
-            how.get("batch_size") is not None or how.get("names", NO_DEFAULT) is not NO_DEFAULT
-        )
+        sees_keys = how.get("named") or how.get("call_on_nested")
+        by_member = sees_keys or how.get("is_leaf") in _BY_MEMBER
+        renames = how.get("names", NO_DEFAULT) is not NO_DEFAULT
+        reshapes = renames or how.get("batch_size") is not None
         if how.get("is_leaf") is _NESTED_TENSORS_AS_LISTS_NONTENSOR and how.get("out") is None:
             # `consolidate` gives each member views of one storage, which a copy would leave.
             return _as_it_lies(self.as_plain()._apply_nest(fn, *others, **how))
@@ -649,9 +642,7 @@ def _union(tables: Sequence[Entries]) -> Entries:
 
 
 def _uneven(key: str, entries: Sequence[Any], group: Group) -> UnevenKeyError:
-    owners = sorted(
-        i for kind, x in zip(group.kinds.members, entries) if x is not MISSING for i in kind
-    )
+    owners = [i for i, kind in enumerate(group.kinds.numbers) if entries[kind] is not MISSING]
     if len(owners) < group.kinds.count:
         problem = f"is exclusive to {plural('member', len(owners))} {show_some(owners)}"
     else:

@@ -29,10 +29,8 @@ class Piece(NamedTuple):
     """Some members of one kind."""
 
     kind: int
-    positions: tuple[int, ...]
-    """Where they lie within the kind."""
     where: slice | Tensor | None
-    """The same as an index; `None` for the whole kind."""
+    """Where they lie within the kind; `None` if they are all of it."""
 
 
 class Kinds:
@@ -42,8 +40,6 @@ class Kinds:
         self.members = members
         self.count = sum(map(len, members))
         self.sizes = [torch.Size([len(kind)]) for kind in members]
-        self.as_one: Kinds = self if len(members) == 1 else one_kind(self.count)
-        """The same members as a single kind, which is what a dense group is."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return kinds_of, (self.members,)
@@ -176,6 +172,6 @@ def overlap(source: Kinds, target: Kinds) -> list[tuple[list[Piece], Kinds]]:
         for part in interleaving.by_kind(own):
             kind, positions = part[0][0], tuple(i for _, i in part)
             is_all = len(positions) == len(source.members[kind])
-            pieces.append(Piece(kind, positions, None if is_all else as_index(positions)))
+            pieces.append(Piece(kind, None if is_all else as_index(positions)))
         result.append((pieces, interleaving))
     return result

@@ -35,9 +35,8 @@ class Members:
         if position not in self.held:
             names = self._group.names(self._group.kinds.numbers[position])
             with _lasting_views():
-                self.adopt(
-                    position, self._new({name: self._view(name, position) for name in names})
-                )
+                views = {name: self._view(name, position) for name in names}
+                self.adopt(position, self._new(views))
         return self.held[position]
 
     def all(self) -> tuple[TensorDict, ...]:
@@ -104,9 +103,8 @@ class Members:
         shared, dim = self._group.shared, self._group.dim
         names = names_of(shared)
         names = names and named(names[:dim] + names[dim + 1 :])
-        member = tensordict_of(
-            entries, spliced(shared.batch_size, dim, dim + 1), shared.device, names
-        )
+        shape = spliced(shared.batch_size, dim, dim + 1)
+        member = tensordict_of(entries, shape, shared.device, names)
         if shared.is_locked:
             member._is_shared, member._is_memmap = shared._is_shared, shared._is_memmap
             member._propagate_lock(shared._lock_parents_weakrefs, is_compiling=False)
@@ -140,9 +138,8 @@ class Members:
         ]
         group.split_kinds(forms)
         for name, values in columns.items():
-            group.divide(
-                name, [_side_by_side(own, group.dim) for own in group.kinds.by_kind(values)]
-            )
+            entries = [_side_by_side(own, group.dim) for own in group.kinds.by_kind(values)]
+            group.divide(name, entries)
         for position, member in self.held.items():
             for name in names:
                 _rebind(table_of(member), name, self._view(name, position))
@@ -152,12 +149,10 @@ class Members:
         """Each agent's value under a key. What was a list stays one, whatever its new length."""
         values = []
         for position in range(self._group.kinds.count):
-            member = self.held.get(position)
-            value = (
-                self._view(name, position)
-                if member is None
-                else table_of(member).get(name, MISSING)
-            )
+            if position in self.held:
+                value = table_of(self.held[position]).get(name, MISSING)
+            else:
+                value = self._view(name, position)
             old, _ = self._group.place_of(name, position)
             is_list = type(old) is Ragged and type(value) is Tensor
             if is_list and fits(value.shape[old.ndim - 1 :], element_shape(old)):
@@ -173,6 +168,7 @@ class Members:
             for i, record in self._records.items()
             if _Node in map(type, record.values())
         ]
+        # Once `held` lets go, only those in `kept` or in a user's hands stay alive.
         alive = WeakValueDictionary(self.held)
         self.held.clear()
         self.held.update(alive)
@@ -234,8 +230,9 @@ def _rebind(table: Entries, name: str, view: Any) -> None:
     """Puts a view in place of the value that it is a copy of. A nested node stays itself."""
     old = table.get(name)
     if type(old) is TensorDict:
-        for inner, entry in list(table_of(view).items()) if view is not old else ():
-            _rebind(table_of(old), inner, entry)
+        if view is not old:
+            for inner, entry in list(table_of(view).items()):
+                _rebind(table_of(old), inner, entry)
     elif is_non_tensor(old) or (isinstance(old, Tensor) and not is_parameter(old)):
         table[name] = view
 

@@ -9,7 +9,6 @@ from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 
 from marlspec.data.errors import Code, Place, SpecError, show_dtype
-from marlspec.data.group import Group
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.ragged import Dims, Ragged, dims_of, stack_lists
 from marlspec.data.shapes import spliced
@@ -20,8 +19,8 @@ from marlspec.data.values import (
     is_lazy,
     is_node,
     named,
-    names_of,
     table_of,
+    tensordict_like,
     tensordict_of,
     unwrap_objects,
     whole_shape,
@@ -54,7 +53,7 @@ def densified(data: TensorDictBase, ndim: int | None = None) -> TensorDictBase:
     nodes = {name: densified(entry, ndim) for name, entry in table.items() if is_node(entry)}
     if all(node is table[name] for name, node in nodes.items()):
         return data
-    return tensordict_of({**table, **nodes}, data.batch_size, data.device, names_of(data))
+    return tensordict_like(data, table | nodes)
 
 
 class Stacker:
@@ -124,11 +123,9 @@ class Stacker:
         for name in dict.fromkeys(name for step in steps for name in step.keys()):
             own = [step.get(name, MISSING) for step in steps]
             entries[name] = self.stack(own, at.child(name), ndim)
-        names = first.names[:ndim]
+        names = named([*first.names[:dim], None, *first.names[dim:ndim]])
         shape = spliced(first.batch_size[:ndim], dim, dim, (len(steps),))
-        return tensordict_of(
-            entries, shape, first.device, named([*names[:dim], None, *names[dim:]])
-        )
+        return tensordict_of(entries, shape, first.device, names)
 
     def _groups(self, steps: Sequence[Any], at: Place) -> Any:
         lazy = next(step for step in steps if is_lazy(step))
@@ -139,8 +136,7 @@ class Stacker:
             first = groups[0]
             places = [at, *(at.inside(members[:1]) for members in first.kinds.members)]
             tensordicts = zip(*(group.tensordicts for group in groups))
-            shared, *parts = map(self._dense, tensordicts, places)
-            return GroupStack.of(Group(first.kinds, new_axis, shared, parts, first.orders))
+            return GroupStack.of(first.holding(map(self._dense, tensordicts, places), new_axis))
         steps = [with_agent_dim(step, axis, count) for step in steps]
         for step, value in enumerate(steps):
             if value.batch_size[axis : axis + 1] != (count,):

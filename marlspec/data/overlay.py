@@ -47,7 +47,8 @@ def _key_tree(keys: Iterable[Key]) -> KeyTree:
 
 def _overlay(old: Any, new: Any, not_old: KeyTree, not_new: KeyTree) -> Any:
     """Either may be `None`."""
-    first, last = new if old is None else old, old if new is None else new
+    first = new if old is None else old
+    last = old if new is None else new
     if type(first) is type(last) is TensorDict and first.batch_size == last.batch_size:
         below, above = ({} if node is None else table_of(node) for node in (old, new))
         return tensordict_of(_entries(below, above, not_old, not_new), last.batch_size, last.device)

@@ -56,9 +56,8 @@ def take_steps(entry: Any, index: Tensor, ndim: int, keep: Tensor | None = None)
     def of_leaf(leaf: Any) -> Any:
         shape = (*index.shape, *leaf.shape[ndim:])
         if is_non_tensor(leaf):
-            objects = unwrap_objects(leaf, leaf.shape).reshape(-1, *leaf.shape[ndim:])[
-                rows.tolist()
-            ]
+            steps = unwrap_objects(leaf, leaf.shape).reshape(-1, *leaf.shape[ndim:])
+            objects = steps[rows.tolist()]
             objects[blank.tolist()] = None
             return wrap_objects(objects.reshape(shape))
         if isinstance(leaf, Ragged):

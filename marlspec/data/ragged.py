@@ -238,7 +238,7 @@ def _refuse(operation: str) -> NoReturn:
 
 
 def _made(pool: Tensor, starts: Tensor | None, sizes: Sequence[Tensor], dims: Dims) -> Ragged:
-    lists: Ragged = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+    lists: Ragged = Tensor._make_wrapper_subclass(
         Ragged, sizes[0].shape, dtype=pool.dtype, device=pool.device
     )
     lists._pool, lists._scattered_starts = pool, starts
@@ -463,7 +463,7 @@ def _joined(join: Callable[..., Tensor], tensors: Sequence[Tensor], dim: int) ->
     each = list(zip(*(part._sizes for part in parts)))
     if join is torch.stack:
         whole = packed(pool, [torch.stack(own) for own in each], first._dims)
-        return whole if dim == 0 else _moved(whole, lambda x: x.movedim(0, dim))  # type: ignore[no-any-return]
+        return whole if dim == 0 else _moved(whole, lambda x: x.movedim(0, dim))
     sizes = [torch.cat(own, dim) for own in each]
     if dim == 0:
         return packed(pool, sizes, first._dims)

@@ -164,11 +164,8 @@ class StepForm:
         other = step.form
         if other is self:
             return step
-        if (other.stacks, other.batch_size, other.device) != (
-            self.stacks,
-            self.batch_size,
-            self.device,
-        ):
+        is_same_batch = other.batch_size == self.batch_size and other.device == self.device
+        if not is_same_batch or other.stacks != self.stacks:
             return self.split(step.tensordict(copy=False))
         return Step(step.columns, self, step.next and self.read(step.next))
 
@@ -277,7 +274,7 @@ class StepForm:
         self,
         key: Key,
         stack: Stack,
-        node: Any,
+        node: TensorDictBase,
         columns: Columns,
         names: Collection[str] | None = None,
     ) -> None:
@@ -415,12 +412,9 @@ class StepForm:
 
     def _stacks(self, stack: Stack, parts: list[Values], number: int, copy: bool) -> list[Any]:
         """The stack that each member of a kind holds."""
-        each = (
-            StackForm(stack.kinds, stack.dim, "tensordicts").unpooled(parts) if number else [parts]
-        )
-        return [
-            join_team(own, stack.kinds, stack.dim, lazy=stack.is_lazy, copy=copy) for own in each
-        ]
+        kinds, dim = stack.kinds, stack.dim
+        each = StackForm(kinds, dim, "tensordicts").unpooled(parts) if number else [parts]
+        return [join_team(own, kinds, dim, lazy=stack.is_lazy, copy=copy) for own in each]
 
     @cached_property
     def _has_only_plain_groups(self) -> bool:
@@ -462,9 +456,9 @@ def lists_of(values: Values, ndim: int, shape: Shape) -> Column:
 
     if not isinstance(values, list):
         block = fitted(values, ndim + 1)
-        return (
-            column_of(values) if block is None else as_lists(block, ndim + 1, dynamic_dims(shape))
-        )
+        if block is None:
+            return column_of(values)
+        return as_lists(block, ndim + 1, dynamic_dims(shape))
     each: list[Any] = [fitted(value, ndim) for value in values]
     if any(value is None for value in each) or len({value.dtype for value in each}) > 1:
         return column_of(values)

@@ -158,7 +158,7 @@ def one_of(
 
 
 def split_team(
-    data: Any, kinds: Kinds, axis: int, names: Collection[str] | None = None, to: int = 0
+    data: TensorDictBase, kinds: Kinds, axis: int, names: Collection[str] | None = None, to: int = 0
 ) -> list[Values]:
     """Each kind's part of a tensordict that has all members along `axis`. They may be views.
 
@@ -174,7 +174,7 @@ def split_team(
 
 
 def _dense_parts(
-    data: Any, kinds: Kinds, axis: int, names: Collection[str] | None, to: int
+    data: TensorDictBase, kinds: Kinds, axis: int, names: Collection[str] | None, to: int
 ) -> list[Any]:
     """`split_team`, with `None` in place of a list."""
     group = None

@@ -114,6 +114,11 @@ def tensordict_of(
     return node  # type: ignore[no-any-return]
 
 
+def tensordict_like(model: TensorDictBase, entries: dict[str, Any]) -> TensorDict:
+    """`tensordict_of`, with the batch size, device and dim names of `model`."""
+    return tensordict_of(entries, model.batch_size, model.device, names_of(model))
+
+
 def table_of(node: TensorDict) -> dict[str, Any]:
     """The very dict in which an ordinary tensordict has its entries."""
     return node._tensordict

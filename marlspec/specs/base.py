@@ -393,9 +393,8 @@ def on_present(step: Callable[[Values, Place], Values], values: Values, at: Plac
     if len(present) == len(values):
         return list(members_of(step(values, at)))
     results = list(members_of(values))
-    for i, result in zip(
-        present, members_of(step([results[i] for i in present], at.only(present)))
-    ):
+    stepped = step([results[i] for i in present], at.only(present))
+    for i, result in zip(present, members_of(stepped)):
         results[i] = result
     return results
 

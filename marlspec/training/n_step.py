@@ -1,13 +1,12 @@
 """Transitions that reach over several of an agent's moves, for off-policy learning."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from marlspec.data.errors import SpecError, show_key
-from marlspec.data.group import Group
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.kinds import Kinds, one_kind
 from marlspec.data.over_time import densified
@@ -17,10 +16,9 @@ from marlspec.data.values import (
     describe,
     is_lazy,
     is_plain,
-    names_of,
     require_count,
     table_of,
-    tensordict_of,
+    tensordict_like,
     widened,
 )
 from marlspec.training.gaps import require_consecutive
@@ -241,7 +239,7 @@ def _rewards_of_moves(timeline: Timeline, agents: slice | Tensor, reward: Tensor
     return sum_by_move(reward, moves, outcomes, timeline.axis - 1)
 
 
-def _take_by_agent(node: Any, steps: Tensor) -> Any:
+def _take_by_agent(node: TensorDictBase, steps: Tensor) -> TensorDictBase:
     """A copy of a group, in which each agent has the entries of its own `steps`.
 
     `steps` has the group's shape, and holds positions in the flattened rollout.
@@ -249,12 +247,12 @@ def _take_by_agent(node: Any, steps: Tensor) -> Any:
     axis, count = steps.ndim - 1, steps.shape[-1]
     if type(node) is GroupStack:
         group = node.group
-        rest = [
-            table_of(_take_by_agent(part, steps[..., index])) if table_of(part) else {}
+        shared = _take_by_agent(group.shared, steps)
+        parts = [
+            _take_by_agent(part, steps[..., index]) if table_of(part) else tensordict_like(part, {})
             for part, index in zip(group.parts, group.kinds.indices)
         ]
-        shared = _take_by_agent(group.shared, steps)
-        return GroupStack.of(Group.of(group.kinds, axis, shared, rest, group.orders))
+        return GroupStack.of(group.holding([shared, *parts]))
     if not table_of(node):
         return node.clone()
     rows = torch.arange(count, device=steps.device).add(steps, alpha=count)
@@ -269,7 +267,7 @@ def _take_by_agent(node: Any, steps: Tensor) -> Any:
             entries[name] = _take_by_agent(as_group(entry, axis, (name,)), steps)
         else:
             entries[name] = take_steps(entry, rows, axis + 1)
-    return tensordict_of(entries, node.batch_size, node.device, names_of(node))
+    return tensordict_like(node, entries)
 
 
 def _shaped_like(snapshot: Snapshot, name: str, values: Tensor) -> list[Tensor]:
@@ -287,7 +285,7 @@ def _like(values: Tensor, model: Tensor) -> Tensor:
     return widened(values.reshape(sizes), model).expand_as(model).contiguous()
 
 
-def _set_by_kind(group: Any, name: str, parts: list[Tensor]) -> None:
+def _set_by_kind(group: TensorDictBase, name: str, parts: list[Tensor]) -> None:
     """Sets one tensor for all agents, or one for each of the group's kinds."""
     if len(parts) == 1:
         group.set(name, parts[0])

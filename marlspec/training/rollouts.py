@@ -7,9 +7,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.errors import Code, Key, Place, SpecError, show_key
+from marlspec.data.errors import Code, Key, SpecError, fault, show_key
 from marlspec.data.group_stack import GroupStack
-from marlspec.data.kinds import Kinds, one_kind
 from marlspec.data.over_time import densified
 from marlspec.data.teams import with_agent_dim
 from marlspec.data.values import MISSING, describe, is_lazy, is_node, is_plain, table_of
@@ -132,8 +131,8 @@ def _tensors_under(entry: Any, key: Key) -> Iterator[Tensor]:
             yield from _tensors_under(holder.get(key[0], None), key[1:])
 
 
-def everywhere(root: TensorDictBase, value: bool) -> Tensor:
-    """One flag for all envs and steps."""
+def everywhere(root: TensorDictBase, value: bool | int) -> Tensor:
+    """One value for all envs and steps."""
     device = root.device or root.get("done", root).device
     return torch.full(root.batch_size, value, device=device)
 
@@ -162,14 +161,14 @@ def is_in_one_form(node: Any, ndim: int) -> bool:
     return type(node) is TensorDict or (type(node) is GroupStack and node.stack_dim == ndim)
 
 
-def as_group(node: Any, ndim: int, key: Key) -> TensorDictBase:
+def as_group(node: TensorDictBase, ndim: int, key: Key) -> TensorDictBase:
     """A dense or a lazy group, from any node that has `ndim` dense dims and then the agents."""
     if node.ndim != ndim + 1:
         node = with_agent_dim(node, ndim, _count_agents(node, ndim, key))
     if is_in_one_form(node, ndim):
-        return node  # type: ignore[no-any-return]
+        return node
     if not is_lazy(node):
-        return node.to_tensordict()  # type: ignore[no-any-return]
+        return node.to_tensordict()
     # A group takes no parameters, but copies of them.
     members = [densified(member).clone() for member in node.tensordicts]
     return GroupStack(*members, stack_dim=ndim, stack_dim_name=node.names[ndim])
@@ -187,45 +186,20 @@ def _count_agents(node: TensorDictBase, ndim: int, key: Key) -> int:
     )
 
 
-def kinds_in(group: Any) -> Kinds:
-    """The kinds among which a group's own entries differ. A dense group has one."""
-    return group.group.kinds if type(group) is GroupStack else one_kind(group.batch_size[-1])
-
-
-def names_in(group: Any) -> Collection[str]:
+def names_in(group: TensorDictBase) -> Collection[str]:
     """The keys that any agent has."""
     if type(group) is not GroupStack:
         return table_of(group).keys()
     return {name for holder in group.group.tensordicts for name in table_of(holder)}
 
 
-def entry_of(group: Any, name: str, agent: int) -> tuple[Any, int]:
+def entry_of(group: TensorDictBase, name: str, agent: int) -> tuple[Any, int]:
     """The entry in which an agent has its value under a key, or `MISSING`, and its place there."""
     if type(group) is GroupStack:
         return group.group.place_of(name, agent)
     return table_of(group).get(name, MISSING), agent
 
 
-def tensors_by_kind(group: Any, key: Key) -> tuple[Kinds, list[Tensor | None]]:
-    """Each kind's tensor under a key, or `None`. Agents that share one count as one kind.
-
-    Args:
-        group: Dense or lazy.
-        key: The entry's whole key in the rollout, for messages.
-    """
-    name, kinds = key[-1], kinds_in(group)
-    if type(group) is not GroupStack or name in table_of(group.group.shared):
-        kinds = kinds.as_one
-    tensors: list[Tensor | None] = []
-    for members in kinds.members:
-        entry, _ = entry_of(group, name, members[0])
-        if entry is not MISSING and not is_plain(entry):
-            problem = f"expected a tensor of a fixed shape, found {describe(entry)}"
-            raise agent_error(key, members[0], problem)
-        tensors.append(None if entry is MISSING else entry)
-    return kinds, tensors
-
-
 def agent_error(key: Key, agent: int, problem: str) -> SpecError:
     """An error about the form of one agent's entry."""
-    return Place(key, members=[(agent,)]).error(0, problem, Code.SHAPE)
+    return fault(key, problem, (agent,), Code.SHAPE)

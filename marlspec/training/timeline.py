@@ -9,19 +9,21 @@ from tensordict import TensorDictBase
 from torch import Tensor
 from torch.nn.functional import pad
 
-from marlspec.data.errors import Key, Place
+from marlspec.data.errors import Key, fault
 from marlspec.data.group import joined
-from marlspec.data.kinds import Kinds, crossed
-from marlspec.data.values import is_plain, tensordict_of, widened
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.kinds import Kinds, one_kind
+from marlspec.data.values import MISSING, describe, is_plain, table_of, tensordict_of, widened
 from marlspec.training.rollouts import (
     agent_error,
     any_flag,
     as_group,
+    entry_of,
     env_flag,
     everywhere,
     filled_steps,
     following_of,
-    tensors_by_kind,
+    names_in,
 )
 
 TIME = -2
@@ -37,24 +39,26 @@ class Snapshot(NamedTuple):
     """Where the group lies in the rollout."""
 
     def tensors(self, name: str) -> tuple[Kinds, list[Tensor | None]]:
-        """Each kind's tensor under a key of the group, or `None`."""
-        return tensors_by_kind(self.group, (*self.key, name))
+        """Each kind's tensor under a key, or `None`. Agents that share one count as one kind."""
+        node = self.group
+        if type(node) is GroupStack and name not in table_of(node.group.shared):
+            kinds, entries = node.group.kinds, node.group.by_kind(name)
+        else:
+            kinds, entries = one_kind(node.batch_size[-1]), [entry_of(node, name, 0)[0]]
+        for members, entry in zip(kinds.members, entries):
+            if entry is not MISSING and not is_plain(entry):
+                problem = f"expected a tensor of a fixed shape, found {describe(entry)}"
+                raise agent_error((*self.key, name), members[0], problem)
+        return kinds, [None if entry is MISSING else entry for entry in entries]
 
     def flag(self, name: str, default: Callable[[], Tensor]) -> Tensor:
         """One bool for each agent and step. Agents without the key get theirs from `default`."""
-        kinds, found = self.tensors(name)
-        if all(own is None for own in found):
-            return default()
-        shape, axis = self.group.batch_size, self.root.ndim
-        flags = []
-        for kind, own in enumerate(found):
-            if own is None:
-                own = default()[..., kinds.indices[kind]]
-            elif (further := own.shape[len(shape) :]).numel() != 1:
-                problem = f"expected one flag for each agent, found shape {tuple(further)}"
-                raise agent_error((*self.key, name), kinds.members[kind][0], problem)
-            flags.append((own.reshape(own.shape[: len(shape)]) if further else own).bool())
-        return joined(flags, kinds, axis, axis)  # type: ignore[no-any-return]
+        return self._scalars(name, default, torch.bool)
+
+    def occupants(self) -> Tensor:
+        """The number of each slot's occupant in each step; -1 for an agent without a slot."""
+        no_slots = self.for_all(everywhere(self.root, -1))
+        return self._scalars("occupant", lambda: no_slots, torch.int64)
 
     def done_flag(self, name: str) -> Tensor:
         """The agents' own, or else the root's."""
@@ -73,6 +77,24 @@ class Snapshot(NamedTuple):
         """The root's values as those of each of so many agents, by default all."""
         axis, agents = self.root.ndim, agents or self.group.batch_size[-1]
         return values.unsqueeze(axis).expand(*values.shape[:axis], agents, *values.shape[axis:])
+
+    def _scalars(self, name: str, default: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
+        kinds, found = self.tensors(name)
+        if all(own is None for own in found):
+            return default()
+        shape, axis = self.group.batch_size, self.root.ndim
+        parts = []
+        for kind, own in enumerate(found):
+            if own is None:
+                own = default()[..., kinds.indices[kind]]
+            elif (further := own.shape[len(shape) :]).numel() != 1:
+                noun = "flag" if dtype is torch.bool else "number"
+                problem = f"expected one {noun} for each agent, found shape {tuple(further)}"
+                raise agent_error((*self.key, name), kinds.members[kind][0], problem)
+            elif further:
+                own = own.reshape(own.shape[: len(shape)])
+            parts.append(own.to(dtype))
+        return joined(parts, kinds, axis, axis)  # type: ignore[no-any-return]
 
 
 class ReturnFlags(NamedTuple):
@@ -154,12 +176,8 @@ class Timeline:
         valid = self.moves & known
         return ReturnFlags(valid, bootstraps, bootstraps & ~self.ends & in_next_step(valid))
 
-    def split(self, values: Tensor, kinds: Kinds) -> list[Tensor]:
-        """Each kind's part of all agents' values."""
-        return kinds.split(values, self.axis, self.axis)
-
     def join(self, parts: list[Tensor], kinds: Kinds) -> Tensor:
-        """The inverse of `split`."""
+        """All agents' values, from each kind's."""
         return joined(parts, kinds, self.axis, self.axis)  # type: ignore[no-any-return]
 
     # Rewards
@@ -184,45 +202,21 @@ class Timeline:
 
     def require_free_slots(self) -> None:
         """Raises if a slot changes hands within a step, which would then be in two lives."""
-        if self._new_occupant is None:
+        if not all("occupant" in names_in(side.group) for side in (self.before, self.after)):
             return
-        swaps = (self._new_occupant & self.was_present & self.is_present).nonzero()
+        old, new = self.before.occupants(), self.after.occupants()
+        changes_hands = (old != new) & (old != -1) & (new != -1)
+        swaps = (changes_hands & self.was_present & self.is_present).nonzero()
         if len(swaps):
             *_, time, agent = swaps[0].tolist()
-            raise Place((self.group, "occupant"), members=[(agent,)]).error(
-                0,
+            problem = (
                 "expected an agent to leave before its slot is taken, "
-                f"found a new occupant in step {time} while it was still present",
+                f"found a new occupant in step {time} while it was still present"
             )
+            raise fault((self.group, "occupant"), problem, (agent,))
 
     def _unless_padding(self, flags: Tensor) -> Tensor:
         return flags if self.filled is None else flags & self.filled
-
-    @cached_property
-    def _new_occupant(self) -> Tensor | None:
-        """Whether the agent's slot changes hands in this step; `None` if no agent has a slot."""
-        old_kinds, old = self.before.tensors("occupant")
-        new_kinds, new = self.after.tensors("occupant")
-        if all(own is None for own in old) or all(own is None for own in new):
-            return None
-        changes = torch.zeros_like(self.alive)
-        kinds = crossed(old_kinds, new_kinds)
-        for members, index in zip(kinds.members, kinds.indices):
-            was = self._of_agents(old_kinds, old, members)
-            now = self._of_agents(new_kinds, new, members)
-            if was is not None and now is not None:
-                changes[..., index] = (was != now).reshape(was.shape[: self.axis + 1])
-        return self._unless_padding(changes)
-
-    def _of_agents(
-        self, kinds: Kinds, tensors: list[Tensor | None], agents: tuple[int, ...]
-    ) -> Tensor | None:
-        """The values of some agents of one kind, from a tensor or `None` for each kind."""
-        own = tensors[kinds.numbers[agents[0]]]
-        if own is None or own.shape[self.axis] == len(agents):
-            return own
-        places = [kinds.places[agent][1] for agent in agents]
-        return own.index_select(self.axis, torch.tensor(places, device=own.device))
 
 
 def root_timeline(rollout: TensorDictBase) -> Timeline:
