@@ -249,7 +249,7 @@ _SESSION = _Session()
 @contextmanager
 def _keeping_the_stop_handler() -> Iterator[None]:
     """Ray replaces the script's handler of `SIGTERM` when it connects, and when it disconnects."""
-    stop = signal.SIGBREAK if sys.platform == "win32" else signal.SIGTERM
+    stop = getattr(signal, "SIGBREAK", signal.SIGTERM)  # On Windows, Ray takes that one.
     handler = signal.getsignal(stop)
     try:
         yield
