@@ -6,9 +6,8 @@ import torch
 from torchrl.data import Composite
 from torchrl.envs import EnvBase as TorchRLEnv
 
-from marlspec.adapters.torchrl.data import exported_data
 from marlspec.adapters.torchrl.limits import LatestEnd, agent_flags, outside_limit
-from marlspec.adapters.torchrl.specs import exported
+from marlspec.adapters.torchrl.specs import exported, exported_data
 from marlspec.data.overlay import merge
 from marlspec.envs.base import EnvBase
 from marlspec.envs.flags import FLAGS
@@ -186,12 +185,10 @@ def _composite(entries: dict[str, Any], shape: Any, device: Any) -> Any:
 
 def _holding_zero(spec: Any) -> Any:
     """Widens bounds to the zeros of an unobserved agent, which TorchRL's check doesn't skip."""
+    if isinstance(spec, CompositeSpec | LazyStackedTensorSpec):
+        return map_parts(spec, _holding_zero)
     if not isinstance(spec, BoundedTensorSpec):
-        return (
-            map_parts(spec, _holding_zero)
-            if isinstance(spec, CompositeSpec | LazyStackedTensorSpec)
-            else spec
-        )
+        return spec
     low, high = arguments_of(spec).values()
     zero = torch.zeros_like(low)
     return BoundedTensorSpec(

@@ -10,19 +10,17 @@ from torch import Tensor
 from torchrl import data as rl_data
 from torchrl import envs as rl
 
-from marlspec.adapters.torchrl.data import exported_data
-from marlspec.adapters.torchrl.specs import imported
+from marlspec.adapters.torchrl.specs import exported_data, imported
 from marlspec.adapters.torchrl.states import is_empty, warn_of_missing_states
 from marlspec.data.errors import Key, SpecError, show_key
 from marlspec.data.overlay import merge, without
 from marlspec.envs.base import EnvBase
 from marlspec.envs.checkpoints import State, another_envs, snapshot
 from marlspec.envs.flags import reset_mask
+from marlspec.envs.schema import ROLES
 from marlspec.specs.leaves.discrete import BinaryDiscreteTensorSpec
 from marlspec.specs.leaves.interface import choices_ndim
 from marlspec.specs.mapping import as_key
-
-_ROLES = ("observation", "state", "action", "reward", "done")
 
 
 class TorchRLEnv(EnvBase):
@@ -35,7 +33,7 @@ class TorchRLEnv(EnvBase):
     def __init__(self, env: Any) -> None:
         super().__init__(env.batch_size, env.device)
         self.unwrapped = env
-        for role in _ROLES:
+        for role in ROLES:
             name = f"full_{role}_spec"
             setattr(self, name, imported(getattr(env, name)))
         ndim, actions = len(self.batch_size), self.full_action_spec

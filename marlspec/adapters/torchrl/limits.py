@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.adapters.torchrl.data import exported_data
+from marlspec.adapters.torchrl.specs import exported_data
 from marlspec.data.overlay import merge
 from marlspec.envs.flags import FLAGS
 from marlspec.envs.schema import Schema

@@ -1,15 +1,26 @@
-"""Our specs as TorchRL's, and back."""
+"""Our specs as TorchRL's and back, and our data in the form that TorchRL has."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from torchrl import data as rl
 
-from marlspec.data.errors import Key, SpecError, Violation, error_for, show_dtype
+from marlspec.data.errors import Key, SpecError, fault, show_dtype
+from marlspec.data.group_stack import GroupStack
+from marlspec.data.ragged import Ragged
 from marlspec.data.shapes import concrete
-from marlspec.data.values import describe
+from marlspec.data.values import (
+    describe,
+    is_lazy,
+    is_node,
+    lazy_stack,
+    names_of,
+    table_of,
+    tensordict_of,
+)
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.composite_stack import LazyStackedCompositeSpec
@@ -57,7 +68,7 @@ def exported(spec: Any, key: Key = (), bounded: frozenset[Key] = frozenset()) ->
         try:
             composite[name] = theirs
         except AttributeError:
-            raise _refusal((*key, name), "TorchRL reserves this name: rename the key") from None
+            raise fault((*key, name), "TorchRL reserves this name: rename the key") from None
     return composite
 
 
@@ -86,7 +97,7 @@ def _exported_leaf(leaf: Any, key: Key) -> Any:
             return rl.Categorical(int(leaf.nvec), **common)
         case MultiDiscreteTensorSpec():
             return rl.MultiCategorical(leaf.nvec, remove_singleton=False, **common)
-    raise _refusal(key, f"expected one of marlspec's own specs, found {type(leaf).__name__}")
+    raise fault(key, f"expected one of marlspec's own specs, found {type(leaf).__name__}")
 
 
 def _require_alike(stack: Any, key: Key) -> None:
@@ -98,7 +109,7 @@ def _require_alike(stack: Any, key: Key) -> None:
             for name, form in [*nodes, (inner, _form(leaf))]:
                 first, owner = forms.setdefault(name, (form, member))
                 if first != form and owner != member:
-                    raise _refusal(
+                    raise fault(
                         name,
                         f"TorchRL can't stack {first} (member {owner}) with {form} (member "
                         f'{member}): give each kind its own group, with groups="kind"',
@@ -137,7 +148,7 @@ def imported(spec: Any, key: Key = ()) -> TensorSpec:
     try:
         return _imported_leaf(spec)
     except (ValueError, RuntimeError) as error:
-        raise _refusal(key, str(error)) from error
+        raise fault(key, str(error)) from error
 
 
 def _imported_leaf(leaf: Any) -> TensorSpec:
@@ -174,5 +185,25 @@ def _unbatched(nvec: Tensor) -> Tensor:
     return nvec
 
 
-def _refusal(key: Key, problem: str) -> SpecError:
-    return error_for([Violation(key, (), problem)])
+def exported_data(data: Any) -> Any:
+    """New tensordicts of the same memory, in tensordict's own classes.
+
+    TorchRL reads each key that a stack lists, and ours lists exclusive keys too. It has lists as
+    plain tensors, so envs and agents that hold any lie apart in lazy stacks.
+    """
+    if not is_node(data):
+        return data
+    if data.ndim and _has_lists(data):
+        return lazy_stack([exported_data(part) for part in data.unbind(0)], 0)
+    if is_lazy(data):
+        return lazy_stack([exported_data(member) for member in data.tensordicts], data.stack_dim)
+    entries = {name: exported_data(entry) for name, entry in data.items()}
+    return tensordict_of(entries, data.batch_size, data.device, names_of(data))
+
+
+def _has_lists(value: Any) -> bool:
+    if type(value) is TensorDict:
+        return any(map(_has_lists, table_of(value).values()))
+    if type(value) is GroupStack:
+        return any(map(_has_lists, value.group.tensordicts))
+    return isinstance(value, Ragged)
