@@ -94,13 +94,13 @@ class Batch:
             for self.at in envs:
                 found.append(self._games[self.at].kind_writers[number].joined_actions())
             return found
-        block = kind.arrays["action",][self._index(envs)]
+        column = kind.arrays["action",][self._index(envs)]
         if kind.has_index_actions:
-            return block.tolist()  # type: ignore[no-any-return]
-        block = block.copy()  # An env may keep its actions, or write into them.
-        if block.ndim > 2:
-            return list(map(list, block))
-        return [[own[i, ...] for i in range(len(own))] for own in block]
+            return column.tolist()  # type: ignore[no-any-return]
+        column = column.copy()  # An env may keep its actions, or write into them.
+        if column.ndim > 2:
+            return list(map(list, column))
+        return [[own[i, ...] for i in range(len(own))] for own in column]
 
     def _record(self, envs: Sequence[int], move: Callable[[int], RawStep]) -> None:
         changed, paid, rewards = [], [], []

@@ -13,7 +13,7 @@ from marlspec.adapters.agents.drivers import Driver, ParallelDriver, RawStep, cl
 from marlspec.adapters.agents.game import Game
 from marlspec.adapters.agents.specs import agent_spec, env_specs, state_space_of
 from marlspec.adapters.agents.stand_in import AdaptedStandIn, Blueprint
-from marlspec.adapters.agents.table import AgentTable
+from marlspec.adapters.agents.table import AgentTable, place_in_groups
 from marlspec.adapters.agents.value_writer import ValueWriter
 from marlspec.adapters.spaces import codec_for
 from marlspec.data.buffer import Buffer
@@ -51,7 +51,7 @@ class AdaptedEnv(BufferEnv):
         self,
         env: Any,
         driver: Driver,
-        groups: Any,
+        groups: grouping.Rule,
         roster: Any,
         state: bool,
         info: Any,
@@ -139,12 +139,10 @@ class AdaptedEnv(BufferEnv):
                 )
             specs[slot.name] = built[kind]
         self.groups, self.kinds = grouping.sort_agents(groups, self._wishes.kinds, specs)
-        by_name = {slot.name: slot for slot in slots}
-        self._slots = {name: [by_name[i] for i in ids] for name, ids in self.groups.items()}
+        self._slots = place_in_groups(slots, self.groups)
         self._samplers = {}
         for name, members in self._slots.items():
             for position, slot in enumerate(members):
-                slot.group, slot.position = name, position
                 codec = slot.codecs.action
                 for i, sampler in codec.samplers.items():
                     self._samplers[(name, "action", *codec.leaves[i][0]), position] = sampler
@@ -228,7 +226,7 @@ class AdaptedEnv(BufferEnv):
             self._seeds = np.random.default_rng()
             self._seeds.bit_generator.state = state["seeds"]
 
-    def _restart(self, which: Any, options: Any, given: Sequence[int] = ()) -> None:
+    def _restart(self, which: np.ndarray | None, options: Any, given: Sequence[int] = ()) -> None:
         self._batch.reset([0], lambda _: self._start(options))
         self._running = True
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from marlspec.adapters.agents import infos, notes
-from marlspec.adapters.agents.drivers import Driver, ParallelDriver, RawStep
+from marlspec.adapters.agents.drivers import Driver, RawStep
 from marlspec.adapters.agents.kind_writer import KindWriter
 from marlspec.adapters.agents.masks import refuse_undeclared_mask
 from marlspec.adapters.agents.table import AgentTable, Slot, no_agents
@@ -105,7 +105,7 @@ class Game:
         if self._lacks_masks:
             self._refuse_late_masks(raw_step.infos)
         if self._writer.findings is not None:
-            self._note_for_a_check(raw_step)
+            notes.note_step(self._writer, self._table, raw_step, self.driver)
         for kind_writer in self.kind_writers:
             kind_writer.take(raw_step)
         if self._root_infos is not None:
@@ -172,15 +172,6 @@ class Game:
                 slot = self._table.slot_of.get(agent)
                 if slot is not None and slot.codecs.takes_masks:
                     refuse_undeclared_mask(self._writer, slot, "info")
-
-    def _note_for_a_check(self, raw_step: RawStep) -> None:
-        writer, table = self._writer, self._table
-        notes.note_what_is_unused(writer, table, raw_step)
-        notes.note_missing_observations(writer, table)
-        for agent, key, problem, code in raw_step.remarks:
-            writer.note(table.slot_of.get(agent), key, problem, code, is_fault=False)
-        if isinstance(self.driver, ParallelDriver) and not raw_step.is_first:
-            notes.note_missing_results(writer, table, raw_step)
 
     def _take_state(self, codec: Codec) -> None:
         try:

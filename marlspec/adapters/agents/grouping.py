@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from marlspec.data.errors import SpecError, show_id, show_some
-from marlspec.data.kinds import kinds_of
+from marlspec.data.kinds import sorted_by
 from marlspec.envs.agents import kind_names, require_alike
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import signature_of
@@ -27,10 +27,8 @@ def sort_agents(
     named = _named_kinds(kinds, specs)
     grouped = assign(named if groups == "kind" else groups, specs)
     for group, names in kind_names(named, grouped).items():
-        by_spec: dict[Hashable, list[int]] = {}
-        for position, agent in enumerate(grouped[group]):
-            by_spec.setdefault(signature_of(specs[agent]), []).append(position)
-        require_alike(names, kinds_of(tuple(map(tuple, by_spec.values()))), grouped[group])
+        by_spec = sorted_by(signature_of(specs[agent]) for agent in grouped[group])
+        require_alike(names, by_spec, grouped[group])
     return grouped, named
 
 

@@ -140,8 +140,8 @@ class KindWriter:
 
     def take_rewards(self, rewards: Mapping[Any, Any]) -> None:
         """Writes rewards that need a look at each, such as arrays."""
-        block = self.targets["reward",].array
-        shape = block.shape[1:]
+        column = self.targets["reward",].array
+        shape = column.shape[1:]
         for row, slot in enumerate(self.slots):
             value = rewards.get(slot.agent, 0)
             array = as_numbers(value)
@@ -151,7 +151,7 @@ class KindWriter:
             )
             if not fits:
                 self._writer.refuse(slot, ("reward",), _reward_problem(value, shape), Code.SHAPE)
-            block[row].flat[:] = array if fits else 0
+            column[row].flat[:] = array if fits else 0
 
 
 def _reward_problem(value: object, shape: tuple[int, ...]) -> str:

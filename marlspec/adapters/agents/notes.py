@@ -1,6 +1,6 @@
 """What only a check tells of: where an env strays from its API, or from its own spaces."""
 
-from marlspec.adapters.agents.drivers import EVERYONE, RawStep
+from marlspec.adapters.agents.drivers import EVERYONE, Driver, ParallelDriver, RawStep
 from marlspec.adapters.agents.infos import lookup
 from marlspec.adapters.agents.table import AgentTable
 from marlspec.adapters.agents.value_writer import ValueWriter
@@ -24,7 +24,20 @@ def note_arrivals(writer: ValueWriter, table: AgentTable, raw_step: RawStep) -> 
                 writer.note(slot, (name,), problem, Code.VALUE)
 
 
-def note_what_is_unused(writer: ValueWriter, table: AgentTable, raw_step: RawStep) -> None:
+def note_step(writer: ValueWriter, table: AgentTable, raw_step: RawStep, driver: Driver) -> None:
+    """Tells of what is unused or missing in a reset or a step, and of the driver's remarks."""
+    _note_what_is_unused(writer, table, raw_step)
+    for slot in table.slots:
+        if slot.leaving and not slot.observed:
+            problem = "expected an observation, found it missing"
+            writer.note(slot, ("observation",), problem, Code.MISSING, is_fault=False)
+    for agent, key, problem, code in raw_step.remarks:
+        writer.note(table.slot_of.get(agent), key, problem, code, is_fault=False)
+    if isinstance(driver, ParallelDriver) and not raw_step.is_first:
+        _note_missing_results(writer, table, raw_step)
+
+
+def _note_what_is_unused(writer: ValueWriter, table: AgentTable, raw_step: RawStep) -> None:
     """Tells of observations and flags that are no agent's, and of masks with nothing to mask."""
     told = [("observation", a) for a, seen in raw_step.observations.items() if seen is not None]
     for flags in raw_step.terminations, raw_step.truncations:
@@ -40,15 +53,7 @@ def note_what_is_unused(writer: ValueWriter, table: AgentTable, raw_step: RawSte
             writer.note(slot, ("action_mask",), problem, Code.UNDECLARED, is_fault=False)
 
 
-def note_missing_observations(writer: ValueWriter, table: AgentTable) -> None:
-    """Tells of agents who leave unobserved."""
-    for slot in table.slots:
-        if slot.leaving and not slot.observed:
-            problem = "expected an observation, found it missing"
-            writer.note(slot, ("observation",), problem, Code.MISSING, is_fault=False)
-
-
-def note_missing_results(writer: ValueWriter, table: AgentTable, raw_step: RawStep) -> None:
+def _note_missing_results(writer: ValueWriter, table: AgentTable, raw_step: RawStep) -> None:
     """Tells of the rewards and flags that a Parallel step lacks."""
     told = [("reward", "reward", raw_step.rewards)]
     if EVERYONE not in raw_step.terminations and EVERYONE not in raw_step.truncations:

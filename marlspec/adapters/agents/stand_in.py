@@ -8,7 +8,7 @@ import numpy as np
 from marlspec.adapters.agents.batch import Batch
 from marlspec.adapters.agents.drivers import RawStep
 from marlspec.adapters.agents.game import Game
-from marlspec.adapters.agents.table import AgentTable
+from marlspec.adapters.agents.table import AgentTable, place_in_groups
 from marlspec.adapters.agents.value_writer import ValueWriter
 from marlspec.data.buffer import Buffer
 from marlspec.data.errors import SpecError, show_id, show_some
@@ -55,11 +55,7 @@ class AdaptedStandIn(StandIn):
         self.groups, self.kinds = plan.groups, plan.kinds
         self._take_specs(plan.specs.clone())
         self._table = AgentTable(plan, list(plan.spaces), (), False)
-        by_name = {slot.name: slot for slot in self._table.slots}
-        slots = {group: [by_name[agent] for agent in ids] for group, ids in plan.groups.items()}
-        for group, own in slots.items():
-            for position, slot in enumerate(own):
-                slot.group, slot.position = group, position
+        slots = place_in_groups(self._table.slots, plan.groups)
         options = {"masked": plan.masked, "keeps_all_infos": plan.keeps_all_infos}
         self._driver = _Told()
         self._game = Game(

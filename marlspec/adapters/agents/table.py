@@ -17,6 +17,7 @@ from marlspec.adapters.spaces.leaves import ObjectCodec
 from marlspec.adapters.spaces.records import FieldsCodec
 from marlspec.data.errors import SpecError, show_id
 from marlspec.data.values import MISSING, describe
+from marlspec.envs.agents import Groups
 from marlspec.specs.leaves.interface import choices_of, takes_mask
 
 _WRAPPING = {"observation", "action_mask"}
@@ -236,9 +237,8 @@ class AgentTable:
         return self._codecs[identity]
 
     def _spaces_of(self, agent: Any) -> tuple[Any, Any]:
-        return _space(self._env, "observation_space", agent), _space(
-            self._env, "action_space", agent
-        )
+        env = self._env
+        return _space(env, "observation_space", agent), _space(env, "action_space", agent)
 
     def _shape_rewards(self, first_agents: Sequence[Any]) -> None:
         """An open slot goes by the first agent of its kind, or if the reset had none, of any."""
@@ -250,6 +250,16 @@ class AgentTable:
                 firsts.get(slot.codecs.kind, first_agents[0]) if self.has_open_slots else slot.name
             )
             slot.reward_shape = tuple(self._env.reward_space(agent).shape or (1,))
+
+
+def place_in_groups(slots: Sequence[Slot], groups: Groups) -> dict[str, list[Slot]]:
+    """Gives each slot its group and position, and returns the slots of each group."""
+    by_name = {slot.name: slot for slot in slots}
+    placed = {group: [by_name[name] for name in names] for group, names in groups.items()}
+    for group, own in placed.items():
+        for position, slot in enumerate(own):
+            slot.group, slot.position = group, position
+    return placed
 
 
 def no_agents(env: Any) -> SpecError:

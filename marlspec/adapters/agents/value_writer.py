@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from marlspec.adapters.agents.table import Slot
-from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, cast, to_array
+from marlspec.adapters.spaces.codec import neutral_part
+from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, cast
 from marlspec.data.buffer import blank
 from marlspec.data.errors import Code, Key
 from marlspec.data.shapes import concrete, fits
@@ -130,7 +131,8 @@ class ValueWriter:
                 array[row, ...].fill(None if value is MISSING else snapshot(value))
             else:
                 numbers = None if value is MISSING else self._read(target, value, slot)
-                array[row] = _stand_in(target.leaf) if numbers is None else numbers
+                # After a refusal a check goes on with a value that is no second fault.
+                array[row] = neutral_part(target.leaf) if numbers is None else numbers
 
     def _read(self, target: Target, value: Any, slot: Slot | None) -> np.ndarray | None:
         """The value in the leaf's shape and dtype, or `None` if it is refused."""
@@ -174,13 +176,6 @@ def wider_info(key: Key) -> str:
     """What to do about an entry, under `"info"`, that its column's dtype can't hold."""
     name = key[1] if len(key) == 2 else key[1:]
     return f"pass info={{{name!r}: spec}}, with a spec whose dtype does"
-
-
-def _stand_in(leaf: Leaf) -> np.ndarray:
-    """What a check goes on with after a refusal. It is in the spec, so it is no second fault."""
-    if leaf.is_dynamic:
-        return blank(leaf)  # type: ignore[no-any-return]
-    return to_array(leaf.project(leaf.zero()))
 
 
 def _finding(slot: Slot | None, key: Key, problem: str, code: Code, is_fault: bool) -> Finding:

@@ -42,9 +42,7 @@ class TupleTeam(GymnasiumTeam):
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         observations, info = self.raw_reset(seed, options)
         self.agents = list(self.possible_agents)
-        return _each(self.possible_agents, observations, "an observation"), self.infos_by_agent(
-            info
-        )
+        return _each(self.agents, observations, "an observation"), self.infos_by_agent(info)
 
     def step(self, actions: dict[str, Any]) -> tuple[Any, ...]:
         agents = self.possible_agents
@@ -52,10 +50,8 @@ class TupleTeam(GymnasiumTeam):
         observations, reward, *flags, info = self.raw_step(tuple(whole))
         terminated, truncated = (self._numbers(flag, "flag") for flag in flags)
         self.agents = [a for a in agents if not (terminated[a] or truncated[a])]
-        seen, rewards = (
-            _each(agents, observations, "an observation"),
-            self._numbers(reward, "reward"),
-        )
+        seen = _each(agents, observations, "an observation")
+        rewards = self._numbers(reward, "reward")
         if len(actions) < len(agents):
             involved = dict.fromkeys([*actions, *self.agents])
             seen, terminated, truncated = (

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from marlspec.adapters.agents.env import AdaptedEnv
 from marlspec.adapters.agents.table import AgentCodecs
@@ -25,8 +25,8 @@ _NEVER_OBSERVED = ("mask", "episode_reward")
 class BridgedAgent:
     """One position of one group, as PettingZoo sees it."""
 
-    def __init__(self, env: EnvBase, inner: EnvBase, group: str, position: int) -> None:
-        self.group, self.position, self.name = group, position, env.groups[group][position]
+    def __init__(self, env: EnvBase, inner: EnvBase, group: str, position: int, name: Any) -> None:
+        self.group, self.position, self.name = group, position, name
         seen, actions, rewards = (
             _member(spec, group, position)
             for spec in (env.observation_spec, env.full_action_spec, env.full_reward_spec)
@@ -73,7 +73,7 @@ class BridgedAgent:
             rewards = env.full_reward_spec.exclude(*env.groups)
         self._reward_key = self._the_reward(rewards)
 
-    def observe(self, own: Any, root: Any) -> Any:
+    def observe(self, own: TensorDictBase, root: TensorDictBase) -> Any:
         data = root if self._sees_root else own
         value = data.get(self._observation_key) if self._observation_key else data
         observation = self._observation.read(value, is_real=read_flag(own, "observed", True))
@@ -82,7 +82,7 @@ class BridgedAgent:
         mask = self._mask(own)
         return {"observation": observation, "action_mask": cast_mask(self._mask_space, mask)}
 
-    def info(self, own: Any) -> dict[Any, Any]:
+    def info(self, own: TensorDictBase) -> dict[Any, Any]:
         info: dict[Any, Any] = as_plain(self._rest, own)
         if self._info_spec is not None:
             given = as_plain(self._info_spec, own.get("info"))
@@ -93,7 +93,7 @@ class BridgedAgent:
             info["action_mask"] = mask
         return info
 
-    def reward(self, own: Any, root: Any) -> float:
+    def reward(self, own: TensorDictBase, root: TensorDictBase) -> float:
         data = own if self._has_own_reward else root
         return 0.0 if self._reward_key is None else float(data[self._reward_key])
 
@@ -108,7 +108,7 @@ class BridgedAgent:
             raise Finding(key, misfit.problem, agent, (self.position,)).error() from None
         return TensorDict({name[0]: value}, device=self.idle_action.device) if name else value
 
-    def _mask(self, own: Any) -> Any:
+    def _mask(self, own: TensorDictBase) -> Any:
         masks = as_plain(self._mask_spec, own.get("action_mask"))
         return space_mask(self.action.space, {"action": masks} if self._masks_one_entry else masks)
 
@@ -121,10 +121,6 @@ class BridgedAgent:
         return keys[0] if keys else None
 
 
-def agents_of(env: EnvBase, inner: EnvBase, group: str) -> list[BridgedAgent]:
-    return [BridgedAgent(env, inner, group, position) for position in range(len(env.groups[group]))]
-
-
 def _member(spec: Any, group: str, position: int) -> Any:
     team = spec.get(group)
     return CompositeSpec() if team is None or position >= len(team) else team[position]
@@ -135,7 +131,7 @@ def _codecs(env: EnvBase, group: str, position: int) -> AgentCodecs | None:
     return slots[position].codecs if position < len(slots) else None
 
 
-def read_flag(data: Any, name: str, default: bool = False) -> bool:
+def read_flag(data: TensorDictBase, name: str, default: bool = False) -> bool:
     flag = data.get(name, None)
     return default if flag is None else bool(flag.any())
 

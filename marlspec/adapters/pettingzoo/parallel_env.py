@@ -5,19 +5,18 @@ from typing import Any
 
 from gymnasium import Space
 from pettingzoo import ParallelEnv
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from marlspec.adapters.agents.env import AdaptedEnv
-from marlspec.adapters.pettingzoo.bridged_agent import BridgedAgent, agents_of, read_flag
+from marlspec.adapters.pettingzoo.bridged_agent import BridgedAgent, read_flag
 from marlspec.adapters.pettingzoo.converter import Converter, as_plain
 from marlspec.data.errors import SpecError, show_id, show_some
 from marlspec.data.overlay import merge
 from marlspec.data.values import MISSING, describe, lazy_stack
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
-from marlspec.envs.interface import finished, pin_specs, schema_of
+from marlspec.envs.interface import agent_names, finished, pin_specs, schema_of
 from marlspec.specs.interface import keys_of
-from marlspec.transforms.env import TransformedEnv
 
 
 def to_pettingzoo(env: EnvBase) -> ParallelEnv:
@@ -64,9 +63,7 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
     """What `to_pettingzoo` returns. An env with slots has no `possible_agents`."""
 
     def __init__(self, env: EnvBase) -> None:
-        self._env = inner = env
-        while isinstance(inner, TransformedEnv):
-            inner = inner.base_env
+        self._env, inner = env, env._innermost()
         adapter = inner if isinstance(inner, AdaptedEnv) else None
         raw = adapter and adapter.unwrapped
         self.metadata = {"name": type(inner).__name__, "render_modes": []}
@@ -78,12 +75,10 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._shared = env.observation_spec.exclude(*env.groups, "state")
         self._has_root_infos = adapter is not None and "info" in self._shared
         self._bridged = [
-            bridged for group in env.groups for bridged in agents_of(env, inner, group)
+            BridgedAgent(env, inner, group, position, name)
+            for group, names in agent_names(env).items()
+            for position, name in enumerate(names)
         ]
-        names = [bridged.name for bridged in self._bridged]
-        if len(set(names)) < len(names):
-            for bridged in self._bridged:
-                bridged.name = f"{bridged.group}_{bridged.name}"
         if adapter is not None:
             order = {slot.name: i for i, slot in enumerate(adapter._table.slots)}
             self._bridged.sort(key=lambda bridged: order.get(bridged.name, 0))
@@ -149,30 +144,27 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._running = False
         self._env.close()
 
-    def _lookup(self, agent: Any) -> "BridgedAgent":
+    def _lookup(self, agent: Any) -> BridgedAgent:
         if agent not in self._bridged_of:
             known = show_some(list(self._bridged_of), 20)
             raise KeyError(f"no agent {show_id(agent)}; the agents are: {known}")
         return self._bridged_of[agent]
 
-    def _in_slots(self) -> list[tuple[Any, "BridgedAgent"]]:
+    def _in_slots(self) -> list[tuple[Any, BridgedAgent]]:
         if not self._has_open_slots:
             return [(bridged.name, bridged) for bridged in self._bridged]
         occupants = self._env.occupants
         pairs = [(occupants[bridged.group][bridged.position], bridged) for bridged in self._bridged]
         return [(agent, bridged) for agent, bridged in pairs if agent is not None]
 
-    def _take(self, data: Any) -> dict[Any, Any]:
+    def _take(self, data: TensorDictBase) -> dict[Any, TensorDictBase]:
         """Updates `agents`. Returns the data of those who are in the env or have just left it."""
         members = {group: data[group].unbind(0) for group in self._env.groups if group in data}
         self._running = finished(self._env, data) is None
         before, told, self.agents = set(self.agents), {}, []
         for agent, bridged in self._in_slots():
-            own = (
-                members[bridged.group][bridged.position]
-                if bridged.group in members
-                else TensorDict()
-            )
+            team = members.get(bridged.group)
+            own = TensorDict() if team is None else team[bridged.position]
             done = read_flag(own, "done")
             present = not done and read_flag(own, "present", agent not in self._gone)
             if present or agent in before or (done and agent not in self._gone):
@@ -184,17 +176,17 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
         self._acting = [agent for agent in self.agents if read_flag(told[agent], "mask", True)]
         return told
 
-    def _observations(self, told: dict[Any, Any]) -> dict[Any, Any]:
+    def _observations(self, told: dict[Any, TensorDictBase]) -> dict[Any, Any]:
         return {a: self._bridged_of[a].observe(own, self._data) for a, own in told.items()}
 
-    def _infos(self, told: dict[Any, Any]) -> dict[Any, Any]:
+    def _infos(self, told: dict[Any, TensorDictBase]) -> dict[Any, Any]:
         shared = as_plain(self._shared, self._data)
         common = shared.pop("info") if self._has_root_infos else {}
         if self._turn_based:
             shared["active_agent"] = next(iter(self._acting), None)
         return common | {a: shared | self._bridged_of[a].info(own) for a, own in told.items()}
 
-    def _encoded(self, actions: Mapping[Any, Any]) -> Any:
+    def _encoded(self, actions: Mapping[Any, Any]) -> TensorDictBase:
         if not isinstance(actions, Mapping):
             raise TypeError(f"expected a dict of actions by agent, found {describe(actions)}")
         groups: dict[str, Any] = {name: [None] * len(ids) for name, ids in self._env.groups.items()}

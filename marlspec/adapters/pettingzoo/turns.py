@@ -130,11 +130,7 @@ class TurnDriver:
 
     def _catch_up(self, told: _Told, present: list[Any]) -> None:
         """Reads what `None` steps have changed. A wrapper may start the game again in the last."""
-        terminations, truncations, infos = (
-            self._env.terminations,
-            self._env.truncations,
-            self._env.infos,
-        )
+        env = self._env
         for agent in present:
             came_back = told.left.pop(agent, MISSING) is not MISSING
             if came_back:
@@ -142,9 +138,9 @@ class TurnDriver:
                 self._remarks.append(Remark(agent, ("done",), problem, Code.VALUE))
             if agent != told.mover:
                 told.observations.pop(agent, None)
-                told.terminations[agent] = terminations.get(agent)
-                told.truncations[agent] = truncations.get(agent)
-                told.infos[agent] = infos.get(agent)
+                told.terminations[agent] = env.terminations.get(agent)
+                told.truncations[agent] = env.truncations.get(agent)
+                told.infos[agent] = env.infos.get(agent)
 
     def _observe_others(self, told: _Told, present: list[Any]) -> None:
         # An env may give all observations in one array, and put a mask into the infos in `observe`.

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from marlspec.data import shapes
-from marlspec.data.arrays import NUMPY_DTYPES, as_numbers
+from marlspec.data.arrays import NUMPY_DTYPES, as_numbers, to_array
+from marlspec.data.buffer import blank
 from marlspec.data.errors import Code, Key, Violation
 from marlspec.data.shapes import Shape
 from marlspec.specs.base import TensorSpec
@@ -209,6 +210,13 @@ def is_nested(mask: Any) -> bool:
 def empty(leaf: Any, shape: Shape) -> np.ndarray:
     """An array in the leaf's dtype, for a shape with no elements."""
     return np.zeros(shape, NUMPY_DTYPES[leaf.dtype])
+
+
+def neutral_part(leaf: Leaf) -> Any:
+    """A part that says nothing, and is in the leaf: the value nearest 0, no items, or `None`."""
+    if leaf.dtype is None or leaf.is_dynamic:
+        return blank(leaf)
+    return to_array(leaf.project(leaf.zero()))
 
 
 def _mask_shape(leaf: Leaf) -> Shape | None:

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, empty, under
-from marlspec.data.arrays import as_numbers, to_array
+from marlspec.adapters.spaces.codec import Codec, Masks, Misfit, Sampler, neutral_part, under
+from marlspec.data.arrays import as_numbers
 from marlspec.data.errors import Code, show_some
 from marlspec.specs.composite import CompositeSpec
-from marlspec.specs.leaves.base import Leaf
 
 
 @dataclass(frozen=True)
@@ -187,7 +186,7 @@ class OneOfCodec(FieldsCodec):
 
     @cached_property
     def _unchosen(self) -> list[Any]:
-        return [_nearest_zero(leaf) for _, leaf in self.leaves[1:]]
+        return [neutral_part(leaf) for _, leaf in self.leaves[1:]]
 
 
 def items_of(value: Any, count: int) -> Sequence[Any]:
@@ -197,11 +196,3 @@ def items_of(value: Any, count: int) -> Sequence[Any]:
     if len(value) != count:
         raise Misfit((), f"expected a tuple of {count} items, found {len(value)}", Code.SHAPE)
     return tuple(value)
-
-
-def _nearest_zero(leaf: Leaf) -> Any:
-    if leaf.dtype is None:
-        return None
-    if leaf.is_dynamic:
-        return empty(leaf, tuple(max(size, 0) for size in leaf.shape))
-    return to_array(leaf.project(leaf.zero()))

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 
 from marlspec.adapters.spaces.from_space import numbered
 from marlspec.data.arrays import NUMPY_DTYPES, to_array
-from marlspec.data.errors import Key, SpecError, Violation, error_for
+from marlspec.data.errors import Key, SpecError, fault
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import take
@@ -165,4 +165,4 @@ def _item(spec: TensorSpec) -> TensorSpec:
 
 
 def _refusal(key: Key, problem: str) -> SpecError:
-    return error_for([Violation(key, (), f"no Gymnasium space fits: {problem}")])
+    return fault(key, f"no Gymnasium space fits: {problem}")

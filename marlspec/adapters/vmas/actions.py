@@ -39,19 +39,20 @@ class Actions:
         """Each agent's actions by its name, as `(envs, n)`. `latest` has the env's masks."""
         served = self._served
         found = served.values(now, served.actions)
-        actions: dict[Hashable, Tensor] = {}
+        by_name: dict[Hashable, Tensor] = {}
         for i in served.actions:
-            block, (key, leaf, _) = self._block(i, found.get(i)), served.columns[i]
-            is_usual = block.dtype is leaf.dtype and block.device == leaf.device
-            if not (is_usual and torch.equal(block.clamp(*self._limits[i]), block)):
-                block = block.to(leaf.device)
-                self._check_range(i, block, *self._limits[i])
-                block = block.to(leaf.dtype)
+            actions, (key, leaf, _) = self._column(i, found.get(i)), served.columns[i]
+            is_usual = actions.dtype is leaf.dtype and actions.device == leaf.device
+            if not (is_usual and torch.equal(actions.clamp(*self._limits[i]), actions)):
+                actions = actions.to(leaf.device)
+                self._check_range(i, actions, *self._limits[i])
+                actions = actions.to(leaf.dtype)
             if i in served.mask_of and (mask := served.get(latest, served.mask_of[i])) is not None:
-                self._check_mask(i, block, mask)
+                self._check_mask(i, actions, mask)
             names = (served.groups[key[0]][position] for position in served.kind_of[i].positions)
-            actions.update(zip(names, (block if block.ndim > 2 else block.unsqueeze(-1)).unbind()))
-        return actions
+            rows = actions if actions.ndim > 2 else actions.unsqueeze(-1)
+            by_name.update(zip(names, rows.unbind()))
+        return by_name
 
     def _narrow(self, edits: Edits) -> None:
         served = self._served
@@ -59,7 +60,7 @@ class Actions:
             served.values(served.form.split(end), served.actions) for end in edits.extreme_actions()
         ]
         for i, (least, most) in self._limits.items():
-            low, high = (self._block(i, end[i]).to(least) for end in ends)
+            low, high = (self._column(i, end[i]).to(least) for end in ends)
             wider = (low < least) | (high > most)
             if wider.any() and not self._clamps:
                 problem = (
@@ -69,22 +70,22 @@ class Actions:
                 raise finding(served, i, int(wider.nonzero()[0, 0]), problem, Code.VALUE).error()
             self._limits[i] = [low, high]
 
-    def _block(self, column: int, given: Values | None) -> Tensor:
+    def _column(self, column: int, given: Values | None) -> Tensor:
         """A column's values as one tensor of its shape."""
         _, leaf, members = self._served.columns[column]
-        block = None if given is None else stacked(given)
-        if block is not None and block.shape[1:] == leaf.shape and not block.is_complex():
-            return block
+        actions = None if given is None else stacked(given)
+        if actions is not None and actions.shape[1:] == leaf.shape and not actions.is_complex():
+            return actions
         each = [MISSING] * len(members) if given is None else members_of(given)
         for row, value in enumerate(each):
             if problem := action_problem(value, tuple(leaf.shape[:1]), tuple(leaf.shape[1:])):
                 raise finding(self._served, column, row, *problem).error()
         return torch.stack([value.to(leaf.device) for value in each])
 
-    def _check_range(self, column: int, block: Tensor, low: Tensor, high: Tensor) -> None:
+    def _check_range(self, column: int, actions: Tensor, low: Tensor, high: Tensor) -> None:
         dtype = self._served.columns[column].leaf.dtype
         assert dtype is not None
-        is_float, values = dtype.is_floating_point, block.detach()
+        is_float, values = dtype.is_floating_point, actions.detach()
         # A float is judged as VMAS will get it; an integer before a cast can change it.
         values = values.to(dtype) if is_float else values
         is_free = is_float and self._clamps
@@ -102,25 +103,27 @@ class Actions:
             raise self._refusal(column, values, at, expected, Code.VALUE, way_out)
         raise self._refusal(column, values, at, f"an integer in [{least}, {most}]", Code.VALUE)
 
-    def _check_mask(self, column: int, block: Tensor, mask: Tensor) -> None:
+    def _check_mask(self, column: int, actions: Tensor, mask: Tensor) -> None:
         """A choice with nothing legal isn't held to its mask."""
         table = choices_of(self._served.columns[column].leaf).table(mask, False)
-        allowed = table.gather(-1, block.reshape(*table.shape[:-1], 1)).squeeze(-1)
-        illegal = (~allowed & table.any(-1)).reshape(block.shape)
+        allowed = table.gather(-1, actions.reshape(*table.shape[:-1], 1)).squeeze(-1)
+        illegal = (~allowed & table.any(-1)).reshape(actions.shape)
         if illegal.any():
             at = tuple(illegal.nonzero()[0].tolist())
             expected = "an action that its action_mask allows"
-            raise self._refusal(column, block, at, expected, Code.MASK)
+            raise self._refusal(column, actions, at, expected, Code.MASK)
 
     def _refusal(
         self,
         column: int,
-        block: Tensor,
+        actions: Tensor,
         at: tuple[int, ...],
         expected: str,
         code: Code,
         way_out: str = "",
     ) -> SpecError:
         row, env, *inner = at
-        problem = f"expected {expected}, found {block[at].item()}{f' at {inner}' if inner else ''}"
+        problem = (
+            f"expected {expected}, found {actions[at].item()}{f' at {inner}' if inner else ''}"
+        )
         return finding(self._served, column, row, problem + way_out, code).error(f"env {env}, ")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from marlspec.adapters.agents.grouping import Rule
 from marlspec.adapters.vmas import specs
 from marlspec.adapters.vmas.actions import Actions
 from marlspec.adapters.vmas.results import Results, WorldStep
@@ -34,8 +35,8 @@ class VmasEnv(StepEnv):
     def __init__(
         self,
         raw: Any,
-        groups: Any,
-        kinds: Any,
+        groups: Rule,
+        kinds: Rule | None,
         info: Any,
         device: torch.device | None,
         render_mode: str,
@@ -50,10 +51,9 @@ class VmasEnv(StepEnv):
         if info is True:
             with Stream(0, raw.device).in_use():
                 (first_infos,) = raw.get_from_scenario(False, False, True, False)
-        grouped, self.kinds, roles = specs.lay_out(
+        self.groups, self.kinds, roles = specs.lay_out(
             slots, groups, kinds, info, first_infos, raw.num_envs
         )
-        self.groups = {group: [slot.name for slot in own] for group, own in grouped.items()}
         unbatched = CompositeSpec(roles, device=device)
         for role, spec in unbatched.expand(self.batch_size).items():
             self._specs.set(role, spec)
@@ -122,12 +122,11 @@ class VmasEnv(StepEnv):
         with self._stream.in_use():
             observations, rewards, terminated, truncated, infos = self.unwrapped.step(actions)
         ends = torch.stack([terminated.flatten(), truncated.flatten()]).bool()
-        if moving is None:
-            return self._result(WorldStep(observations, rewards, ends, infos), edits)
-        # The worlds of finished envs have moved too, which nobody sees before they start again.
-        ends = ends.where(moving.to(ends.device), before)
+        if moving is not None:
+            # The worlds of finished envs have moved too, which nobody sees before they restart.
+            ends = ends.where(moving.to(ends.device), before)
         result = self._result(WorldStep(observations, rewards, ends, infos), edits)
-        return where(moving, result, stepping.held(self))
+        return result if moving is None else where(moving, result, stepping.held(self))
 
     def _result(self, world: WorldStep, edits: Edits | None) -> Step:
         self._given, self._ends = self._results.step(world), world.ends

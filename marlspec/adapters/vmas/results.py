@@ -1,6 +1,6 @@
-"""What VMAS gives for each agent, as blocks."""
+"""What VMAS gives for each agent, as columns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from marlspec.adapters.agents.value_writer import wider_info
 from marlspec.adapters.vmas.specs import finding
 from marlspec.data.errors import Code, Key, show_dtype
 from marlspec.data.steps import Step
+from marlspec.data.teams import leaves_in
 from marlspec.data.values import MISSING, describe
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import Schema
@@ -113,18 +114,10 @@ class Results:
 
     def _refuse_other_infos(self, kept: set[Key], infos: Sequence[Any]) -> None:
         for slot, info in zip(self._slots, infos):
-            for key in _keys(info, ()):
-                if key not in kept:
+            for key, _ in leaves_in(info):
+                if key and key not in kept:
                     problem = (
                         "undeclared: the first reset gave no value of it for each env: "
                         "name the entries that you want, with info={key: spec}"
                     )
                     raise Finding((slot.group, "info", *key), problem, slot.name).error()
-
-
-def _keys(info: Any, above: Key) -> Iterator[Key]:
-    for name, value in info.items() if isinstance(info, Mapping) else ():
-        if isinstance(value, Mapping):
-            yield from _keys(value, (*above, name))
-        else:
-            yield (*above, name)

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import torch
 from gymnasium import spaces
 from torch import Tensor
 
 from marlspec.adapters.agents import grouping, infos
 from marlspec.adapters.agents.specs import agent_spec, env_specs
-from marlspec.adapters.agents.table import AgentCodecs, Slot
+from marlspec.adapters.agents.table import AgentCodecs, Slot, place_in_groups
+from marlspec.data.arrays import to_array
 from marlspec.data.errors import Code, SpecError
 from marlspec.envs.findings import Finding
 from marlspec.envs.schema import ROLES, Schema
@@ -30,8 +30,8 @@ def slots_of(raw: Any) -> list[Slot]:
 
 def lay_out(
     slots: list[Slot], groups: Any, kinds: Any, info: Any, first_infos: Sequence[Any], num_envs: int
-) -> tuple[dict[str, list[Slot]], grouping.Listing | None, dict[str, Any]]:
-    """The slots of each group, the named kinds, and the entries of each role's spec for one env."""
+) -> tuple[grouping.Listing, grouping.Listing | None, dict[str, Any]]:
+    """The groups, the named kinds, and the entries of each role's spec for one env."""
     names = [slot.name for slot in slots]
     first = {name: _first_env(given, num_envs) for name, given in zip(names, first_infos)}
     masked = any(slot.codecs.sees_mask for slot in slots)
@@ -41,13 +41,9 @@ def lay_out(
         own = own.exclude(infos.OTHER) if info is True else own
         own = own if own is not None and keys_of(own) else None
         specs[slot.name] = agent_spec(slot.codecs, own, masked, False)
-    by_name = dict(zip(names, slots))
     listed, named = grouping.sort_agents(groups, kinds, specs)
-    grouped = {group: [by_name[i] for i in ids] for group, ids in listed.items()}
-    for group, members in grouped.items():
-        for position, slot in enumerate(members):
-            slot.group, slot.position = group, position
-    return grouped, named, {role: {} for role in ROLES} | env_specs(grouped, specs)
+    roles = env_specs(place_in_groups(slots, listed), specs)
+    return listed, named, {role: {} for role in ROLES} | roles
 
 
 def finding(schema: Schema, column: int, row: int, problem: str, code: Code) -> Finding:
@@ -72,5 +68,5 @@ def _first_env(info: Any, num_envs: int) -> Any:
     if isinstance(info, Mapping):
         return {name: _first_env(inner, num_envs) for name, inner in info.items()}
     if isinstance(info, Tensor) and info.shape[:1] == (num_envs,):
-        return (info[0].float() if info.dtype is torch.bfloat16 else info[0]).numpy(force=True)
+        return to_array(info[0])
     return None
