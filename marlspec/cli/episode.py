@@ -11,9 +11,8 @@ from rich.progress import MofNCompleteColumn, Progress
 from torch import Tensor
 
 from marlspec import storage
-from marlspec.cli.output import cause_of, count, say
+from marlspec.cli.output import SHARED, Earner, cause_of, count, return_cells, right, say, table
 from marlspec.cli.specs import one_env
-from marlspec.cli.tables import SHARED, Earner, return_cells, right, table
 from marlspec.data.arrays import to_array
 from marlspec.data.errors import Key
 from marlspec.data.recording import Recording
@@ -126,12 +125,12 @@ class Episode:
         schema = schema_of(self._env)
         for i, values in schema.values(after, schema.playing("reward")).items():
             key, kind = schema.columns[i].key, schema.kind_of[i]
-            absent = kind.absent(before, after)
+            alive = kind.alive(before, after)
             for row, value in enumerate(members_of(values)):
                 if not isinstance(value, Tensor):
                     continue
-                if absent is not None:
-                    value = value.masked_fill(widened(absent[row], value), 0)
+                if alive is not None:
+                    value = value.masked_fill(widened(~alive[row], value), 0)
                 if kind.group and kind.positions:
                     yield kind.group, kind.positions[row], key[1:], value
                 else:

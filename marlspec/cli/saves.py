@@ -11,8 +11,7 @@ from rich.console import Console
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from marlspec.cli.output import count, say
-from marlspec.cli.tables import SHARED, Earner, key_name, return_cells, right, table
+from marlspec.cli.output import SHARED, Earner, count, key_name, return_cells, right, say, table
 from marlspec.data.arrays import to_array
 from marlspec.data.errors import Key, show_dtype
 from marlspec.data.group_stack import GroupStack

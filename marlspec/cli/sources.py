@@ -108,7 +108,7 @@ def _may_be_a_module(name: str) -> bool:
 def _factory(name: str) -> Callable[..., Any] | None:
     """What `module:factory` names. Any other name is left to the adapter, to find or refuse."""
     module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), attribute)):
+    if not (_may_be_a_module(module) and attribute.isidentifier()):
         return None
     try:
         factory = getattr(import_module(module), attribute, None)

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
-from marlspec.cli.output import cause_of, count, printable, say
-from marlspec.cli.tables import key_name, right, table
+from marlspec.cli.output import cause_of, count, key_name, printable, right, say, table
 from marlspec.data.arrays import to_array
 from marlspec.data.errors import Key, show_dtype, show_some
 from marlspec.data.kinds import kinds_of
@@ -16,9 +15,10 @@ from marlspec.data.steps import Step
 from marlspec.data.teams import members_of
 from marlspec.envs.agents import KindNames, require_alike
 from marlspec.envs.base import EnvBase
+from marlspec.envs.flags import FLAGS
 from marlspec.envs.interface import schema_of
 from marlspec.envs.loop import Loop, Plan
-from marlspec.envs.schema import Schema
+from marlspec.envs.schema import ROLES, Schema
 from marlspec.specs.base import TensorSpec
 from marlspec.specs.composite import CompositeSpec
 from marlspec.specs.interface import (
@@ -39,14 +39,10 @@ from marlspec.specs.stack import LazyStackedTensorSpec
 from marlspec.storage import limits
 
 # The adapters give these to every agent alike, so they get one line and not a row per kind.
-_COMMON = ("reward", "mask", "present", "observed", "occupant", "done", "terminated", "truncated")
-_FLAGS = _COMMON[-3:]
+_COMMON = ("reward", "mask", "present", "observed", "occupant", *FLAGS)
 _ROLES = [
-    (f"{side}_spec", f"full_{role}_spec")
-    for side, role in zip(
-        ("output", "input", "input", "output", "output"),
-        ("observation", "state", "action", "reward", "done"),
-    )
+    ("input_spec" if role in ("state", "action") else "output_spec", f"full_{role}_spec")
+    for role in ROLES
 ]
 _ENTRY_COLUMNS = ("key", "shape", "dtype", "values")
 _AGENTS_SHOWN = 4
@@ -102,7 +98,7 @@ def show_specs(
         _show_kinds(console, own, agents, common)
     if common:
         say(console, f"Every agent also has: {', '.join(common)}")
-    hidden = [(name,) for name in _FLAGS if is_an_envs(spec)]
+    hidden = [(name,) for name in FLAGS if is_an_envs(spec)]
     if rows := dict.fromkeys(_cells(key, leaf) for key, leaf in outside if key not in hidden):
         listing = table(*_ENTRY_COLUMNS)
         for row in rows:

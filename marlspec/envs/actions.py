@@ -105,17 +105,17 @@ class _ActionColumn:
         if isinstance(given, Ragged) and self._are_lists_of_all(given):
             self._read_lists(given)
             return
-        block = None if self._is_variable or given is None else stacked(given)
-        if is_plain(block) and block.ndim > self._axis:
-            values = to_array(block).swapaxes(0, self._axis)
+        column = None if self._is_variable or given is None else stacked(given)
+        if is_plain(column) and column.ndim > self._axis:
+            values = to_array(column).swapaxes(0, self._axis)
             if values.shape == self._target.shape and values.dtype.kind != "c":
-                self._target[...] = self._checked(values, ..., self._locate_in_block)
+                self._target[...] = self._checked(values, ..., self._locate_in_column)
                 return
         each = [MISSING] * len(self.positions) if given is None else members_of(given)
         for index in map(tuple, np.argwhere(self._acting).tolist()):
             self._read_one(each[index[-1]], index[:-1], index)
 
-    def _locate_in_block(self, position: Index) -> tuple[Index, Index]:
+    def _locate_in_column(self, position: Index) -> tuple[Index, Index]:
         return position[: self._axis + 1], position[self._axis + 1 :]
 
     def _are_lists_of_all(self, lists: Ragged) -> bool:

@@ -63,13 +63,13 @@ def lost_rewards(env: "EnvBase", before: Step, after: Step) -> Iterator[Finding]
         if not kind.group or kind.env_dim is not None or rewards is None:
             continue
         try:
-            absent = kind.absent(before, after)
+            alive = kind.alive(before, after)
             paid = rewards.reshape(*kind.rows, -1).ne(0).any(-1)
         except RuntimeError:  # A wrong shape is a fault of its own.
             continue
-        if absent is None:
+        if alive is None:
             continue
-        for row, *where in (paid & absent).nonzero().tolist():
+        for row, *where in (paid & ~alive).nonzero().tolist():
             problem = (
                 f"expected 0 for an agent who isn't present, found {rewards[row, *where].tolist()}"
                 ": keep the agent present until it is paid"

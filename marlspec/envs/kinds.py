@@ -112,11 +112,6 @@ class Kind:
         done = self.flag(step, "done")
         return None if done is None else done.logical_not()
 
-    def absent(self, before: Step, after: Step) -> Tensor | None:
-        """Who is present on neither side of a step, so that its reward is in no life."""
-        was_there, is_there = self.present(before), self.present(after)
-        return None if was_there is None or is_there is None else ~was_there.logical_or(is_there)
-
     def acting(self, step: Step) -> Tensor | None:
         """Who is to move: without `"mask"`, whoever is present. `None` stands for everyone."""
         mask = self.flag(step, "mask")

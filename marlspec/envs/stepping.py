@@ -137,19 +137,15 @@ def _called(env: Any, method: str, now: Step | None) -> Step:
 
 
 def result_of(env: "EnvBase", method: str, given: TensorDictBase | None) -> Step:
-    """What a user's `_reset` or `_step` makes of a tensordict."""
-    result = completed(env, env._inside(getattr(env, method), given), method)
+    """A copy of what a user's `_reset` or `_step` makes of a tensordict, with all done flags."""
+    data = env._inside(getattr(env, method), given)
+    if isinstance(data, dict):
+        data = TensorDict(data, env.batch_size, env.device)
+    if not is_node(data):
+        raise TypeError(f"expected {method} to return a tensordict, found {describe(data)}")
+    schema = env._schema
+    result = schema.with_all_flags(schema.form.split(data))
     # Only here is a reward the env's own: a transform may put anything in an absent agent's place.
     if env._findings is not None and method == "_step" and env._latest_data is not None:
         env._findings += lost_rewards(env, env._latest_data, result)
     return result.without(frozenset({NEXT}))
-
-
-def completed(env: "EnvBase", result: Any, method: str) -> Step:
-    """A copy of what user code returned as a result, with all done flags."""
-    if isinstance(result, dict):
-        result = TensorDict(result, env.batch_size, env.device)
-    if not is_node(result):
-        raise TypeError(f"expected {method} to return a tensordict, found {describe(result)}")
-    schema = env._schema
-    return schema.with_all_flags(schema.form.split(result))
