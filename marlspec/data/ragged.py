@@ -230,7 +230,7 @@ def _refuse(operation: str) -> NoReturn:
     raise RuntimeError(
         f"a Ragged is read-only, and doesn't support {operation}: work on its values() or on "
         "padded(), and make a new one with with_values(). For a storage that writes in place, "
-        "give the env fixed shapes with PadSequences"
+        "pad observations with PadSequences, and store other lists as padded() gives them"
     )
 
 

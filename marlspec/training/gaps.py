@@ -73,7 +73,9 @@ def require_consecutive(
         differs = started != ended
         count = np.count_nonzero(differs)
         if count and count > np.count_nonzero(differs[~linked]):
-            _raise_for_gap(rollout, timeline, envs, source, differs, ended, linked)
+            _raise_for_gap(rollout, timeline, envs, source, started, ended, linked)
+        if source == (("step_count",), None) and rollout.names[-1] == "time":
+            break  # That settles it, whatever a policy has done to the observations.
     return last
 
 
@@ -82,7 +84,7 @@ def _raise_for_gap(
     timeline: Timeline,
     envs: tuple[slice, ...],
     source: Source,
-    differs: np.ndarray,
+    started: np.ndarray,
     ended: np.ndarray,
     linked: np.ndarray,
 ) -> None:
@@ -91,7 +93,7 @@ def _raise_for_gap(
     first = rollout.batch_size[-1] - linked.shape[-1]
     if agent is not None:
         linked = linked & to_array(timeline.moves)[envs][..., first:, agent]
-    gaps = linked & (differs & ~np.isnan(ended)).any(-1)
+    gaps = linked & ((started != ended) & ~np.isnan(ended)).any(-1)
     if not gaps.any():
         return
     advice = "pass consecutive steps as (*envs, time), not flattened, shuffled or joined"
@@ -100,10 +102,10 @@ def _raise_for_gap(
         follows = linked & ~gaps & np.nan_to_num(ended).any(-1)
         if rollout.names[-1] != "time":
             advice += ". If the policy rewrites this entry, name the last dim 'time'"
-        elif follows.sum() < gaps.sum():
+        elif follows.sum() >= gaps.sum():
+            advice += ". If you change this entry, write to another key, or add a StepCounter"
+        elif not _are_reordered(started[gaps], ended):
             return  # The policy has rewritten them.
-        else:
-            advice += ". If the policy changes this entry, have it write to another key"
     *places, time = np.argwhere(gaps)[0].tolist()
     env = ", ".join(str(place * chosen.step) for place, chosen in zip(places, envs))
     whose = "" if agent is None else f" of agent {agent}"
@@ -112,6 +114,16 @@ def _raise_for_gap(
         f"key {show_key(key)}{whose}: expected steps that follow each other, found that {step} "
         f"doesn't start with what the step before has under 'next': {advice}"
     )
+
+
+def _are_reordered(started: np.ndarray, ended: np.ndarray) -> bool:
+    """Whether most steps start with what another ends with, which a rewrite wouldn't give.
+
+    Observations that recur anyway, as those of a few states do, tell nothing.
+    """
+    starts = {row.tobytes() for row in started}
+    ends = {row.tobytes() for row in ended.reshape(-1, ended.shape[-1])}
+    return len(starts) > max(0.9 * len(started), 3) and 2 * len(starts & ends) > len(starts)
 
 
 def _samples(

@@ -138,6 +138,20 @@ def test_a_policy_may_rewrite_observations(rewrite):
     assert_taken(data.set(SEEN, rewrite(data[SEEN])))
 
 
+@pytest.mark.parametrize("order", [torch.arange(7, -1, -1), torch.tensor([3, 7, 1, 5, 0, 2, 6, 4])])
+def test_steps_in_another_order_are_no_rewrite(order):
+    data = run(particles(), steps=8)[:, order]
+    assert data.names[-1] == "time"
+    assert_refused(data)
+
+
+def test_a_step_count_settles_it_for_a_policy_that_clamps():
+    data = run(particles(), ms.StepCounter())
+    data[SEEN][:, 2].clamp_(-0.01, 0.01)
+    assert_taken(data)
+    assert_refused(data.exclude("step_count", ("next", "step_count")), "add a StepCounter")
+
+
 def test_nan_is_no_gap_and_hides_none():
     data = run(particles())
     data[SEEN][..., 0] = data["next"][SEEN][..., 0] = torch.nan
