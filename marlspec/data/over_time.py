@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase, is_non_tensor
 from torch import Tensor
 
-from marlspec.data.errors import Code, Place, SpecError, show_dtype
+from marlspec.data.errors import Code, Place, SpecError
 from marlspec.data.group_stack import GroupStack
 from marlspec.data.ragged import Dims, Ragged, dims_of, stack_lists
 from marlspec.data.shapes import spliced
@@ -19,6 +19,7 @@ from marlspec.data.values import (
     is_lazy,
     is_node,
     named,
+    show_form,
     table_of,
     tensordict_like,
     tensordict_of,
@@ -114,7 +115,7 @@ class Stacker:
         sizes = zip(*(value.shape[ndim:] for value in steps))
         return tuple(dim for dim, own in enumerate(sizes) if len(set(own)) > 1)
 
-    def _dense(self, steps: Sequence[Any], at: Place) -> TensorDict:
+    def _dense(self, steps: Sequence[TensorDictBase], at: Place) -> TensorDict:
         first, dim = steps[0], self.dim
         # The batch dims of a list of composites differ as the list's length does.
         sizes = list(zip(*(step.batch_size for step in steps)))
@@ -127,7 +128,7 @@ class Stacker:
         shape = spliced(first.batch_size[:ndim], dim, dim, (len(steps),))
         return tensordict_of(entries, shape, first.device, names)
 
-    def _groups(self, steps: Sequence[Any], at: Place) -> Any:
+    def _groups(self, steps: Sequence[Any], at: Place) -> GroupStack:
         lazy = next(step for step in steps if is_lazy(step))
         axis, count = lazy.stack_dim, lazy.batch_size[lazy.stack_dim]
         new_axis = axis + (axis >= self.dim)
@@ -162,7 +163,4 @@ def _form(tensor: Tensor, ndim: int, dims: Dims) -> tuple[Any, ...]:
 
 
 def _in_words(value: Any) -> str:
-    if not isinstance(value, Tensor):
-        return describe(value)
-    device = "" if value.device.type == "cpu" else f" on {value.device}"
-    return f"shape {tuple(whole_shape(value))} and dtype {show_dtype(value.dtype)}{device}"
+    return show_form(value) if isinstance(value, Tensor) else describe(value)

@@ -1,16 +1,15 @@
 """Combining tensordicts entry by entry, whether their groups are dense or lazy."""
 
-from collections.abc import Iterable
 from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from marlspec.data.errors import Key
 from marlspec.data.group import Entries, Group
 from marlspec.data.group_stack import GroupStack
+from marlspec.data.steps import Keys
 from marlspec.data.teams import with_agent_dim
 from marlspec.data.values import is_lazy, is_node, lazy_stack, table_of, tensordict_of
 
@@ -18,7 +17,9 @@ KeyTree = dict[str, Any]
 """A set of keys as nested dicts, with `True` at the leaves."""
 
 
-def overlay(old: Any, new: Any, not_old: frozenset[Key], not_new: frozenset[Key]) -> Any:
+def overlay(
+    old: TensorDictBase, new: TensorDictBase, not_old: Keys, not_new: Keys
+) -> TensorDictBase:
     """New tensordicts with the leaves of `new` over those of `old`, each less some keys.
 
     A node that held nothing but such keys is left out too.
@@ -26,13 +27,13 @@ def overlay(old: Any, new: Any, not_old: frozenset[Key], not_new: frozenset[Key]
     return _overlay(old, new, _key_tree(not_old), _key_tree(not_new))
 
 
-def without(data: Any, keys: frozenset[Key]) -> Any:
+def without(data: TensorDictBase, keys: Keys) -> TensorDictBase:
     """`overlay` with nothing new."""
     return _overlay(data, None, _key_tree(keys), {})
 
 
 @lru_cache(maxsize=256)
-def _key_tree(keys: Iterable[Key]) -> KeyTree:
+def _key_tree(keys: Keys) -> KeyTree:
     tree: KeyTree = {}
     for *path, name in keys:
         node = tree
@@ -45,7 +46,7 @@ def _key_tree(keys: Iterable[Key]) -> KeyTree:
     return tree
 
 
-def _overlay(old: Any, new: Any, not_old: KeyTree, not_new: KeyTree) -> Any:
+def _overlay(old: Any, new: Any, not_old: KeyTree, not_new: KeyTree) -> TensorDictBase:
     """Either may be `None`."""
     first = new if old is None else old
     last = old if new is None else new
@@ -93,13 +94,13 @@ def _without(entries: Entries, keys: KeyTree) -> Entries:
     return entries
 
 
-def _is_empty(node: Any) -> bool:
+def _is_empty(node: TensorDictBase) -> bool:
     if type(node) is GroupStack:
         return not any(map(table_of, node.group.tensordicts))
     return type(node) is TensorDict and not table_of(node)
 
 
-def merge(target: Any, source: Any) -> Any:
+def merge(target: TensorDictBase, source: TensorDictBase) -> TensorDictBase:
     """Writes `source` into `target`, and adopts the nested tensordicts that `target` lacks.
 
     Returns `target`, or a lazy form of it if it is dense and `source` is lazy.
@@ -114,8 +115,9 @@ def merge(target: Any, source: Any) -> Any:
         else:
             target.update(source)
         return target
-    for name, value in list(source.items()):
-        old = target.get(name, None) if type(value) is not Tensor and is_node(value) else None
+    entries: list[tuple[Any, Any]] = list(source.items())
+    for name, value in entries:
+        old: Any = target.get(name, None) if type(value) is not Tensor and is_node(value) else None
         if is_node(old):
             value = merge(old, value)
         if value is not old:
@@ -123,6 +125,6 @@ def merge(target: Any, source: Any) -> Any:
     return target
 
 
-def filled_in(data: Any, defaults: Any) -> Any:
+def filled_in(data: TensorDictBase, defaults: TensorDictBase) -> TensorDictBase:
     """`data` with the entries of `defaults` that it lacks. It may be changed, and so may they."""
     return merge(data, merge(defaults, data.copy()))

@@ -125,13 +125,12 @@ class _Half:
     def _start(self, step: Step) -> None:
         self._first, self.keys = step.columns, frozenset(step.keys())
         for address, column in step.columns.items():
-            is_large = type(column) is Tensor and column.nbytes >= _LARGE
-            if is_large and self._length is not None and not column.requires_grad:  # type: ignore[union-attr]
-                self._whole[address] = _room_for(column, self._axis(address), self._length)  # type: ignore[arg-type]
-                continue
-            self._pending[address] = []
-            if isinstance(column, Tensor):
-                self._chunks[address] = []
+            if not isinstance(column, Tensor):
+                self._pending[address] = []
+            elif self._length is not None and _goes_straight(column):
+                self._whole[address] = _room_for(column, self._axis(address), self._length)
+            else:
+                self._pending[address], self._chunks[address] = [], []
 
     def _compact(self) -> None:
         for address, chunks in self._chunks.items():
@@ -198,6 +197,10 @@ def _stacked(parts: list[Tensor], axis: int) -> Tensor:
         shape = spliced(first.shape, axis, axis, (len(parts),))
         return first.unsqueeze(axis).expand(shape).clone(memory_format=torch.contiguous_format)
     return torch.stack(parts, axis)
+
+
+def _goes_straight(column: Tensor) -> bool:
+    return type(column) is Tensor and column.nbytes >= _LARGE and not column.requires_grad
 
 
 def _room_for(column: Tensor, axis: int, length: int) -> Tensor:

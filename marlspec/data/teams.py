@@ -89,7 +89,7 @@ def entries_of(value: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def _of_all(stack: Any, name: str, found: list[Any]) -> Any:
+def _of_all(stack: TensorDictBase, name: str, found: list[Any]) -> Any:
     if type(stack) is GroupStack and name in table_of(stack.group.shared):
         return stack.get(name)
     if all(map(is_node, found)) or all(map(is_non_tensor, found)):

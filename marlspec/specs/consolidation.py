@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from tensordict import TensorDictBase
+
 from marlspec.data import shapes
 from marlspec.data.errors import Key, SpecError, show_dtype, show_key
 from marlspec.data.layout import Found
@@ -77,9 +79,7 @@ def consolidate_spec(
         return consolidate_spec(inner, recurse_through_entries, recurse_through_stack)
 
     if isinstance(spec, CompositeSpec):
-        return map_parts(
-            spec, lambda entry: entry if not is_composite(entry) else consolidated(entry)
-        )
+        return map_parts(spec, lambda entry: consolidated(entry) if is_composite(entry) else entry)
     if not isinstance(spec, TensorSpec):
         raise TypeError(f"expected a spec, found {type(spec).__name__}")
     if not isinstance(spec, LazyStackedCompositeSpec):
@@ -108,10 +108,10 @@ def consolidate_data(data: Any, spec: TensorSpec) -> Any:
         result = lazy_stack([consolidate_data(td, spec) for td in data.tensordicts], data.stack_dim)
         result.names = data.names
         return result
-    return fill_placeholders(data.copy(), consolidate_spec(spec), lead)
+    return _with_placeholders(data.copy(), consolidate_spec(spec), lead)
 
 
-def fill_placeholders(data: Any, spec: TensorSpec, lead: Shape) -> Any:
+def _with_placeholders(data: TensorDictBase, spec: TensorSpec, lead: Shape) -> TensorDictBase:
     """Adds to `data`, in place, what the placeholders of a consolidated spec stand for."""
     layout = layout_of(spec)
     found = layout.split(data, lead)

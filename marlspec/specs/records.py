@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 
 from marlspec.data import shapes
 from marlspec.data.errors import Code, Place
@@ -181,7 +181,7 @@ def uneven_form(spec: "CompositeSpec") -> TensorSpec | None:
     return None
 
 
-def _form_for(spec: "CompositeSpec", lazy: Any, at: Place) -> Any:
+def _form_for(spec: "CompositeSpec", lazy: TensorDictBase, at: Place) -> TensorSpec:
     """The composite as a stack, to meet data that is lazy along one of its dims."""
     dim = lazy.stack_dim - len(at.lead)
     if dim >= spec.ndim:
@@ -189,10 +189,11 @@ def _form_for(spec: "CompositeSpec", lazy: Any, at: Place) -> Any:
         raise at.error(0, f"expected batch size {expected}, found {found}")
     if spec._shape[dim] == -1:
         spec = spec._expand(dim + 1, (*spec._shape[:dim], lazy.batch_size[lazy.stack_dim]))
-    return spec._as_stack(dim)
+    stack: TensorSpec = spec._as_stack(dim)
+    return stack
 
 
-def _inside(at: Place, lazy: Any) -> Place:
+def _inside(at: Place, lazy: TensorDictBase) -> Place:
     """The place of the members of data that is lazy along a leading dim."""
     rest = shapes.spliced(at.lead, lazy.stack_dim, lazy.stack_dim + 1)
     return Place(at.key, rest, [at.members[0]] * len(lazy.tensordicts))

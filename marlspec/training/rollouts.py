@@ -156,7 +156,7 @@ def _is_paid_for_actions(rollout: TensorDictBase, name: str) -> bool:
     return (name, "action") in keys and ("next", name, "reward") in keys
 
 
-def is_in_one_form(node: Any, ndim: int) -> bool:
+def is_in_one_form(node: object, ndim: int) -> bool:
     """Whether it is an ordinary tensordict, or a lazy group with its agents behind `ndim` dims."""
     return type(node) is TensorDict or (type(node) is GroupStack and node.stack_dim == ndim)
 
