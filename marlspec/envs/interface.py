@@ -44,3 +44,8 @@ def has_rules_for_actions(env: EnvBase) -> bool:
 def pin_specs(env: EnvBase) -> None:
     """Says that a wrapper has copied the specs, so a later seed must not change them."""
     env._pin_specs()
+
+
+def innermost(env: EnvBase) -> EnvBase:
+    """The env under all transforms."""
+    return env._innermost()

@@ -15,7 +15,7 @@ from marlspec.data.overlay import merge
 from marlspec.data.values import MISSING, describe, lazy_stack
 from marlspec.envs.base import EnvBase
 from marlspec.envs.findings import Finding
-from marlspec.envs.interface import agent_names, finished, pin_specs, schema_of
+from marlspec.envs.interface import agent_names, finished, innermost, pin_specs, schema_of
 from marlspec.specs.interface import keys_of
 
 
@@ -63,7 +63,7 @@ class MarlspecParallelEnv(ParallelEnv):  # type: ignore[misc]
     """What `to_pettingzoo` returns. An env with slots has no `possible_agents`."""
 
     def __init__(self, env: EnvBase) -> None:
-        self._env, inner = env, env._innermost()
+        self._env, inner = env, innermost(env)
         adapter = inner if isinstance(inner, AdaptedEnv) else None
         raw = adapter and adapter.unwrapped
         self.metadata = {"name": type(inner).__name__, "render_modes": []}
