@@ -4,7 +4,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt
 BENCH ?= benchmarks
 PUFFERLIB := .venv/pufferlib
-SEEDS := 0 1 2
+SEEDS ?= 0
 SIDE_BY_SIDE := -n auto --maxprocesses 8 --dist loadgroup
 CORE_TESTS := tests/*/ --ignore tests/vector/test_ray.py
 

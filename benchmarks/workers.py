@@ -4,11 +4,10 @@ Run it on an idle machine, as it times by the wall clock. Its Ray listens on loo
 """
 
 import os
-import pickle
 import random
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, ClassVar
@@ -22,13 +21,8 @@ from rich.table import Table
 
 import marlspec as ms
 from benchmarks import collection
-from benchmarks.collection import STEPS, Collector, Maker, adapted
-from benchmarks.timing import alternate, show_seconds
-from marlspec.data.recording import stacked_steps
-from marlspec.envs.interface import schema_of
-from marlspec.vector.collecting import joined
-from marlspec.vector.pickling import pickled, unpickled
-from marlspec.vector.serialization import SentStep
+from benchmarks.collection import Collector, Maker, adapted
+from benchmarks.timing import alternate
 
 ENVS, WORKERS, ROUNDS = 32, 2, 5
 PUFFER_SPINS = 0.6
@@ -111,30 +105,6 @@ def prefetch_gain() -> float:
         return _gain(partial(train, waiting, update), partial(train, ahead, update))
 
 
-def costs() -> Iterator[tuple[str, float]]:
-    """The seconds of each part of one worker's batch of speaker-listener."""
-    with ms.SerialEnv(ENVS // WORKERS, partial(adapted, collection.SPEAKER)) as env:
-        policy, collect = collection.team_policy(env), collection.ours(env)
-        form = schema_of(env).form.with_batch_size((ENVS // WORKERS, STEPS))
-        batch: Any = collect()
-        step = form.split(batch.exclude("next"))._replace(next=form.split(batch["next"]))
-        reply = pickle.dumps(SentStep.of(step), pickle.HIGHEST_PROTOCOL)
-        parcel = pickled(policy, [env], "the policy")
-
-        def join() -> object:
-            return stacked_steps([joined([pickle.loads(reply)], form)], True)
-
-        parts: dict[str, Callable[[], object]] = {
-            "a worker collects": collect,
-            f"the learner packs the policy, once for all ({len(parcel) / 1e3:.0f} kB)": partial(
-                pickled, policy, [env], "the policy"
-            ),
-            "a worker unpacks it": partial(unpickled, parcel, [env]),
-            f"the learner reads and joins a worker's batch ({len(reply) / 1e3:.0f} kB)": join,
-        }
-        yield from zip(parts, alternate(*parts.values(), rounds=ROUNDS))
-
-
 def episodes_cost() -> float:
     """The time of `episodes` over that of as many steps through `batches`."""
     with ms.SerialEnv(16, partial(adapted, collection.SPEAKER)) as env, torch.no_grad():
@@ -154,10 +124,6 @@ def main() -> None:
     table = Table(f"{ENVS} envs on {WORKERS} workers", *CASES, caption="times as fast as SerialEnv")
     for way in columns[0]:
         table.add_row(way, *(f"{column[way]:.2f}" for column in columns))
-    console.print(table)
-    table = Table(f"a batch of {ENVS // WORKERS} envs and {STEPS} steps", "time")
-    for part, seconds in costs():
-        table.add_row(part, show_seconds(seconds))
     console.print(table)
     table = Table("one worker, and an update as long as a batch", "times as fast as without")
     table.add_row("prefetch", f"{prefetch_gain():.2f}")

@@ -452,7 +452,8 @@ class EnvBase(ABC):
         With `in_workers` the workers collect while you learn; otherwise the same data is collected
         early. `state_dict` and `call` wait for that batch, and keep it. `set_seed`, `reset`,
         `step`, `load_state_dict` and a new `batches` discard it, and the next batch then starts
-        with a reset. `close` doesn't wait.
+        with a reset; after `reset` or `step` it first raises, as without `prefetch`. `close`
+        doesn't wait.
 
         After an error you may ask for another batch. If any env had moved, it starts with a reset.
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tensordict import TensorDictBase
 
-from marlspec.envs.loop import Loop
+from marlspec.envs.loop import MOVED, Loop
 
 if TYPE_CHECKING:
     from marlspec.envs.base import EnvBase
@@ -28,6 +28,8 @@ class Batches(Iterator[TensorDictBase]):
         self._outcome: TensorDictBase | Exception | None = None
         """That of the batch that was started last, until it is handed over."""
         self._marks: tuple[object, object] = None, None
+        self._has_ended_all = False
+        """Whether the batch that was handed over last left no episode running."""
 
     def __next__(self) -> TensorDictBase:
         with self._base._one_thread:
@@ -35,15 +37,21 @@ class Batches(Iterator[TensorDictBase]):
             if self._outcome is not None and self._is_discarded():
                 self._outcome = None
                 self._forget_episodes()
+                if self._base._latest_data is not self._marks[1] and not self._has_ended_all:
+                    raise RuntimeError(MOVED)
             if self._outcome is None:
                 self._begin()
                 self._base._wait_for_batch()
             outcome, self._outcome = self._outcome, None
             if isinstance(outcome, Exception):
                 raise outcome
-            if self._prefetch:
-                self._begin()
             assert outcome is not None
+            if self._prefetch:
+                done = outcome.get(("next", "done"), None)
+                self._has_ended_all = done is not None and bool(
+                    done.select(outcome.ndim - 1, -1).all()
+                )
+                self._begin()
             return outcome
 
     def _begin(self) -> None:

@@ -164,6 +164,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._networks.append(value)
         elif isinstance(value, _RANDOM_SOURCES):
             self._generators.append(value)
+        if type(value) is torch.Generator and value.device.type == "cpu":
+            # Its own pickle holds an address, so it would look changed now and then.
+            return _torch_generator, (value.get_state().numpy().tobytes(),)
         return super().reducer_override(value)
 
     def _function(self, function: FunctionType) -> Any:
@@ -371,6 +374,10 @@ def _users_class(make: Callable[..., type], arguments: Any, name: tuple[str, str
     cls = cls if isinstance(cls, type) else make(*arguments)
     _RECEIVED_CLASSES.add(cls)
     return cls
+
+
+def _torch_generator(state: bytes) -> torch.Generator:
+    return torch.Generator().set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _with_cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

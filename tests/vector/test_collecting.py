@@ -329,6 +329,9 @@ def test_what_moves_the_envs_discards_a_prefetched_batch(engine, verb):
     next(batches)
     weight += 1
     getattr(env, verb)(*arguments[verb])
+    if verb == "reset":  # As evaluating in the training env does, which cuts its episodes.
+        with pytest.raises(RuntimeError, match="between two batches"):
+            next(batches)
     batch = next(batches)
     assert marks(batch) == [1] and not batch["step_count"][:, 0].any()
 

@@ -275,7 +275,8 @@ class TestOnACluster:
         (after, _), _ = two_batches(ms.SerialEnv(3, makers), module.actor, state)
 
         def make_vector():
-            vectors.append(env := ms.RayEnv(3, makers))
+            # Ray counts a lost node's CPUs for a while, and each worker has statistics of its own.
+            vectors.append(env := ms.RayEnv(3, makers, workers=1 if vectors else None))
             nodes = {lost, left} if len(vectors) == 1 else {left}
             assert set(env.call("run", node_id)) == {node.node_id for node in nodes}
             assert env.call("run", partial(find_spec, module.__name__)) == [None] * 3
