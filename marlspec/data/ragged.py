@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from marlspec.data.arrays import take_rows
+from marlspec.data.arrays import take_rows, to_array
 from marlspec.data.errors import SpecError, show_dtype
 from marlspec.data.shapes import Shape
 
@@ -303,14 +303,20 @@ def items_of(lists: Ragged) -> Tensor:
     return take_rows(lists._pool, _rows(lists._starts.flatten(), counts))
 
 
-def first_items(lists: Ragged, index: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+def first_items(lists: Ragged, index: tuple[Any, ...]) -> tuple[np.ndarray, np.ndarray]:
     """For the lists at an index, the number of items, and the first item or zeros."""
-    counts, pool = _counts([size[index] for size in lists._sizes]), lists._pool
-    if not len(pool):
-        return counts, pool.new_zeros(*counts.shape, *pool.shape[1:])
-    items = take_rows(pool, lists._starts[index].clamp(max=len(pool) - 1).flatten())
-    empty = (counts == 0).reshape(-1, *[1] * (pool.ndim - 1))
-    return counts, items.where(~empty, pool.new_zeros(())).unflatten(0, counts.shape)
+    every, pool = to_array(_counts(lists._sizes)), lists._pool
+    counts, total = every[index], pool.shape[0]
+    if not total:
+        return counts, np.zeros((*counts.shape, *pool.shape[1:]), to_array(pool).dtype)
+    if lists._scattered_starts is None:
+        starts = every.cumsum().reshape(every.shape)[index] - counts
+    else:
+        starts = to_array(lists._scattered_starts)[index]
+    rows = np.minimum(starts, total - 1)
+    items = to_array(pool).take(rows, 0) if pool.is_cpu else to_array(pool[torch.from_numpy(rows)])
+    items[counts == 0] = 0
+    return counts, items
 
 
 def take_lists(lists: Ragged, index: Tensor, ndim: int) -> Ragged:

@@ -363,10 +363,14 @@ class StepForm:
         tables: dict[int, Table] = {0: {}}
         has_objects = False
         for (key, number), column in columns.items():
-            has_objects = has_objects or type(column) is list
-            # A stack copies its tensors as it puts them in place.
-            needs_copy = copy and (not number or type(column) is list)
-            self._put(tables, key, number, copy_of(column) if needs_copy else column)
+            if not number or type(column) is list:
+                # A stack copies its tensors as it puts them in place.
+                column = copy_of(column) if copy else column
+                has_objects = has_objects or type(column) is list
+            if number in tables and len(key) == self._depths[number] + 1:
+                tables[number][key[-1]] = column
+            else:
+                self._put(tables, key, number, column)
         for key, number in self._empty_nodes:
             if number in tables:
                 self._put(tables, key, number, None)

@@ -173,8 +173,8 @@ def _sample(leaf: Tensor, place: int | None, steps: Index) -> np.ndarray:
     """A run of a leaf's numbers in each of these steps. A list gives its length and first item."""
     index = steps if place is None else (*steps, place)
     if isinstance(leaf, Ragged):
-        runs = [_run(to_array(part), len(steps)) for part in first_items(leaf, index)]
-        return np.concatenate(runs, -1)
+        counts, items = first_items(leaf, index)
+        return np.concatenate([_run(counts, len(steps)), _run(items, len(steps))], -1)
     if leaf.is_cpu:
         return np.asarray(_run(to_array(leaf)[index], len(steps)))
     return to_array(_run(leaf[index], len(steps)))
