@@ -100,13 +100,13 @@ class Ours:
 
     def learn(self) -> None:
         batch = self.collect()
-        batch["agents", "reward"] = batch["next", "agents", "reward"].squeeze(-1)
+        batch["agents", "advantage"] = batch["next", "agents", "reward"].squeeze(-1)
         for kind, data in self.view(batch["agents"]).items():
             data = data.reshape(-1)
             for chosen in torch.randperm(len(data)).chunk(MINIBATCHES):
                 rows = data[chosen]
                 log_prob = self.head(kind, rows).log_prob(rows["action"])
-                surrogate(log_prob, rows["log_prob"], rows["reward"]).backward()
+                surrogate(log_prob, rows["log_prob"], rows["advantage"]).backward()
 
 
 class PaddedKind:
