@@ -112,8 +112,7 @@ class _Half:
         for address, first in self._first.items():
             if isinstance(first, Tensor):
                 chunks = self._chunks.pop(address, None) or [self._whole.pop(address)]
-                is_whole = len(chunks) == 1
-                columns[address] = chunks[0] if is_whole else torch.cat(chunks, self._axis(address))
+                columns[address] = _concatenated(chunks, self._axis(address))
             else:
                 columns[address] = self._objects(address)
         return Step(columns, self._form.with_batch_size((*self._form.batch_size, self._count)))
@@ -197,6 +196,15 @@ def _stacked(parts: list[Tensor], axis: int) -> Tensor:
         shape = spliced(first.shape, axis, axis, (len(parts),))
         return first.unsqueeze(axis).expand(shape).clone(memory_format=torch.contiguous_format)
     return torch.stack(parts, axis)
+
+
+def _concatenated(chunks: list[Tensor], axis: int) -> Tensor:
+    """`torch.cat`, with its memory in the order of `_room_for`, which saves a later copy."""
+    if len(chunks) == 1:
+        return chunks[0]
+    if type(chunks[0]) is not Tensor:
+        return torch.cat(chunks, axis)
+    return torch.cat([chunk.movedim(0, axis) for chunk in chunks], axis - 1).movedim(axis, 0)
 
 
 def _goes_straight(column: Tensor) -> bool:
