@@ -206,7 +206,7 @@ def test_masks_in_the_infos_cannot_be_left_out(form, masks):
         observations, infos = raw.reset(seed=seed)
         seen, told = {"a_0": observations["a_0"]}, {"a_0": infos["a_0"]}
         if masks == "info":
-            for wrong in None, told["a_0"]:
+            for wrong in None, {}, told["a_0"]:
                 with pytest.raises(ms.SpecError, match=r"'a_0', key 'action_mask'.*infos"):
                     agent(seen, wrong)
         mask = (told if masks == "info" else seen)["a_0"]["action_mask"]
@@ -221,6 +221,7 @@ def test_infos_that_the_policy_could_read_cannot_be_left_out():
     with pytest.raises(ms.SpecError, match=r"key 'info'.*no infos"):
         agent(observations)
     assert agent(observations, infos) == {"a_0": 2, "a_1": 2}
+    assert agent(observations, {}) == {"a_0": 0, "a_1": 0}
 
 
 @pytest.mark.parametrize("space", [box(1, 2), gymnasium.spaces.Sequence(box(2), stack=True)])

@@ -129,18 +129,22 @@ class AdaptedStandIn(StandIn):
     def _infos(self, infos: Any, movers: Mapping[Hashable, Any]) -> Mapping[Any, Any]:
         """The infos by agent. They may be left out only if the `movers` took nothing from them."""
         by_agent = self._plan.infos_by_agent(infos) if infos else {}
-        if infos is not None and "action_mask" not in by_agent:
+        if infos and "action_mask" not in by_agent:
             return by_agent
         for kind in self._game.kind_writers:
             for slot in (slot for slot in kind.slots if slot.name in movers):
                 needed = {key[0] for key in kind.targets} & {"action_mask", "info"}
                 if slot.codecs.sees_mask or slot.codecs.wraps(movers[slot.name]):
                     needed.discard("action_mask")
+                if infos is not None and not infos:
+                    # Many envs have no entries to tell at a reset, and the data has flags for that.
+                    needed.discard("info")
                 if needed:
-                    found = "no infos" if infos is None else "one agent's info"
+                    found = "one agent's info" if infos else "no infos"
                     raise SpecError(
                         f"agent {show_id(slot.name)}, key {min(needed)!r}: expected it in the "
-                        f"infos, as in training, found {found}: pass the raw env's infos, by agent"
+                        f"infos, as in training, found {found}: pass the raw env's infos, by "
+                        "agent, with an empty dict for an agent who has none"
                     )
         return by_agent
 
