@@ -74,7 +74,7 @@ def test_an_install_does_the_main_job(origin, wheel, home):
     run(python, "-m", "pip", "install", *options, f"marlspec[mpe] @ {url}", cwd=home)
 
     assert run(python, "-c", MAIN_JOB, cwd=home).stdout.endswith("[(5, 3), (5, 11)]\n")
-    assert "ragged" in run(marlspec, "inspect", ENV, cwd=home).stdout
+    assert "uneven" in run(marlspec, "inspect", ENV, cwd=home).stdout
     assert "after 25 steps" in run(marlspec, "rollout", ENV, "--out", origin, cwd=home).stdout
     (line,) = run(marlspec, "inspect", "classic/chess-v6", cwd=home, status=2).stderr.splitlines()
     assert 'pip install ".[classic]"' in line
