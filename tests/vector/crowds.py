@@ -8,10 +8,12 @@ import marlspec as ms
 from tests.adapters.pettingzoo import oracle
 from tests.adapters.pettingzoo.toys import Role, box
 
+# Older Gymnasium keeps its default letters in a set, whose order differs among processes.
+LETTERS = "abcdefghijklmnop"
 SCOUT = spaces.Dict(
     near=spaces.Sequence(box(2), stack=True),
-    name=spaces.Text(3),
-    words=spaces.Sequence(spaces.Text(2)),
+    name=spaces.Text(3, charset=LETTERS),
+    words=spaces.Sequence(spaces.Text(2, charset=LETTERS)),
 )
 TANK = spaces.Dict(near=spaces.Sequence(box(3)), pose=box(2))
 ORDERS = spaces.Sequence(spaces.Discrete(3))
