@@ -131,14 +131,15 @@ class AdaptedStandIn(StandIn):
         by_agent = self._plan.infos_by_agent(infos) if infos else {}
         if infos and "action_mask" not in by_agent:
             return by_agent
+        required = {"action_mask", "info"}
+        if infos == {}:
+            # Many envs have no entries to tell at a reset, and the data has flags for that.
+            required = {"action_mask"}
         for kind in self._game.kind_writers:
             for slot in (slot for slot in kind.slots if slot.name in movers):
-                needed = {key[0] for key in kind.targets} & {"action_mask", "info"}
+                needed = {key[0] for key in kind.targets} & required
                 if slot.codecs.sees_mask or slot.codecs.wraps(movers[slot.name]):
                     needed.discard("action_mask")
-                if infos is not None and not infos:
-                    # Many envs have no entries to tell at a reset, and the data has flags for that.
-                    needed.discard("info")
                 if needed:
                     found = "one agent's info" if infos else "no infos"
                     raise SpecError(
